@@ -1,0 +1,161 @@
+//! The arguments of every command.
+
+use std::path::PathBuf;
+
+use bytesize::ByteSize;
+use clap::{Args, Parser, Subcommand};
+
+const EXAMPLES: &str = "\
+Examples:
+  qbuild recipes/minilm.toml                          everything that the recipe publishes
+  qbuild recipes/parakeet.toml --set source=export    with another value for a variable
+  qbuild recipes/parakeet.toml encoder:q4 int8        only these targets
+  qbuild recipes/parakeet.toml --dry-run              what would run, and why
+
+Exit status: 0 done, 1 a step failed, 2 bad recipe or usage.";
+
+/// Builds quantized variants of ONNX models from a TOML recipe, and reruns only what changed.
+#[derive(Parser)]
+#[command(version, after_help = EXAMPLES, args_conflicts_with_subcommands = true, subcommand_negates_reqs = true)]
+#[command(arg_required_else_help = true)]
+pub struct Cli {
+    #[command(subcommand)]
+    pub command: Option<Command>,
+    #[command(flatten)]
+    pub build: BuildArgs,
+}
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Quantize a folder of models, with the flags of `optimum-cli onnxruntime quantize`
+    Quantize(QuantizeArgs),
+    /// Measure, check or shrink the cache
+    Cache(CacheArgs),
+}
+
+#[derive(Args)]
+pub struct BuildArgs {
+    /// The recipe
+    #[arg(required = true)]
+    pub recipe: Option<PathBuf>,
+    /// STEP or MODEL:STEP [default: everything published]
+    #[arg(value_name = "TARGET")]
+    pub targets: Vec<String>,
+    /// The output folder [default: out/<recipe file stem>]
+    #[arg(short, long, value_name = "DIR")]
+    pub out: Option<PathBuf>,
+    /// Override a variable of the recipe
+    #[arg(long, value_name = "NAME=VALUE", value_parser = assignment)]
+    pub set: Vec<(String, String)>,
+    /// Ask the Hugging Face Hub where its branches and tags are now
+    #[arg(long)]
+    pub refresh: bool,
+    #[command(flatten)]
+    pub run: RunArgs,
+}
+
+#[derive(Args)]
+pub struct CacheFolder {
+    /// The cache folder
+    #[arg(long = "cache", value_name = "DIR", env = "QBUILD_CACHE", default_value = "cache", global = true)]
+    pub path: PathBuf,
+}
+
+#[derive(Args)]
+pub struct RunArgs {
+    #[command(flatten)]
+    pub cache: CacheFolder,
+    /// How many threads to use [default: one for each core]
+    #[arg(short, long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..=1024))]
+    pub jobs: Option<u16>,
+    /// Say what would run, and write nothing
+    #[arg(short = 'n', long)]
+    pub dry_run: bool,
+    /// After a failure, go on with the steps that do not depend on it
+    #[arg(short, long)]
+    pub keep_going: bool,
+    /// Run steps even if the cache has their results
+    #[arg(short = 'B', long)]
+    pub force: bool,
+    /// Say why each step runs or does not
+    #[arg(long)]
+    pub explain: bool,
+    /// Print only warnings and errors
+    #[arg(short, long)]
+    pub quiet: bool,
+    /// Print the result as one JSON document
+    #[arg(long)]
+    pub json: bool,
+}
+
+#[derive(Args)]
+pub struct QuantizeArgs {
+    /// The folder with the models to quantize
+    #[arg(long = "onnx_model", visible_alias = "onnx-model", value_name = "DIR")]
+    pub onnx_model: PathBuf,
+    /// The folder for the quantized models
+    #[arg(short, long, alias = "out", value_name = "DIR")]
+    pub output: PathBuf,
+    /// One scale for each output channel
+    #[arg(long = "per_channel", visible_alias = "per-channel")]
+    pub per_channel: bool,
+    #[command(flatten)]
+    pub preset: Preset,
+    #[command(flatten)]
+    pub run: RunArgs,
+}
+
+#[derive(Args)]
+#[group(required = true, multiple = false)]
+pub struct Preset {
+    /// For ARM64: int8 weights
+    #[arg(long)]
+    pub arm64: bool,
+    /// For AVX2: uint8 weights
+    #[arg(long)]
+    pub avx2: bool,
+    /// For AVX-512: int8 weights
+    #[arg(long)]
+    pub avx512: bool,
+    /// For AVX-512 with VNNI: int8 weights
+    #[arg(long = "avx512_vnni", alias = "avx512-vnni")]
+    pub avx512_vnni: bool,
+    /// Refused, as in Optimum: TensorRT needs static quantization
+    #[arg(long)]
+    pub tensorrt: bool,
+    /// An ort_config.json, or its folder, to take the settings from
+    #[arg(short, long, value_name = "FILE")]
+    pub config: Option<PathBuf>,
+}
+
+#[derive(Args)]
+pub struct CacheArgs {
+    #[command(subcommand)]
+    pub command: CacheCommand,
+    #[command(flatten)]
+    pub cache: CacheFolder,
+    /// Print the result as one JSON document
+    #[arg(long, global = true)]
+    pub json: bool,
+}
+
+#[derive(Subcommand)]
+pub enum CacheCommand {
+    /// Show where the cache is and what it holds
+    Info,
+    /// Read everything, and remove what is damaged. Exits 1 if anything was
+    Verify,
+    /// Remove what no result uses, and the least recently used results beyond the limits
+    Gc {
+        /// The size to stay within, such as 20GB
+        #[arg(long, value_name = "SIZE")]
+        max_size: Option<ByteSize>,
+        /// Remove results unused for longer than this, such as 30d
+        #[arg(long, value_name = "TIME")]
+        max_age: Option<humantime::Duration>,
+    },
+}
+
+fn assignment(text: &str) -> Result<(String, String), &'static str> {
+    text.split_once('=').map(|(name, value)| (name.to_owned(), value.to_owned())).ok_or("expected NAME=VALUE")
+}

@@ -1,0 +1,49 @@
+//! `qbuild RECIPE`: runs the engine, and prints its report.
+
+use std::path::Path;
+use std::time::Instant;
+
+use anyhow::Result;
+use serde_json::json;
+
+use super::args::{BuildArgs, RunArgs};
+use super::progress::Progress;
+use super::{print_error, summary, to_stdout};
+use crate::engine::{self, Options, Report};
+use crate::recipe::Recipe;
+
+pub fn from_recipe(args: BuildArgs) -> u8 {
+    let path = args.recipe.unwrap_or_default();
+    let out = args.out.unwrap_or_else(|| Path::new("out").join(path.file_stem().unwrap_or_default()));
+    let options = Options { targets: args.targets, refresh: args.refresh, ..options(&args.run, &out) };
+    run(Recipe::load(&path, &args.set).map_err(Into::into), &options, &args.run)
+}
+
+pub fn options(args: &RunArgs, out: &Path) -> Options {
+    Options {
+        out: out.to_owned(),
+        cache: args.cache.path.clone(),
+        targets: Vec::new(),
+        jobs: args.jobs.map_or_else(|| std::thread::available_parallelism().map_or(1, usize::from), usize::from),
+        dry_run: args.dry_run,
+        keep_going: args.keep_going,
+        force: args.force,
+        refresh: false,
+    }
+}
+
+/// Returns the exit status.
+pub fn run(recipe: Result<Recipe>, options: &Options, args: &RunArgs) -> u8 {
+    let started = Instant::now();
+    let report = recipe.and_then(|recipe| engine::build(&recipe, options, &Progress::new(args)));
+    let report = report.unwrap_or_else(|error| Report { errors: vec![error], ..Report::default() });
+    if args.json {
+        let errors: Vec<String> = report.errors.iter().map(|error| format!("{error:#}")).collect();
+        let seconds = started.elapsed().as_secs_f64();
+        let document = json!({ "steps": report.steps, "outputs": report.outputs, "errors": errors, "dry_run": args.dry_run, "seconds": seconds });
+        to_stdout(&format!("{document:#}"));
+    } else if !args.quiet && report.steps.len() + report.outputs.len() > 0 {
+        summary::print(&report, options, started.elapsed());
+    }
+    report.errors.iter().map(print_error).max().unwrap_or(0)
+}

@@ -1,0 +1,63 @@
+//! The command line: arguments, progress, tables and JSON.
+
+mod args;
+mod build;
+mod cache;
+mod progress;
+mod quantize;
+mod summary;
+
+use std::io::Write;
+use std::process::ExitCode;
+
+use clap::Parser;
+use console::style;
+
+use crate::recipe::RecipeError;
+use args::{Cli, Command};
+
+const FAILED: u8 = 1;
+const BAD_USAGE: u8 = 2;
+
+pub fn main() -> ExitCode {
+    let cli = Cli::parse();
+    ExitCode::from(match cli.command {
+        None => build::from_recipe(cli.build),
+        Some(Command::Quantize(args)) => quantize::run(args),
+        Some(Command::Cache(args)) => cache::run(&args).unwrap_or_else(|error| print_error(&error)),
+    })
+}
+
+/// Returns the exit status that the error calls for.
+fn print_error(error: &anyhow::Error) -> u8 {
+    let (text, status) = match error.downcast_ref::<RecipeError>() {
+        Some(error) => (error.render(console::colors_enabled_stderr()), BAD_USAGE),
+        None => (format!("{} {}", style("error:").for_stderr().red().bold(), printable(&format!("{error:#}"))), FAILED),
+    };
+    to_stderr(&text);
+    status
+}
+
+/// Names come from files, and must not steer the terminal.
+fn printable(text: &str) -> String {
+    let escape = |c: char| if c.is_control() && c != '\n' { c.escape_default().to_string() } else { c.to_string() };
+    text.chars().map(escape).collect()
+}
+
+/// Unlike `println!`, these do not panic on a closed pipe.
+fn to_stdout(line: &str) {
+    let _ = writeln!(std::io::stdout().lock(), "{line}");
+}
+
+fn to_stderr(line: &str) {
+    let _ = std::io::stderr().lock().write_all(format!("{line}\n").as_bytes());
+}
+
+/// In decimal units, as the hub shows sizes.
+fn size(bytes: u64) -> String {
+    bytesize::ByteSize(bytes).display().si().to_string()
+}
+
+fn count(number: usize, noun: &str) -> String {
+    format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
+}

@@ -1,0 +1,5 @@
+//! What the programs that load qbuild's files expect of them.
+
+pub mod optimum;
+pub mod sherpa;
+pub mod transformers_js;

@@ -1,0 +1,84 @@
+//! Writes one planned file under a temporary name, or checks an existing file against its plan.
+
+use std::io::{BufReader, Read, Seek, Write};
+use std::path::Path;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use sha2::{Digest as _, Sha256};
+use tempfile::NamedTempFile;
+
+use super::content::Content;
+use crate::digest::Digest;
+use crate::onnx::{FilePlan, Segment};
+use crate::scratch;
+
+/// Identifies a plan's bytes without reading any piece.
+pub fn fingerprint(plan: &FilePlan) -> Digest {
+    let mut hasher = blake3::Hasher::new();
+    for segment in &plan.segments {
+        match segment {
+            Segment::Bytes(bytes) => hasher.update(Digest::of(bytes).as_bytes()),
+            Segment::Piece(piece) => hasher.update(&piece.digest),
+        };
+    }
+    hasher.finalize().into()
+}
+
+/// `progress` takes the length of each segment written.
+pub fn write(
+    plan: &FilePlan,
+    content: Option<Content>,
+    folder: &Path,
+    mut progress: impl FnMut(u64),
+) -> Result<NamedTempFile> {
+    fs_err::create_dir_all(folder)?;
+    let mut temporary = scratch::file_in(folder)?;
+    let (file, mut buffer) = (temporary.as_file_mut(), Vec::new());
+    for segment in &plan.segments {
+        match segment {
+            Segment::Bytes(bytes) => file.write_all(bytes)?,
+            Segment::Piece(piece) => {
+                content.context("a file without a source has pieces")?.copy(piece, file, &mut buffer)?
+            }
+        }
+        progress(segment.length());
+    }
+    // An edit in this same clock tick would leave the stamp as it is. With the time set back a little, it cannot.
+    let modified = file.metadata()?.modified()?;
+    let _ = file.set_modified(modified - Duration::from_micros(1));
+    Ok(temporary)
+}
+
+pub fn is_same(plan: &FilePlan, path: &Path) -> bool {
+    let compare = || -> std::io::Result<bool> {
+        let metadata = path.symlink_metadata()?;
+        if !metadata.is_file() || metadata.len() != plan.length {
+            return Ok(false);
+        }
+        let mut file = std::fs::File::open(path)?;
+        for segment in &plan.segments {
+            let found =
+                Digest::from(blake3::Hasher::new().update_reader((&mut file).take(segment.length()))?.finalize());
+            let is_same = match segment {
+                Segment::Bytes(bytes) => found == Digest::of(bytes),
+                Segment::Piece(piece) => found.as_bytes() == piece.digest,
+            };
+            if !is_same {
+                return Ok(false);
+            }
+        }
+        Ok(file.stream_position()? == plan.length)
+    };
+    compare().unwrap_or(false)
+}
+
+pub fn sha256(path: &Path) -> Result<String> {
+    let (mut file, mut hasher) = (BufReader::with_capacity(1 << 18, fs_err::File::open(path)?), Sha256::new());
+    while let bytes @ [_, ..] = std::io::BufRead::fill_buf(&mut file)? {
+        hasher.update(bytes);
+        let count = bytes.len();
+        std::io::BufRead::consume(&mut file, count);
+    }
+    Ok(hex::encode(hasher.finalize()))
+}

@@ -1,0 +1,123 @@
+//! Runs a recipe: reads the sources, builds the steps whose inputs changed, and publishes the results.
+
+mod action;
+mod assemble;
+mod content;
+mod guard;
+mod inputs;
+mod outputs;
+mod plan;
+mod publish;
+mod report;
+mod schedule;
+mod source;
+mod steps;
+
+use std::path::PathBuf;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use anyhow::Result;
+use rayon::{ThreadPool, ThreadPoolBuilder};
+use serde::de::DeserializeOwned;
+
+pub use report::{Event, Observer, OutputReport, Report, Status, StepReport};
+
+use crate::digest::Digest;
+use crate::recipe::Recipe;
+use crate::source::{Hub, HubMode};
+use crate::store::{Damaged, Shelf, Store};
+use inputs::Inputs;
+use outputs::Outputs;
+use plan::{Plan, Task};
+use steps::Steps;
+
+pub struct Options {
+    pub out: PathBuf,
+    pub cache: PathBuf,
+    /// Each is `STEP` or `MODEL:STEP`. None means everything that is published.
+    pub targets: Vec<String>,
+    pub jobs: usize,
+    pub dry_run: bool,
+    pub keep_going: bool,
+    pub force: bool,
+    /// Looks up hub branches and tags again.
+    pub refresh: bool,
+}
+
+/// What every part of one build shares.
+struct Session<'a> {
+    recipe: &'a Recipe,
+    options: &'a Options,
+    observer: &'a dyn Observer,
+    store: Store,
+    hub: Hub<'a>,
+    pool: ThreadPool,
+    /// Set once the cache proved damaged: from then on, a hit counts only if all its blobs are sound.
+    is_wary: AtomicBool,
+}
+
+/// Fails if the build cannot start. Failures after that are in the report.
+pub fn build(recipe: &Recipe, options: &Options, observer: &dyn Observer) -> Result<Report> {
+    let plan = Plan::new(recipe, &options.targets)?;
+    let mode = match options {
+        Options { dry_run: true, .. } => HubMode::Offline,
+        Options { refresh: true, .. } => HubMode::Refresh,
+        _ => HubMode::Cached,
+    };
+    guard::check(recipe, &options.out, &options.cache, None)?;
+    let session = Session {
+        recipe,
+        options,
+        observer,
+        store: Store::open(&options.cache, options.dry_run),
+        hub: Hub::new(mode, |file, done, total| observer.notify(Event::Download { file, done, total })),
+        pool: ThreadPoolBuilder::new().num_threads(options.jobs).build()?,
+        is_wary: AtomicBool::new(false),
+    };
+    let mut report = session.pass(&plan, None)?;
+    if let Some(damage) = report.errors.iter().find_map(|error| error.downcast_ref::<Damaged>()) {
+        session.warn(format!("{damage}; building it again"));
+        session.is_wary.store(true, Ordering::Relaxed);
+        report = session.pass(&plan, Some(&report))?;
+    }
+    Ok(report)
+}
+
+impl Session<'_> {
+    /// `earlier` is the report of a pass that met a damaged cache.
+    fn pass(&self, plan: &Plan, earlier: Option<&Report>) -> Result<Report> {
+        let (inputs, mut errors) = Inputs::read(self, plan);
+        guard::check(self.recipe, &self.options.out, &self.options.cache, Some(&inputs))?;
+        let steps = Steps::new(self, &inputs, earlier);
+        let outputs = Outputs::new(self, &inputs, &steps);
+        if errors.is_empty() || self.options.keep_going {
+            let run = |task: &Task| match *task {
+                Task::Step(step) => steps.run(step),
+                Task::Check(step) => outputs.check(step),
+                Task::Publish(step) => outputs.publish_model(step),
+                Task::Files => outputs.publish_files(),
+                Task::Finish => outputs.finish(),
+            };
+            let tasks = plan.tasks(self.recipe, &inputs);
+            errors.extend(schedule::run(&tasks, self.options.jobs, self.options.keep_going, run));
+        }
+        Ok(Report { steps: steps.reports(plan), outputs: outputs.reports(earlier), errors })
+    }
+
+    fn is_wary(&self) -> bool {
+        self.is_wary.load(Ordering::Relaxed)
+    }
+
+    fn warn(&self, message: String) {
+        self.observer.notify(Event::Warning(&message));
+    }
+
+    /// A damaged record is a warning and a miss.
+    fn record<T: DeserializeOwned>(&self, shelf: Shelf, key: Digest) -> Option<T> {
+        let record = self.store.record(shelf, key).unwrap_or_else(|error| {
+            self.warn(format!("{error}; doing that work again"));
+            None
+        });
+        record.inspect(|_| self.store.touch(shelf, key))
+    }
+}

@@ -1,0 +1,199 @@
+//! Everything that a recipe publishes: models, files as they are, and the files that describe those.
+
+use std::collections::BTreeMap;
+use std::sync::{Mutex, PoisonError};
+
+use anyhow::{Context, Result};
+
+use super::content::Content;
+use super::publish::{Publisher, Receipt};
+use super::report::Origin;
+use super::source::Source;
+use super::{Inputs, OutputReport, Report, Session, Steps, guard};
+use crate::conventions::{sherpa, transformers_js};
+use crate::digest::Digest;
+use crate::onnx::{FilePlan, lay_out};
+use crate::recipe::Consumer;
+use crate::store::Shelf;
+
+/// Raise this when the same result and options would be laid out as other bytes.
+const WRITER_VERSION: u32 = 1;
+
+pub struct Outputs<'a> {
+    session: &'a Session<'a>,
+    inputs: &'a Inputs,
+    steps: &'a Steps<'a>,
+    publisher: Publisher<'a>,
+    /// What this run has published, by name, with the step that made it.
+    receipts: Mutex<BTreeMap<String, (Receipt, Option<usize>)>>,
+}
+
+impl<'a> Outputs<'a> {
+    pub fn new(session: &'a Session, inputs: &'a Inputs, steps: &'a Steps) -> Self {
+        let outputs = session.recipe.steps.iter().filter_map(|step| step.output.as_ref());
+        let names = outputs.flat_map(|output| [output.name.clone(), output.beside(&output.data.name)]);
+        let publisher =
+            Publisher::new(session, inputs, names.chain(inputs.files.iter().map(|(file, _)| file.name.clone())));
+        Self { session, inputs, steps, publisher, receipts: Mutex::default() }
+    }
+
+    /// Checks an encoder, with the joiner and the tokens, for sherpa-onnx.
+    pub fn check(&self, index: usize) -> Result<()> {
+        let (session, recipe) = (self.session, self.session.recipe);
+        let Some((_, encoder)) = self.steps.result(index).filter(|_| !session.options.dry_run) else { return Ok(()) };
+        let check = || {
+            let joiner = recipe
+                .models
+                .iter()
+                .position(|model| model.name == sherpa::JOINER)
+                .and_then(|model| self.inputs.model(model));
+            let joiner = joiner.context("the joiner could not be read")?;
+            let tokens =
+                self.inputs.file(sherpa::TOKENS).context("there is no tokens.txt beside the encoder or in [files]")?;
+            let key = Digest::of_json(&(
+                "sherpa-onnx",
+                env!("CARGO_PKG_VERSION"),
+                encoder,
+                joiner.digest(),
+                tokens.digest(),
+            ))?;
+            if let Some((warnings,)) = session.record::<(Vec<String>,)>(Shelf::History, key) {
+                return Ok(warnings);
+            }
+            let content = Content { session, source: joiner };
+            let warnings =
+                sherpa::check(&content.model(encoder)?, &content.model(joiner.digest())?, &self.read(tokens)?)?;
+            let _ = session.store.put_record(Shelf::History, key, &(&warnings,));
+            anyhow::Ok(warnings)
+        };
+        let warnings =
+            check().with_context(|| format!("sherpa-onnx would not load {}", recipe.label(&recipe.steps[index])))?;
+        warnings.into_iter().for_each(|warning| session.warn(warning));
+        Ok(())
+    }
+
+    pub fn publish_model(&self, index: usize) -> Result<()> {
+        let (session, step) = (self.session, &self.session.recipe.steps[index]);
+        let (Some((_, graph)), Some(output), Some(source)) =
+            (self.steps.result(index), &step.output, self.inputs.model(step.model))
+        else {
+            return Ok(());
+        };
+        let plan = || {
+            let (model, data) = lay_out(&session.store.read(graph)?, &output.data)?;
+            let data = data.into_iter().map(|(name, plan)| (output.beside(&name), plan));
+            Ok([(output.name.clone(), model)].into_iter().chain(data).collect())
+        };
+        let subject = Digest::of_json(&(WRITER_VERSION, graph, &output.data))?;
+        let receipt = self.publisher.publish(&output.name, subject, Some(Content { session, source }), plan)?;
+        self.keep(receipt, Some(index));
+        Ok(())
+    }
+
+    pub fn publish_files(&self) -> Result<()> {
+        let session = self.session;
+        for (file, source) in self.inputs.files.iter().filter(|(file, _)| !self.is_edited_config(&file.name)) {
+            if guard::is_same_place(&source.paths[0], &session.options.out.join(&file.name)) {
+                continue;
+            }
+            let mut plan = FilePlan::default();
+            plan.push_piece(source.as_piece());
+            let content = Some(Content { session, source });
+            self.keep(
+                self.publisher.publish(&file.name, source.digest(), content, || Ok(vec![(file.name.clone(), plan)]))?,
+                None,
+            );
+        }
+        session.recipe.generated.iter().try_for_each(|(name, bytes)| self.publish_bytes(name, bytes))
+    }
+
+    /// Describes all of the recipe's outputs that are in the folder, also those that this run's targets left out.
+    pub fn finish(&self) -> Result<()> {
+        let recipe = self.session.recipe;
+        let wants_config = self.is_edited_config(transformers_js::CONFIG);
+        if self.session.options.dry_run || !wants_config && recipe.publish.checksums.is_none() {
+            return Ok(());
+        }
+        let outputs = recipe.steps.iter().filter_map(|step| step.output.as_ref());
+        let models: Vec<Receipt> = outputs.filter_map(|output| self.publisher.last_receipt(&output.name)).collect();
+        if wants_config {
+            let names = |model: &Receipt| {
+                (model.files[0].name.clone(), model.files[1..].iter().map(|file| file.name.clone()).collect())
+            };
+            let config = self.inputs.file(transformers_js::CONFIG).map(|source| self.read(source)).transpose()?;
+            let declared = transformers_js::declare_data_files(
+                config.as_deref().unwrap_or(b"{}"),
+                &models.iter().map(names).collect::<Vec<_>>(),
+            )?;
+            if config.is_some() || declared != b"{}" {
+                self.publish_bytes(transformers_js::CONFIG, &declared)?;
+            }
+        }
+        if let Some(name) = &recipe.publish.checksums {
+            let this_run: Vec<Receipt> = self.receipts().values().map(|(receipt, _)| receipt.clone()).collect();
+            let files = models.iter().chain(&this_run).flat_map(|receipt| &receipt.files);
+            let sums: BTreeMap<&str, &str> =
+                files.filter_map(|file| Some((file.name.as_str(), file.sha256.as_deref()?))).collect();
+            self.publish_bytes(
+                name,
+                sums.iter().map(|(name, sum)| format!("{sum}  {name}\n")).collect::<String>().as_bytes(),
+            )?;
+        }
+        Ok(())
+    }
+
+    /// Models in the order of their steps, then the other files.
+    pub fn reports(&self, earlier: Option<&Report>) -> Vec<OutputReport> {
+        let recipe = self.session.recipe;
+        let mut receipts: Vec<(Receipt, Option<usize>)> = self.receipts().values().cloned().collect();
+        receipts.sort_by_key(|(_, step)| step.map_or((usize::MAX, 0), |step| (recipe.steps[step].model, step)));
+        let origin = |index: usize, is_data_file| {
+            let (step, (status, _)) = (&recipe.steps[index], self.steps.result(index)?);
+            let (model, source_bytes) =
+                (recipe.models[step.model].name.clone(), self.inputs.model(step.model)?.bytes());
+            Some(Origin { model, step: step.name.clone(), status, source_bytes, is_data_file })
+        };
+        let files = receipts
+            .into_iter()
+            .flat_map(|(receipt, step)| receipt.files.into_iter().enumerate().map(move |file| (file, step)));
+        let report = |((position, file), step): ((usize, super::publish::Delivered), Option<usize>)| {
+            let path = self.session.options.out.join(&file.name);
+            let written = file.is_new
+                || earlier
+                    .iter()
+                    .flat_map(|report| &report.outputs)
+                    .any(|output| output.written && output.path == path);
+            OutputReport {
+                path,
+                bytes: file.bytes,
+                written,
+                sha256: file.sha256,
+                origin: step.and_then(|step| origin(step, position > 0)),
+            }
+        };
+        files.map(report).collect()
+    }
+
+    fn is_edited_config(&self, name: &str) -> bool {
+        self.session.recipe.publish.consumer == Some(Consumer::TransformersJs) && name == transformers_js::CONFIG
+    }
+
+    fn publish_bytes(&self, name: &str, bytes: &[u8]) -> Result<()> {
+        let mut plan = FilePlan::default();
+        plan.push_bytes(bytes);
+        self.keep(self.publisher.publish(name, Digest::of(bytes), None, || Ok(vec![(name.to_owned(), plan)]))?, None);
+        Ok(())
+    }
+
+    fn read(&self, file: &Source) -> Result<Vec<u8>> {
+        file.while_unchanged(self.session, || Ok(fs_err::read(&file.paths[0])?))
+    }
+
+    fn keep(&self, receipt: Receipt, step: Option<usize>) {
+        self.receipts().insert(receipt.files[0].name.clone(), (receipt, step));
+    }
+
+    fn receipts(&self) -> std::sync::MutexGuard<'_, BTreeMap<String, (Receipt, Option<usize>)>> {
+        self.receipts.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}

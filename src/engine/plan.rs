@@ -1,0 +1,111 @@
+//! Which steps the targets need, and the graph of tasks that builds and publishes them.
+
+use std::cmp::Reverse;
+use std::collections::{BTreeSet, HashMap};
+
+use petgraph::graph::DiGraph;
+
+use super::Inputs;
+use crate::conventions::sherpa;
+use crate::recipe::{Consumer, Recipe, RecipeError};
+use crate::suggest;
+
+/// The numbers index the recipe's steps.
+#[derive(Clone, Copy, Debug)]
+pub enum Task {
+    Step(usize),
+    /// Checks a result against what its consumer needs. Nothing is published until all checks pass.
+    Check(usize),
+    Publish(usize),
+    Files,
+    /// Writes the files that describe the others.
+    Finish,
+}
+
+pub struct Plan {
+    pub steps: BTreeSet<usize>,
+    pub models: BTreeSet<usize>,
+    published: BTreeSet<usize>,
+    checked: BTreeSet<usize>,
+}
+
+impl Plan {
+    pub fn new(recipe: &Recipe, targets: &[String]) -> Result<Self, RecipeError> {
+        let has_output = |step: &usize| recipe.steps[*step].output.is_some();
+        let mut wanted: BTreeSet<usize> =
+            (0..recipe.steps.len()).filter(|step| targets.is_empty() && has_output(step)).collect();
+        for target in targets {
+            wanted.extend(matching_steps(recipe, target)?);
+        }
+        if wanted.is_empty() && recipe.files.is_empty() {
+            return Err(RecipeError::plain("the recipe publishes nothing")
+                .help("give a step an `output`, or name a step as the target"));
+        }
+        let mut steps = BTreeSet::new();
+        for step in &wanted {
+            let mut next = Some(*step);
+            while let Some(step) = next.filter(|step| steps.insert(*step)) {
+                next = recipe.steps[step].from;
+            }
+        }
+        let mut models: BTreeSet<usize> = steps.iter().map(|step| recipe.steps[*step].model).collect();
+        let published: BTreeSet<usize> = wanted.into_iter().filter(has_output).collect();
+        let mut checked = BTreeSet::new();
+        if let (Some(Consumer::SherpaOnnx), Some(span)) = (recipe.publish.consumer, &recipe.publish.span) {
+            let index = |name| {
+                let found = recipe.models.iter().position(|model| model.name == name);
+                found.ok_or_else(|| span.error(format!("sherpa-onnx needs a model named `{name}`")))
+            };
+            let (encoder, joiner) = (index(sherpa::ENCODER)?, index(sherpa::JOINER)?);
+            checked.extend(published.iter().filter(|step| recipe.steps[**step].model == encoder));
+            models.extend((!checked.is_empty()).then_some(joiner));
+        }
+        Ok(Self { steps, models, published, checked })
+    }
+
+    /// Tasks are numbered by priority: the steps of large models first, so that small ones fill the gaps.
+    pub fn tasks(&self, recipe: &Recipe, inputs: &Inputs) -> DiGraph<Task, ()> {
+        let mut steps: Vec<usize> = self.steps.iter().copied().collect();
+        steps.sort_by_key(|step| Reverse(inputs.model(recipe.steps[*step].model).map(|source| source.bytes())));
+        let mut graph = DiGraph::new();
+        let (mut built, mut checks, mut writes) = (HashMap::new(), Vec::new(), Vec::new());
+        for step in steps {
+            let node = graph.add_node(Task::Step(step));
+            built.insert(step, node);
+            if let Some(from) = recipe.steps[step].from {
+                graph.add_edge(built[&from], node, ());
+            }
+            for (wanted, task, list) in
+                [(&self.checked, Task::Check(step), &mut checks), (&self.published, Task::Publish(step), &mut writes)]
+            {
+                if wanted.contains(&step) {
+                    let next = graph.add_node(task);
+                    graph.add_edge(node, next, ());
+                    list.push(next);
+                }
+            }
+        }
+        writes.push(graph.add_node(Task::Files));
+        let finish = graph.add_node(Task::Finish);
+        for write in writes {
+            checks.iter().for_each(|check| _ = graph.add_edge(*check, write, ()));
+            graph.add_edge(write, finish, ());
+        }
+        graph
+    }
+}
+
+fn matching_steps(recipe: &Recipe, target: &str) -> Result<Vec<usize>, RecipeError> {
+    let is_match = |step: &usize| recipe.steps[*step].name == target || recipe.label(&recipe.steps[*step]) == target;
+    let found: Vec<usize> = (0..recipe.steps.len()).filter(is_match).collect();
+    if !found.is_empty() {
+        return Ok(found);
+    }
+    let known: BTreeSet<String> = recipe
+        .steps
+        .iter()
+        .map(|step| if target.contains(':') { recipe.label(step) } else { step.name.clone() })
+        .collect();
+    Err(RecipeError::plain(format!("unknown target `{target}`"))
+        .help(suggest::hint(target, known.iter().map(String::as_str))))
+}

@@ -1,0 +1,154 @@
+//! Gives each step a result: from the cache, or by running its action.
+
+use std::collections::HashSet;
+use std::sync::OnceLock;
+use std::time::Instant;
+
+use anyhow::{Context, Result};
+use rayon::prelude::*;
+
+use super::action::{Action, Outcome};
+use super::content::Content;
+use super::report::Activity;
+use super::{Event, Inputs, Plan, Report, Session, Status, StepReport};
+use crate::digest::Digest;
+use crate::recipe::Step;
+use crate::store::{Damaged, Shelf};
+
+pub struct Steps<'a> {
+    session: &'a Session<'a>,
+    inputs: &'a Inputs,
+    /// The report and, if there is one, the result of each step that has run.
+    done: Vec<OnceLock<(StepReport, Option<Digest>)>>,
+    /// The steps that an earlier pass of this run built, or has reported as cached.
+    built_earlier: HashSet<(String, String)>,
+    is_retry: bool,
+}
+
+impl<'a> Steps<'a> {
+    pub fn new(session: &'a Session, inputs: &'a Inputs, earlier: Option<&Report>) -> Self {
+        let built = earlier.iter().flat_map(|report| &report.steps).filter(|step| step.status == Status::Built);
+        let built_earlier = built.map(|step| (step.model.clone(), step.step.clone())).collect();
+        let done = session.recipe.steps.iter().map(|_| OnceLock::new()).collect();
+        Self { session, inputs, done, built_earlier, is_retry: earlier.is_some() }
+    }
+
+    pub fn result(&self, index: usize) -> Option<(Status, Digest)> {
+        self.done[index].get().and_then(|(report, graph)| Some((report.status, (*graph)?)))
+    }
+
+    pub fn reports(&self, plan: &Plan) -> Vec<StepReport> {
+        let report = |index: &usize| match (self.done[*index].get(), &self.session.recipe.steps[*index]) {
+            (Some((report, _)), _) => report.clone(),
+            (None, step) => self.report(step, Status::Skipped, "the build stopped at a failure"),
+        };
+        plan.steps.iter().map(report).collect()
+    }
+
+    pub fn run(&self, index: usize) -> Result<()> {
+        let (session, step, started) = (self.session, &self.session.recipe.steps[index], Instant::now());
+        let source = self.inputs.model(step.model);
+        let input = step.from.map_or(source.map(|source| source.digest()), |from| Some(self.result(from)?.1));
+        let mut report = self.report(step, Status::Skipped, "");
+        let result = match source.zip(input) {
+            Some((source, input)) => self.obtain(step, Content { session, source }, input, &mut report),
+            None => {
+                report.reason = match (session.options.dry_run, step.from) {
+                    (true, Some(from)) => {
+                        format!("its input comes from {}, which would run", session.recipe.steps[from].name)
+                    }
+                    (true, None) => "its model is not here yet".to_owned(),
+                    (false, _) => "its model could not be read".to_owned(),
+                };
+                Ok(None)
+            }
+        };
+        if let Err(error) = &result {
+            (report.status, report.reason) = (Status::Failed, format!("{error:#}"));
+        }
+        report.seconds = started.elapsed().as_secs_f64();
+        let is_news = !(self.is_retry && report.status == Status::Cached
+            || result.as_ref().is_err_and(|error| error.is::<Damaged>()));
+        if is_news {
+            session.observer.notify(Event::Step(&report));
+        }
+        if report.status == Status::Cached && self.was_built_earlier(&report) {
+            report.status = Status::Built;
+        }
+        self.done[index].get_or_init(|| (report, *result.as_ref().unwrap_or(&None)));
+        result.map(drop).with_context(|| format!("{} failed", session.recipe.label(step)))
+    }
+
+    fn obtain(&self, step: &Step, content: Content, input: Digest, report: &mut StepReport) -> Result<Option<Digest>> {
+        let (session, label) = (self.session, self.session.recipe.label(step));
+        let action = Action::new(&step.op, input);
+        let key = action.key()?;
+        let recipe_path = session.recipe.paths.first().and_then(|path| std::path::absolute(path).ok());
+        let history_key = Digest::of_json(&(recipe_path.unwrap_or_default().to_string_lossy(), &label))?;
+        let earlier: Option<Action> = session.record(Shelf::History, history_key);
+        let changes = earlier.as_ref().map(|earlier| action.changes_since(earlier).join(", "));
+        let is_forced = session.options.force && !self.was_built_earlier(report);
+        let look_up = || (!is_forced).then(|| self.cached(key, content)).flatten();
+
+        let mut outcome = look_up();
+        report.status = Status::Cached;
+        report.reason = match (&outcome, changes) {
+            _ if is_forced => "--force was given".to_owned(),
+            (Some(_), Some(changes)) if !changes.is_empty() => format!("{changes}, and the cache has that result"),
+            (Some(_), _) => "nothing changed".to_owned(),
+            (None, Some(changes)) if !changes.is_empty() => changes,
+            (None, Some(_)) => "its result is no longer in the cache".to_owned(),
+            (None, None) => "it was never built with this cache".to_owned(),
+        };
+        if outcome.is_none() && session.options.dry_run {
+            report.status = Status::Skipped;
+            return Ok(None);
+        }
+        if outcome.is_none() {
+            let _lock = session.store.lock(key, || session.observer.notify(Event::Waiting { task: &label }))?;
+            outcome = look_up().inspect(|_| report.reason = "the same work was just done elsewhere".to_owned());
+            if outcome.is_none() {
+                let activity = Activity::start(session.observer, label);
+                let built = content.source.while_unchanged(session, || action.execute(&step.op, content, &activity))?;
+                session.store.put_record(Shelf::Actions, key, &built)?;
+                (outcome, report.status) = (Some(built), Status::Built);
+            }
+        }
+        if earlier.as_ref() != Some(&action) {
+            // Only explanations depend on this, so a read-only cache may refuse it.
+            let _ = session.store.put_record(Shelf::History, history_key, &action);
+        }
+        Ok(outcome.map(|outcome| {
+            report.weights = outcome.coverage;
+            outcome.graph
+        }))
+    }
+
+    fn cached(&self, key: Digest, content: Content) -> Option<Outcome> {
+        let outcome: Outcome = self.session.record(Shelf::Actions, key)?;
+        // Every blob is checked, not only up to the first bad one, so that the rebuild replaces them all.
+        let faults = || {
+            self.session
+                .pool
+                .install(|| outcome.blobs.par_iter().filter(|blob| content.verify(**blob).is_err()).count())
+        };
+        (!self.session.is_wary() || faults() == 0).then_some(outcome)
+    }
+
+    fn was_built_earlier(&self, report: &StepReport) -> bool {
+        self.is_retry && self.built_earlier.contains(&(report.model.clone(), report.step.clone()))
+    }
+
+    fn report(&self, step: &Step, status: Status, reason: &str) -> StepReport {
+        let (model, op) = (self.session.recipe.models[step.model].name.clone(), step.op.kind.name);
+        StepReport {
+            model,
+            step: step.name.clone(),
+            op,
+            status,
+            reason: reason.to_owned(),
+            seconds: 0.0,
+            weights: None,
+        }
+    }
+}

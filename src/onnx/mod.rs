@@ -1,0 +1,42 @@
+//! ONNX models: reading, writing and editing them, with weights left where they are.
+
+mod diagnose;
+mod flow;
+mod graph;
+mod lower;
+mod matrix;
+mod node;
+mod opset;
+mod order;
+mod pieces;
+mod raise;
+mod read;
+mod signature;
+mod tensor;
+#[cfg(test)]
+mod tests;
+mod types;
+mod visit;
+mod weight;
+mod wire;
+mod write;
+
+#[allow(clippy::all, dead_code)]
+pub mod proto {
+    include!(concat!(env!("OUT_DIR"), "/onnx.rs"));
+}
+
+pub use flow::{Flow, Slot, Unit};
+pub use graph::{Graph, NodeId, ScopeId, ValueId};
+pub use matrix::Matrix;
+pub use node::Node;
+pub use opset::Opset;
+pub use pieces::{NewTensor, PIECE_BYTES, PieceStore};
+pub use proto::tensor_proto::DataType;
+pub use proto::{ModelProto, Piece, TensorProto};
+pub use read::{Extent, SourceModel};
+pub use signature::{Rule, Signature};
+pub use types::Type;
+pub use visit::pieces_of;
+pub use weight::Weight;
+pub use write::{DataFiles, FilePlan, Segment, lay_out};

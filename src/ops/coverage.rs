@@ -1,0 +1,19 @@
+//! What a step converted, and which large weights it left in float and why.
+
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Coverage {
+    pub converted: usize,
+    /// The bytes of all float32 tensors that remain from the input, large or small.
+    pub float32_bytes: u64,
+    /// Largest first.
+    pub kept: Vec<Kept>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Kept {
+    pub name: String,
+    pub bytes: u64,
+    pub reason: String,
+}

@@ -1,0 +1,68 @@
+//! `fp16`: half precision wherever it is safe, and float32 wherever it is not.
+
+mod apply;
+mod hazards;
+mod narrow;
+mod plan;
+
+use std::collections::BTreeSet;
+
+use anyhow::{Result, bail, ensure};
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use super::rewrite::Rewrite;
+use super::selection::Globs;
+use super::{Context, Coverage, Op};
+use crate::onnx::{DataType, Flow, Graph, ModelProto, Signature};
+use crate::suggest;
+
+#[derive(Serialize, Deserialize, JsonSchema)]
+#[serde(default)]
+pub struct Fp16 {
+    /// Keeps the model's inputs and outputs in float32.
+    keep_io_types: bool,
+    /// Operators that stay in float32, besides those that must.
+    keep_ops: BTreeSet<String>,
+    exclude: Globs,
+    only: Globs,
+}
+
+impl Default for Fp16 {
+    fn default() -> Self {
+        Self { keep_io_types: true, keep_ops: BTreeSet::new(), exclude: Globs::default(), only: Globs::default() }
+    }
+}
+
+impl Op for Fp16 {
+    fn apply(&self, model: ModelProto, context: &Context) -> Result<(ModelProto, Option<Coverage>)> {
+        let mut rewrite = Rewrite::new(model, context, &self.exclude, &self.only)?;
+        self.check(&rewrite.graph)?;
+        let flow = Flow::of(&rewrite.graph);
+        let veto = |node| {
+            rewrite.veto(node).or(self.keep_ops.contains(rewrite.graph[node].op_type()).then_some("in `keep_ops`"))
+        };
+        let vetoes: Vec<Option<&'static str>> = flow.units.iter().map(|unit| veto(unit.node)).collect();
+        // Converting comes first because it measures each constant on the way, and the plan needs those sizes.
+        let constants = narrow::narrow_constants(&rewrite, &flow, &vetoes)?;
+        let plan = plan::Plan::new(&rewrite.graph, &flow, &constants, &vetoes, self.keep_io_types);
+        apply::apply(&mut rewrite, &plan, constants);
+        rewrite.finish(|element| matches!(element, DataType::Float | DataType::Double))
+    }
+}
+
+impl Fp16 {
+    fn check(&self, graph: &Graph) -> Result<()> {
+        let opset = graph.opset("ai.onnx").unwrap_or(i64::MAX);
+        ensure!(opset >= 6, "the model has opset {opset}, whose Cast no runtime runs; export it with opset 7 or newer");
+        let used = graph.node_ids().map(|node| graph[node].op_type());
+        let known: BTreeSet<&str> = used.chain(Signature::operators().map(|op| op as &str)).collect();
+        match self.keep_ops.iter().find(|op| !known.contains(op.as_str())) {
+            Some(op) => {
+                let hint = suggest::nearest(op, known).map(|name| format!("; did you mean `{name}`?"));
+                bail!("`keep_ops` names `{op}`, which is no operator{}", hint.unwrap_or_default())
+            }
+            None => Ok(()),
+        }
+    }
+}

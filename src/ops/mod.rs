@@ -1,0 +1,121 @@
+//! The conversions. Each `op` of a recipe is one module here and one line in `KINDS`.
+
+mod bnb4;
+mod codes;
+mod copy;
+mod coverage;
+mod fp16;
+mod gemm;
+mod int8_dynamic;
+mod int8_weights;
+mod metadata;
+mod nbits;
+mod products;
+mod rewrite;
+mod roles;
+mod selection;
+
+use std::sync::Arc;
+
+use anyhow::Result;
+use schemars::JsonSchema;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use serde_json::Value;
+
+pub use coverage::Coverage;
+
+use crate::onnx::{ModelProto, PieceStore};
+
+/// Each op's name and implementation version. Raise the version whenever the op's bytes change.
+pub const KINDS: &[Kind] = &[
+    Kind::of::<nbits::NBits>("nbits", 1),
+    Kind::of::<fp16::Fp16>("fp16", 1),
+    Kind::of::<int8_dynamic::Int8Dynamic>("int8-dynamic", 1),
+    Kind::of::<int8_weights::Int8Weights>("int8-weights", 1),
+    Kind::of::<bnb4::Bnb4>("bnb4", 1),
+    Kind::of::<metadata::Metadata>("metadata", 1),
+    Kind::of::<copy::Copy>("copy", 1),
+];
+
+/// An op with its options.
+pub trait Op: Send + Sync {
+    /// Rejects what the types cannot, and gives options that mean the same one spelling, and so one cache key.
+    fn settle(&mut self) -> Result<(), OptionError> {
+        Ok(())
+    }
+
+    /// Ops that convert weights also say which.
+    fn apply(&self, model: ModelProto, context: &Context) -> Result<(ModelProto, Option<Coverage>)>;
+}
+
+pub struct Context<'a> {
+    pub store: &'a dyn PieceStore,
+    /// Takes the bytes converted so far, and their total.
+    pub progress: &'a (dyn Fn(u64, u64) + Sync),
+}
+
+pub struct Kind {
+    pub name: &'static str,
+    pub version: u32,
+    schema: fn() -> schemars::Schema,
+    configure: fn(&'static Kind, Value) -> Result<Configured, OptionError>,
+}
+
+#[derive(Clone)]
+pub struct Configured {
+    pub kind: &'static Kind,
+    /// With defaults filled in.
+    pub options: Value,
+    pub op: Arc<dyn Op>,
+}
+
+#[derive(Debug, thiserror::Error)]
+#[error("{message}")]
+pub struct OptionError {
+    /// The keys and indices that lead to the bad value.
+    pub path: Vec<String>,
+    pub message: String,
+}
+
+impl Kind {
+    const fn of<T: Op + Serialize + DeserializeOwned + JsonSchema + 'static>(name: &'static str, version: u32) -> Self {
+        Self { name, version, schema: || schemars::schema_for!(T), configure: configure::<T> }
+    }
+
+    pub fn keys(&self) -> Vec<String> {
+        let schema = (self.schema)();
+        schema.get("properties").and_then(Value::as_object).into_iter().flat_map(|keys| keys.keys().cloned()).collect()
+    }
+
+    pub fn configure(&'static self, options: Value) -> Result<Configured, OptionError> {
+        (self.configure)(self, options)
+    }
+}
+
+fn configure<T: Op + Serialize + DeserializeOwned + 'static>(
+    kind: &'static Kind,
+    options: Value,
+) -> Result<Configured, OptionError> {
+    let mut op: T = OptionError::deserialize(options)?;
+    op.settle()?;
+    let options =
+        serde_json::to_value(&op).map_err(|error| OptionError { path: Vec::new(), message: error.to_string() })?;
+    Ok(Configured { kind, options, op: Arc::new(op) })
+}
+
+impl OptionError {
+    pub fn deserialize<T: DeserializeOwned>(value: Value) -> Result<T, Self> {
+        serde_path_to_error::deserialize(value).map_err(|error| {
+            let segment = |segment: &serde_path_to_error::Segment| match segment {
+                serde_path_to_error::Segment::Seq { index } => index.to_string(),
+                other => other.to_string(),
+            };
+            Self { path: error.path().iter().map(segment).collect(), message: error.inner().to_string() }
+        })
+    }
+
+    fn unless(holds: bool, key: &str, message: &str) -> Result<(), Self> {
+        if holds { Ok(()) } else { Err(Self { path: vec![key.to_owned()], message: message.to_owned() }) }
+    }
+}

@@ -1,0 +1,72 @@
+//! Errors that point at the line of a recipe.
+
+use std::fmt;
+use std::ops::Range;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use annotate_snippets::{AnnotationKind, Group, Level, Renderer, Snippet};
+
+/// The text of one recipe file.
+#[derive(Debug)]
+pub struct Document {
+    pub name: String,
+    pub text: String,
+    /// Where its relative paths start.
+    pub folder: PathBuf,
+}
+
+#[derive(Clone, Debug)]
+pub struct Span {
+    pub document: Arc<Document>,
+    pub range: Range<usize>,
+}
+
+/// A fault in a recipe or in how qbuild was called.
+#[derive(Debug)]
+pub struct RecipeError {
+    message: String,
+    help: Option<String>,
+    span: Option<Span>,
+}
+
+impl Span {
+    pub fn error(&self, message: impl Into<String>) -> RecipeError {
+        RecipeError { span: Some(self.clone()), ..RecipeError::plain(message) }
+    }
+}
+
+impl RecipeError {
+    pub fn plain(message: impl Into<String>) -> Self {
+        Self { message: message.into(), help: None, span: None }
+    }
+
+    pub fn help(self, help: impl Into<String>) -> Self {
+        Self { help: Some(help.into()), ..self }
+    }
+
+    pub fn render(&self, coloured: bool) -> String {
+        let mut group = Group::with_title(Level::ERROR.primary_title(&self.message));
+        if let Some(Span { document, range }) = &self.span {
+            let text = &document.text;
+            // A byte-order mark would shift the caret of the first line.
+            let skipped = text.len() - text.trim_start_matches('\u{feff}').len();
+            let range = range.start.saturating_sub(skipped)..range.end.min(text.len()).saturating_sub(skipped);
+            group = group.element(
+                Snippet::source(&text[skipped..]).path(&document.name).annotation(AnnotationKind::Primary.span(range)),
+            );
+        }
+        if let Some(help) = &self.help {
+            group = group.element(Level::HELP.message(help));
+        }
+        if coloured { Renderer::styled() } else { Renderer::plain() }.render(&[group])
+    }
+}
+
+impl fmt::Display for RecipeError {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.render(false).trim_start_matches("error: "))
+    }
+}
+
+impl std::error::Error for RecipeError {}

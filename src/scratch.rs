@@ -1,0 +1,28 @@
+//! Temporary files that become real ones by a rename, and the removal of those that a killed build left.
+
+use std::io;
+use std::path::Path;
+
+use tempfile::{Builder, NamedTempFile};
+
+const PREFIX: &str = ".qbuild-";
+const RANDOM_CHARACTERS: usize = 12;
+const SUFFIX: &str = ".tmp";
+
+/// The file has ordinary permissions, unlike most temporary ones.
+pub fn file_in(folder: &Path) -> io::Result<NamedTempFile> {
+    let create = |path: &Path| std::fs::File::options().read(true).write(true).create_new(true).open(path);
+    Builder::new().prefix(PREFIX).rand_bytes(RANDOM_CHARACTERS).suffix(SUFFIX).make_in(folder, create)
+}
+
+/// The caller makes sure that no running build writes to `folder`.
+pub fn sweep(folder: &Path) {
+    for entry in std::fs::read_dir(folder).into_iter().flatten().flatten() {
+        let name = entry.file_name();
+        let random = name.to_str().and_then(|name| name.strip_prefix(PREFIX)?.strip_suffix(SUFFIX));
+        if random.is_some_and(|random| random.len() == RANDOM_CHARACTERS) {
+            // What cannot be removed does no harm, and the next build tries again.
+            let _ = std::fs::remove_file(entry.path());
+        }
+    }
+}

@@ -1,0 +1,203 @@
+//! Downloads from the Hugging Face Hub. A file that is in the hub cache needs no network.
+
+use std::collections::HashSet;
+use std::io::{Read, Write};
+use std::path::PathBuf;
+use std::sync::{Arc, LazyLock, Mutex, PoisonError};
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail, ensure};
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
+use sha2::{Digest as _, Sha256};
+use ureq::config::RedirectAuthHeaders;
+use ureq::http::Response;
+use ureq::tls::{RootCerts, TlsConfig};
+use ureq::typestate::WithoutBody;
+use ureq::{Agent, Body, RequestBuilder};
+
+use super::hub_cache::{self, RepositoryCache, is_commit};
+use super::location::HubFile;
+
+const SEGMENT: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_').remove(b'.');
+const PATH: &AsciiSet = &SEGMENT.remove(b'/');
+const ATTEMPTS: u32 = 3;
+
+static AGENT: LazyLock<Agent> = LazyLock::new(|| {
+    // ring builds in seconds and needs no CMake. It is deprecated only for lacking post-quantum key exchange.
+    #[allow(deprecated)]
+    let crypto = Arc::new(rustls::crypto::ring::default_provider());
+    let tls = TlsConfig::builder().unversioned_rustls_crypto_provider(crypto).root_certs(RootCerts::PlatformVerifier);
+    let patience =
+        hub_cache::variable("HF_HUB_DOWNLOAD_TIMEOUT").and_then(|seconds| seconds.parse().ok()).unwrap_or(30u32);
+    let config = Agent::config_builder()
+        .tls_config(tls.build())
+        .http_status_as_error(false)
+        .redirect_auth_headers(RedirectAuthHeaders::SameHost)
+        .timeout_connect(Some(Duration::from_secs(patience.into())))
+        .user_agent(concat!("qbuild/", env!("CARGO_PKG_VERSION")));
+    config.build().into()
+});
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum HubMode {
+    /// A branch or tag stays at the commit that the hub cache knows.
+    Cached,
+    /// Asks the hub where each branch or tag is now.
+    Refresh,
+    /// Uses no network.
+    Offline,
+}
+
+#[derive(Debug, thiserror::Error)]
+#[error("{0} is not in the Hugging Face cache, and downloads are turned off")]
+pub struct NotDownloaded(String);
+
+/// Takes a file's name, the bytes so far and their total.
+type OnProgress<'a> = Box<dyn Fn(&str, u64, u64) + Sync + 'a>;
+
+pub struct Hub<'a> {
+    mode: HubMode,
+    /// The revisions that this run has asked about. The lock also keeps all files of one at a single commit.
+    resolved: Mutex<HashSet<(String, String)>>,
+    on_progress: OnProgress<'a>,
+}
+
+struct Remote {
+    commit: String,
+    etag: String,
+    size: Option<u64>,
+}
+
+impl<'a> Hub<'a> {
+    pub fn new(mode: HubMode, on_progress: impl Fn(&str, u64, u64) + Sync + 'a) -> Self {
+        let mode = if hub_cache::flag("HF_HUB_OFFLINE") { HubMode::Offline } else { mode };
+        Self { mode, resolved: Mutex::default(), on_progress: Box::new(on_progress) }
+    }
+
+    pub fn fetch(&self, file: &HubFile) -> Result<Option<PathBuf>> {
+        let cache = RepositoryCache::of(&file.repository)?;
+        let revision = (file.repository.clone(), file.revision.clone());
+        let mut resolved = self.resolved.lock().unwrap_or_else(PoisonError::into_inner);
+        let is_current = self.mode != HubMode::Refresh || resolved.contains(&revision);
+        let known = cache.commit(&file.revision).filter(|_| is_current);
+        if let Some(commit) = &known {
+            let path = cache.snapshot(commit, &file.path);
+            if path.is_file() || cache.absence(commit, &file.path).exists() {
+                return Ok(path.is_file().then_some(path));
+            }
+        }
+        ensure!(self.mode != HubMode::Offline, NotDownloaded(file.to_string()));
+        let failed = || format!("cannot download {file}");
+        let Some(remote) =
+            with_retries(|| look_up(file, known.as_deref().unwrap_or(&file.revision))).with_context(failed)?
+        else {
+            return known.map_or(Ok(()), |commit| cache.mark_absent(&commit, &file.path)).map(|()| None);
+        };
+        let commit = known.unwrap_or_else(|| remote.commit.clone());
+        cache.set_commit(&file.revision, &commit)?;
+        resolved.insert(revision);
+        drop(resolved);
+        let download =
+            || cache.add(&commit, &file.path, &remote.etag, |target| self.download(file, &commit, &remote, target));
+        with_retries(download).map(Some).with_context(failed)
+    }
+
+    fn download(&self, file: &HubFile, commit: &str, remote: &Remote, target: &mut impl Write) -> Result<()> {
+        let mut response = authorised(AGENT.get(url(file, commit))).call()?;
+        require_success(&response)?;
+        let (mut body, mut buffer) = (response.body_mut().as_reader(), vec![0; 1 << 18]);
+        let (mut hasher, mut received, name) = (Sha256::new(), 0, file.to_string());
+        while let count @ 1.. = body.read(&mut buffer)? {
+            target.write_all(&buffer[..count])?;
+            hasher.update(&buffer[..count]);
+            received += count as u64;
+            (self.on_progress)(&name, received, remote.size.unwrap_or(0));
+        }
+        (self.on_progress)(&name, received, received);
+        ensure!(remote.size.is_none_or(|size| size == received), "the download ended after {received} bytes");
+        // The ETag of a large file is its SHA-256.
+        ensure!(
+            remote.etag.len() != 64 || remote.etag == hex::encode(hasher.finalize()),
+            "the download has the wrong SHA-256"
+        );
+        Ok(())
+    }
+}
+
+/// An answer that asking again would not change.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+struct Refusal(String);
+
+fn with_retries<T>(attempt: impl Fn() -> Result<T>) -> Result<T> {
+    for pause in 1..ATTEMPTS {
+        match attempt() {
+            Err(error) if !error.is::<Refusal>() => std::thread::sleep(Duration::from_millis(250) * pause),
+            done => return done,
+        }
+    }
+    attempt()
+}
+
+fn endpoint() -> String {
+    hub_cache::variable("HF_ENDPOINT")
+        .map_or("https://huggingface.co".to_owned(), |url| url.trim_end_matches('/').to_owned())
+}
+
+fn url(file: &HubFile, revision: &str) -> String {
+    let (repository, path) = (utf8_percent_encode(&file.repository, PATH), utf8_percent_encode(&file.path, PATH));
+    format!("{}/{repository}/resolve/{}/{path}", endpoint(), utf8_percent_encode(revision, SEGMENT))
+}
+
+fn authorised(request: RequestBuilder<WithoutBody>) -> RequestBuilder<WithoutBody> {
+    match hub_cache::token() {
+        Some(token) => request.header("authorization", format!("Bearer {token}")),
+        None => request,
+    }
+}
+
+/// Only the hub's own answer has the commit, so this follows redirects within the hub and none to a CDN.
+fn look_up(file: &HubFile, revision: &str) -> Result<Option<Remote>> {
+    let mut address = url(file, revision);
+    for _ in 0..5 {
+        let response = authorised(AGENT.head(&address)).config().max_redirects(0).build().call()?;
+        let header = |name| response.headers().get(name).and_then(|value| value.to_str().ok());
+        let status = response.status();
+        match header("location").filter(|location| status.is_redirection() && location.starts_with('/')) {
+            Some(location) => address = format!("{}{location}", endpoint()),
+            None if status == 404 && header("x-error-code").is_none_or(|code| code == "EntryNotFound") => {
+                return Ok(None);
+            }
+            None => {
+                require_success(&response)?;
+                let etag = header("x-linked-etag")
+                    .or(header("etag"))
+                    .map(|etag| etag.trim_start_matches("W/").trim_matches('"'));
+                let etag = etag.filter(|etag| {
+                    !etag.is_empty() && etag.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'-')
+                });
+                let found = header("x-repo-commit").filter(|commit| is_commit(commit)).zip(etag);
+                let (commit, etag) =
+                    found.ok_or_else(|| Refusal(format!("{} does not answer as the hub does", endpoint())))?;
+                let size = header("x-linked-size").or(header("content-length").filter(|_| status.is_success()));
+                return Ok(Some(Remote {
+                    commit: commit.into(),
+                    etag: etag.into(),
+                    size: size.and_then(|size| size.parse().ok()),
+                }));
+            }
+        }
+    }
+    bail!("the hub redirects in a circle")
+}
+
+fn require_success(response: &Response<Body>) -> Result<()> {
+    let status = response.status();
+    let advice = match status.as_u16() {
+        200..=399 => return Ok(()),
+        401 | 403 => "check the repository's name, and set HF_TOKEN if it is private or gated",
+        404 => "check the repository's name and the revision",
+        _ => bail!("the hub answered {status}"),
+    };
+    bail!(Refusal(format!("the hub answered {status}; {advice}")))
+}

@@ -1,0 +1,82 @@
+//! The one place that knows the cache's paths.
+
+use std::io;
+use std::path::{Path, PathBuf};
+
+use crate::digest::Digest;
+
+/// A kind of record.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Shelf {
+    /// Results, by action key.
+    Actions,
+    /// The digests of source files, by file identity.
+    Sources,
+    /// What was published, by output path.
+    Outputs,
+    /// The last action of each step, for explanations.
+    History,
+}
+
+impl Shelf {
+    pub const ALL: [Self; 4] = [Self::Actions, Self::Sources, Self::Outputs, Self::History];
+}
+
+pub struct Layout {
+    root: PathBuf,
+}
+
+impl Layout {
+    pub fn new(cache: &Path) -> Self {
+        Self { root: cache.join("v1") }
+    }
+
+    pub fn root(&self) -> &Path {
+        &self.root
+    }
+
+    pub fn blobs(&self) -> PathBuf {
+        self.root.join("blobs")
+    }
+
+    pub fn blob(&self, digest: Digest) -> PathBuf {
+        let name = digest.to_string();
+        self.blobs().join(&name[..1]).join(name)
+    }
+
+    pub fn shelf(&self, shelf: Shelf) -> PathBuf {
+        self.root.join(match shelf {
+            Shelf::Actions => "actions",
+            Shelf::Sources => "sources",
+            Shelf::Outputs => "outputs",
+            Shelf::History => "history",
+        })
+    }
+
+    pub fn record(&self, shelf: Shelf, key: Digest) -> PathBuf {
+        self.shelf(shelf).join(key.to_string())
+    }
+
+    pub fn scratch(&self) -> PathBuf {
+        self.root.join("tmp")
+    }
+
+    pub fn locks(&self) -> PathBuf {
+        self.root.join("locks")
+    }
+
+    pub fn lock(&self, name: Digest) -> PathBuf {
+        self.locks().join(name.to_string())
+    }
+
+    pub fn presence(&self) -> PathBuf {
+        self.root.join("lock")
+    }
+
+    /// Tells backup tools and git to pass the cache by.
+    pub fn write_markers(&self) -> io::Result<()> {
+        let tag = "Signature: 8a477f597d28d172789f06886806bc55\n# A qbuild cache. It is safe to delete.\n";
+        let markers = [("CACHEDIR.TAG", tag), (".gitignore", "*\n")].map(|(name, text)| (self.root.join(name), text));
+        markers.iter().filter(|(path, _)| !path.exists()).try_for_each(|(path, text)| fs_err::write(path, text))
+    }
+}

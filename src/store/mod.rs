@@ -1,0 +1,108 @@
+//! The cache: blobs named by their digest, and small records that point at them.
+//!
+//! Nothing is flushed to disk. Instead each blob and record is checked when it is read, so a power cut
+//! costs a rebuild and never a wrong result.
+
+mod blobs;
+mod layout;
+mod records;
+mod stamp;
+mod upkeep;
+
+use std::collections::HashSet;
+use std::io::Write;
+use std::path::Path;
+use std::sync::{Mutex, OnceLock};
+
+use anyhow::{Context, Result};
+use fs_err::{self as fs, File, OpenOptions};
+
+pub use blobs::Damaged;
+pub use layout::Shelf;
+pub use stamp::{Stamp, boot_id};
+
+use crate::digest::Digest;
+use crate::scratch;
+use layout::Layout;
+
+pub struct Store {
+    layout: Layout,
+    /// A dry run computes digests and stores nothing.
+    is_dry: bool,
+    /// A shared lock, held from the first write on. It keeps clean-ups away.
+    presence: OnceLock<Result<File, String>>,
+    /// Blobs that this process wrote or checked.
+    sound: Mutex<HashSet<Digest>>,
+}
+
+/// Released on drop, and by the system when the process dies.
+pub struct Lock(#[allow(dead_code)] File);
+
+impl Store {
+    /// Creates nothing until something is stored, so a read-only cache serves hits.
+    pub fn open(folder: &Path, is_dry: bool) -> Self {
+        let store = Self { layout: Layout::new(folder), is_dry, presence: OnceLock::new(), sound: Mutex::default() };
+        if !is_dry && store.layout.root().exists() {
+            let _ = store.enter();
+        }
+        store
+    }
+
+    pub fn root(&self) -> &Path {
+        self.layout.root()
+    }
+
+    /// Waits until no other build holds the lock of this name, calling `on_wait` if that takes time.
+    pub fn lock(&self, name: Digest, on_wait: impl FnOnce()) -> Result<Lock> {
+        self.enter()?;
+        let file = open_lock(&self.layout.lock(name))?;
+        if file.try_lock().is_err() {
+            on_wait();
+            file.lock()?;
+        }
+        Ok(Lock(file))
+    }
+
+    fn enter(&self) -> Result<()> {
+        let join = || -> Result<File> {
+            for folder in [self.layout.scratch(), self.layout.locks()] {
+                fs::create_dir_all(folder)?;
+            }
+            let file = open_lock(&self.layout.presence())?;
+            if file.try_lock().is_ok() {
+                scratch::sweep(&self.layout.scratch());
+                self.layout.write_markers()?;
+            }
+            file.lock_shared()?;
+            Ok(file)
+        };
+        let presence = self.presence.get_or_init(|| join().map_err(|error| format!("{error:#}")));
+        presence.as_ref().map(|_| ()).map_err(|error| anyhow::anyhow!("{error}")).with_context(|| self.write_advice())
+    }
+
+    /// Writes a file whole or not at all.
+    fn write(&self, path: &Path, bytes: &[u8]) -> Result<()> {
+        self.enter()?;
+        let write = || -> Result<()> {
+            let mut file = scratch::file_in(&self.layout.scratch())?;
+            file.as_file_mut().write_all(bytes)?;
+            if let Err(refused) = file.persist(path) {
+                fs::create_dir_all(path.parent().unwrap_or(path))?;
+                refused.file.persist(path).map_err(|refused| refused.error)?;
+            }
+            Ok(())
+        };
+        write().with_context(|| self.write_advice())
+    }
+
+    fn write_advice(&self) -> String {
+        format!(
+            "cannot write to the cache {} (`qbuild cache gc` frees space, `--cache` picks another folder)",
+            self.root().display()
+        )
+    }
+}
+
+fn open_lock(path: &Path) -> Result<File> {
+    Ok(OpenOptions::new().create(true).truncate(false).read(true).write(true).open(path)?)
+}
