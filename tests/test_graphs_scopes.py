@@ -60,6 +60,15 @@ CASES = {
     **{f"captures_{f}": case(CAPTURES, "(M x, bool flag) => (M z, M y)", flag=f) for f in (True, False)},
     **{f"nested_{f}": case(NESTED, FLAG, flag=f, two=2) for f in (True, False)},
     **{f"twin_names_{f}": twin_names(f) for f in (True, False)},
+    # As in a merged decoder: the branches pick from an outer table, and multiply by its transpose.
+    "tied_embedding_in_branches": case(
+        """y = If<then_branch=yes () => (M t) { p = Gather(w, ids) h = Tanh(p) v = Transpose(w) t = MatMul(h, v) },
+        else_branch=no () => (M e) { e = Gather(w, ids) }>(flag)""",
+        "(int64[8] ids, bool flag) => (M y)",
+        ids=list(range(8)),
+        flag=True,
+        spared_by="nbits bnb4 int8-weights",
+    ),
     "branch_returns_weight": case(
         """v = If<then_branch=yes () => (float[64,64] t) { t = Identity(w1) },
         else_branch=no () => (float[64,64] w2) { w2 = Constant() }>(flag) y = MatMul(x, v)""",
