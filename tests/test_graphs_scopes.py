@@ -69,6 +69,14 @@ CASES = {
         flag=True,
         spared_by="nbits bnb4 int8-weights",
     ),
+    "tied_embedding_with_head_in_branch": case(
+        """p = Gather(w, ids) y = If<then_branch=yes () => (M t) { v = Transpose(w) t = MatMul(p, v) },
+        else_branch=no () => (M e) { e = Neg(p) }>(flag)""",
+        "(int64[8] ids, bool flag) => (M y)",
+        ids=list(range(8)),
+        flag=True,
+        spared_by="nbits bnb4 int8-weights",
+    ),
     "branch_returns_weight": case(
         """v = If<then_branch=yes () => (float[64,64] t) { t = Identity(w1) },
         else_branch=no () => (float[64,64] w2) { w2 = Constant() }>(flag) y = MatMul(x, v)""",
