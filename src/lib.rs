@@ -12,6 +12,7 @@ mod recipe;
 
 mod ops;
 
+mod runtime;
 mod source;
 mod store;
 

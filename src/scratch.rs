@@ -3,7 +3,7 @@
 use std::io;
 use std::path::Path;
 
-use tempfile::{Builder, NamedTempFile};
+use tempfile::{Builder, NamedTempFile, TempDir};
 
 const PREFIX: &str = ".qbuild-";
 const RANDOM_CHARACTERS: usize = 12;
@@ -15,14 +15,19 @@ pub fn file_in(folder: &Path) -> io::Result<NamedTempFile> {
     Builder::new().prefix(PREFIX).rand_bytes(RANDOM_CHARACTERS).suffix(SUFFIX).make_in(folder, create)
 }
 
-/// The caller makes sure that no running build writes to `folder`.
+pub fn folder_in(folder: &Path) -> io::Result<TempDir> {
+    Builder::new().prefix(PREFIX).rand_bytes(RANDOM_CHARACTERS).suffix(SUFFIX).tempdir_in(folder)
+}
+
+/// Spares files that are locked. The caller makes sure that running builds have no others in `folder`.
 pub fn sweep(folder: &Path) {
     for entry in std::fs::read_dir(folder).into_iter().flatten().flatten() {
         let name = entry.file_name();
         let random = name.to_str().and_then(|name| name.strip_prefix(PREFIX)?.strip_suffix(SUFFIX));
-        if random.is_some_and(|random| random.len() == RANDOM_CHARACTERS) {
+        let is_in_use = || std::fs::File::open(entry.path()).is_ok_and(|file| file.try_lock().is_err());
+        if random.is_some_and(|random| random.len() == RANDOM_CHARACTERS) && !is_in_use() {
             // What cannot be removed does no harm, and the next build tries again.
-            let _ = std::fs::remove_file(entry.path());
+            let _ = std::fs::remove_file(entry.path()).or_else(|_| std::fs::remove_dir_all(entry.path()));
         }
     }
 }

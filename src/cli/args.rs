@@ -29,6 +29,8 @@ pub struct Cli {
 pub enum Command {
     /// Quantize a folder of models, with the flags of `optimum-cli onnxruntime quantize`
     Quantize(QuantizeArgs),
+    /// Rank the nodes of a step by the error that converting each one adds
+    Rank(RankArgs),
     /// Measure, check or shrink the cache
     Cache(CacheArgs),
 }
@@ -50,6 +52,12 @@ pub struct BuildArgs {
     /// Ask the Hugging Face Hub where its branches and tags are now
     #[arg(long)]
     pub refresh: bool,
+    /// Write a report: FILE ends in .md, .html or .json. May be repeated
+    #[arg(long, value_name = "FILE", value_parser = super::report::check_name)]
+    pub report: Vec<PathBuf>,
+    /// Time each result and its fp32 model on one sample
+    #[arg(long)]
+    pub latency: bool,
     #[command(flatten)]
     pub run: RunArgs,
 }
@@ -126,6 +134,31 @@ pub struct Preset {
     /// An ort_config.json, or its folder, to take the settings from
     #[arg(short, long, value_name = "FILE")]
     pub config: Option<PathBuf>,
+}
+
+#[derive(Args)]
+pub struct RankArgs {
+    /// The recipe
+    pub recipe: PathBuf,
+    /// STEP or MODEL:STEP
+    pub target: String,
+    /// A .npz file or a folder of them [default: the step's verify.data, or else its calibration]
+    #[arg(long, value_name = "PATH")]
+    pub data: Option<PathBuf>,
+    /// The array of --data that feeds an input of another name
+    #[arg(long, value_name = "INPUT=ARRAY", value_parser = assignment, requires = "data")]
+    pub input: Vec<(String, String)>,
+    /// How many samples to measure each node on
+    #[arg(long, value_name = "N", default_value_t = 16, value_parser = clap::value_parser!(u32).range(1..))]
+    pub samples: u32,
+    /// How many nodes to print `exclude` lines for
+    #[arg(long, value_name = "N", default_value_t = 3)]
+    pub top: usize,
+    /// Override a variable of the recipe
+    #[arg(long, value_name = "NAME=VALUE", value_parser = assignment)]
+    pub set: Vec<(String, String)>,
+    #[command(flatten)]
+    pub run: RunArgs,
 }
 
 #[derive(Args)]

@@ -5,7 +5,10 @@ mod build;
 mod cache;
 mod progress;
 mod quantize;
+mod rank;
+mod report;
 mod summary;
+mod table;
 
 use std::io::Write;
 use std::process::ExitCode;
@@ -24,6 +27,7 @@ pub fn main() -> ExitCode {
     ExitCode::from(match cli.command {
         None => build::from_recipe(cli.build),
         Some(Command::Quantize(args)) => quantize::run(args),
+        Some(Command::Rank(args)) => rank::run(args).unwrap_or_else(|error| print_error(&error)),
         Some(Command::Cache(args)) => cache::run(&args).unwrap_or_else(|error| print_error(&error)),
     })
 }

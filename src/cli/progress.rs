@@ -101,6 +101,10 @@ impl Observer for Progress {
             Event::Waiting { task } => {
                 self.say("waiting", Style::new().cyan(), &format!("for the same work as {task}"))
             }
+            Event::Measuring { task } => self.say("measuring", Style::new().cyan(), task),
+            Event::Installing { version, folder } => {
+                self.say_once(format!("installing ONNX Runtime {version} from PyPI into {}, once", folder.display()))
+            }
             Event::Step(step) => self.step(step),
             Event::Warning(text) => {
                 self.say_once(format!("{} {}", style("warning:").for_stderr().yellow().bold(), printable(text)))

@@ -103,7 +103,7 @@ impl OrtConfig {
         // Optimum splits Gemm first, and knows the result as a MatMul with a longer name.
         let patterns = |names: &[String]| -> Vec<String> {
             let names = names.iter().flat_map(|name| [Some(name.as_str()), name.strip_suffix("_MatMul")]).flatten();
-            names.map(|name| literal(&globset::escape(name))).collect()
+            names.map(|name| literal(&crate::ops::pattern_for(name))).collect()
         };
         let mut ops: Vec<&str> = OPERATORS
             .into_iter()

@@ -8,20 +8,25 @@ const SECTION: &str = "transformers.js_config";
 const DATA_KEY: &str = "use_external_data_format";
 const MAX_CHUNKS: usize = 100;
 
-/// `config` with the data files of `models`, which are each a file name and the names of its data files.
+/// Refuses data files that the loader would not find.
+pub fn check_data_files(model: &str, data_files: &[&str]) -> Result<()> {
+    ensure!(
+        data_files.first().is_none_or(|first| *first == format!("{model}_data")),
+        "transformers.js needs the data of {model} in {model}_data; remove `data_file`"
+    );
+    ensure!(
+        data_files.len() <= MAX_CHUNKS,
+        "{model} has over {MAX_CHUNKS} data files, which transformers.js refuses; raise `chunk_size`"
+    );
+    Ok(())
+}
+
+/// `config` with the data files of `models`, which are each a file name and the number of its data files.
 /// A config that is right already keeps its bytes.
-pub fn declare_data_files(config: &[u8], models: &[(String, Vec<String>)]) -> Result<Vec<u8>> {
+pub fn declare_data_files(config: &[u8], models: &[(&str, usize)]) -> Result<Vec<u8>> {
     let mut counts = Map::new();
-    for (model, data_files) in models.iter().filter(|(_, data_files)| !data_files.is_empty()) {
-        ensure!(
-            data_files[0] == format!("{model}_data"),
-            "transformers.js needs the data of {model} in {model}_data; remove `data_file`"
-        );
-        ensure!(
-            data_files.len() <= MAX_CHUNKS,
-            "{model} has over {MAX_CHUNKS} data files, which transformers.js refuses; raise `chunk_size`"
-        );
-        counts.insert(model.rsplit('/').next().unwrap_or(model).to_owned(), data_files.len().into());
+    for (model, count) in models.iter().filter(|(_, count)| *count > 0) {
+        counts.insert(model.rsplit('/').next().unwrap_or(model).to_owned(), (*count).into());
     }
     let wanted = (!counts.is_empty()).then_some(Value::Object(counts));
     let parsed = serde_json::from_slice::<Map<String, Value>>(config.strip_prefix(b"\xef\xbb\xbf").unwrap_or(config));

@@ -7,11 +7,13 @@ use prost::Message;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
+use super::Session;
 use super::content::Content;
-use super::report::Activity;
+use super::dataset::Feed;
+use super::lab::Calibrator;
 use crate::digest::Digest;
-use crate::onnx::{Piece, pieces_of};
-use crate::ops::{Configured, Context, Coverage};
+use crate::onnx::{Interface, pieces_of};
+use crate::ops::{Configured, Context, Coverage, Lab};
 
 #[derive(PartialEq, Serialize, Deserialize)]
 pub struct Action {
@@ -26,29 +28,52 @@ pub struct Outcome {
     /// The canonical graph, which names the pieces of its tensors.
     pub graph: Digest,
     pub coverage: Option<Coverage>,
-    /// The graph and all its pieces, of which the cache holds those that the source does not.
+    pub interface: Interface,
+    /// About the size of the model as one file.
+    pub bytes: u64,
+    /// The graph, and those of its pieces that the source does not have.
     pub blobs: Vec<Digest>,
 }
 
 const MODEL: &str = "model";
 
 impl Action {
-    pub fn new(op: &Configured, model: Digest) -> Self {
-        let inputs = [(MODEL.to_owned(), model)].into();
-        Self { op: op.kind.name.to_owned(), version: op.kind.version, options: op.options.clone(), inputs }
+    pub fn new(session: &Session, op: &Configured, model: Digest, calibration: Option<Feed>) -> Result<Self> {
+        let mut inputs = BTreeMap::from([(MODEL.to_owned(), model)]);
+        if let Some(feed) = calibration {
+            inputs.extend([
+                ("calibration".to_owned(), feed.digest()?),
+                ("ONNX Runtime".to_owned(), session.runtime()?.digest()),
+            ]);
+        }
+        Ok(Self { op: op.kind.name.to_owned(), version: op.kind.version, options: op.options.clone(), inputs })
     }
 
     pub fn key(&self) -> Result<Digest> {
         Ok(Digest::of_json(self)?)
     }
 
-    pub fn execute(&self, op: &Configured, content: Content, activity: &Activity) -> Result<Outcome> {
-        let context = Context { store: &content, progress: &|done, total| activity.progress(done, total) };
-        let model = content.model(self.inputs[MODEL])?;
-        let (mut model, coverage) = content.session.pool.install(|| op.op.apply(model, &context))?;
-        let graph = content.session.store.put(&model.encode_to_vec())?;
-        let blobs = pieces_of(&mut model).iter().map(Piece::id).chain([Ok(graph)]).collect::<Result<_>>()?;
-        Ok(Outcome { graph, coverage, blobs })
+    pub fn execute(
+        &self,
+        op: &Configured,
+        content: Content,
+        calibration: Option<Feed>,
+        label: &str,
+        progress: &(dyn Fn(u64, u64) + Sync),
+    ) -> Result<Outcome> {
+        let subject = Digest::of_json(&self.inputs)?;
+        let calibrator = calibration.map(|feed| Calibrator { content, feed, subject, label });
+        let lab = calibrator.as_ref().map(|calibrator| calibrator as &dyn Lab);
+        let context = Context { pool: &content.session.pool, lab, store: &content, progress };
+        let (mut model, coverage) = op.op.apply(content.model(self.inputs[MODEL])?, &context)?;
+        let (encoded, pieces) = (model.encode_to_vec(), pieces_of(&mut model));
+        let graph = content.session.store.put(&encoded)?;
+        let bytes = encoded.len() as u64 + pieces.iter().map(|piece| piece.length).sum::<u64>();
+        let mut blobs = vec![graph];
+        for piece in pieces {
+            blobs.extend(content.source.locate(content.session, piece.id()?)?.is_none().then_some(piece.id()?));
+        }
+        Ok(Outcome { graph, coverage, interface: Interface::of(&model), bytes, blobs })
     }
 
     /// How this action differs from an earlier one of the same step.

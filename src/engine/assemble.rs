@@ -1,4 +1,4 @@
-//! Writes one planned file under a temporary name, or checks an existing file against its plan.
+//! Writes one planned file, or checks an existing file against its plan.
 
 use std::io::{BufReader, Read, Seek, Write};
 use std::path::Path;
@@ -6,12 +6,10 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use sha2::{Digest as _, Sha256};
-use tempfile::NamedTempFile;
 
 use super::content::Content;
 use crate::digest::Digest;
 use crate::onnx::{FilePlan, Segment};
-use crate::scratch;
 
 /// Identifies a plan's bytes without reading any piece.
 pub fn fingerprint(plan: &FilePlan) -> Digest {
@@ -29,12 +27,10 @@ pub fn fingerprint(plan: &FilePlan) -> Digest {
 pub fn write(
     plan: &FilePlan,
     content: Option<Content>,
-    folder: &Path,
+    file: &mut std::fs::File,
     mut progress: impl FnMut(u64),
-) -> Result<NamedTempFile> {
-    fs_err::create_dir_all(folder)?;
-    let mut temporary = scratch::file_in(folder)?;
-    let (file, mut buffer) = (temporary.as_file_mut(), Vec::new());
+) -> Result<()> {
+    let mut buffer = Vec::new();
     for segment in &plan.segments {
         match segment {
             Segment::Bytes(bytes) => file.write_all(bytes)?,
@@ -47,7 +43,7 @@ pub fn write(
     // An edit in this same clock tick would leave the stamp as it is. With the time set back a little, it cannot.
     let modified = file.metadata()?.modified()?;
     let _ = file.set_modified(modified - Duration::from_micros(1));
-    Ok(temporary)
+    Ok(())
 }
 
 pub fn is_same(plan: &FilePlan, path: &Path) -> bool {

@@ -3,10 +3,10 @@
 use std::collections::BTreeMap;
 use std::path::{Component, Path, PathBuf};
 
-use super::Inputs;
+use super::{Inputs, Options};
 use crate::conventions::transformers_js;
+use crate::onnx::data_locations;
 use crate::recipe::{Consumer, Recipe, RecipeError, Span};
-use crate::source::Location;
 
 /// A file that the build may write.
 struct Claim<'a> {
@@ -20,7 +20,8 @@ struct Claim<'a> {
 }
 
 /// Runs first without `inputs`, and again once companions and data files are known.
-pub fn check(recipe: &Recipe, out: &Path, cache: &Path, inputs: Option<&Inputs>) -> Result<(), RecipeError> {
+pub fn check(recipe: &Recipe, options: &Options, inputs: Option<&Inputs>) -> Result<(), RecipeError> {
+    let Options { out, cache, reports, .. } = options;
     let claims = claims(recipe, inputs);
     let mut resolver = Resolver::default();
     let (real_out, real_cache) = (resolver.folder(out), resolver.folder(&cache.join("v1")));
@@ -29,9 +30,22 @@ pub fn check(recipe: &Recipe, out: &Path, cache: &Path, inputs: Option<&Inputs>)
     }
     // What each path, in lower case, is taken by: macOS and Windows ignore case.
     let mut taken: BTreeMap<String, String> = BTreeMap::new();
-    let declared = recipe.models.iter().chain(&recipe.files).filter_map(|input| local(&input.location));
+    let declared = recipe.models.iter().chain(&recipe.files).filter_map(|input| input.location.local());
     let read = inputs.into_iter().flat_map(Inputs::sources).flat_map(|source| &source.paths);
-    for path in declared.chain(read.chain(&recipe.paths).map(PathBuf::as_path)) {
+    // The targets may leave out a model whose data files lie among the outputs.
+    let unread = recipe
+        .models
+        .iter()
+        .enumerate()
+        .filter(|(index, _)| inputs.is_some_and(|inputs| inputs.model(*index).is_none()));
+    let is_near = |model: &&Path| {
+        let folder = resolver.file(model).with_file_name("");
+        real_out.exists() && (real_out.starts_with(&folder) || folder.starts_with(&real_out))
+    };
+    let near = unread.filter_map(|(_, model)| model.location.local()).filter(is_near);
+    let their_data: Vec<PathBuf> =
+        near.flat_map(|model| data_locations(model).into_iter().map(|name| model.with_file_name(name))).collect();
+    for path in declared.chain(read.chain(&their_data).chain(&recipe.paths).map(PathBuf::as_path)) {
         let target = path.is_symlink().then(|| path.canonicalize().ok()).flatten();
         taken.extend(
             [resolver.file(path)]
@@ -50,6 +64,9 @@ pub fn check(recipe: &Recipe, out: &Path, cache: &Path, inputs: Option<&Inputs>)
         if path.starts_with(&real_cache) {
             return Err(claim.error("land in the cache"));
         }
+        if path.symlink_metadata().is_ok_and(|metadata| metadata.is_dir()) {
+            return Err(claim.error("overwrite a folder"));
+        }
         if claim.copies.is_some_and(|source| resolver.file(source) == path) {
             continue;
         }
@@ -57,6 +74,11 @@ pub fn check(recipe: &Recipe, out: &Path, cache: &Path, inputs: Option<&Inputs>)
             return Err(claim.error(&format!("overwrite {other}")));
         }
         placed.push((claim, folded(&path)));
+    }
+    if let Some((report, other)) =
+        reports.iter().find_map(|report| Some((report, taken.get(&folded(&resolver.file(report)))?)))
+    {
+        return Err(RecipeError::plain(format!("the report {} would overwrite {other}", report.display())));
     }
     for (claim, path) in placed {
         let starting = |prefix: String| {
@@ -74,6 +96,23 @@ pub fn check(recipe: &Recipe, out: &Path, cache: &Path, inputs: Option<&Inputs>)
 pub fn is_same_place(source: &Path, target: &Path) -> bool {
     let mut resolver = Resolver::default();
     resolver.file(source) == resolver.file(target)
+}
+
+/// Whether the recipe gives `name` to anything but the output called `except`.
+pub fn is_claimed_elsewhere(recipe: &Recipe, inputs: &Inputs, name: &str, except: &str) -> bool {
+    let is_chunk = |claim: &Claim| {
+        name.strip_prefix(&claim.name)
+            .and_then(|rest| rest.strip_prefix('_'))
+            .is_some_and(|rest| rest.parse::<u32>().is_ok())
+    };
+    let owner = recipe
+        .steps
+        .iter()
+        .find(|step| step.output.as_ref().is_some_and(|output| output.name == except))
+        .map(|step| recipe.label(step));
+    claims(recipe, Some(inputs)).iter().any(|claim| {
+        Some(&claim.owner) != owner.as_ref() && (claim.name == name || claim.has_chunks && is_chunk(claim))
+    })
 }
 
 pub fn real_folder(path: &Path) -> PathBuf {
@@ -103,7 +142,7 @@ fn claims<'a>(recipe: &'a Recipe, inputs: Option<&'a Inputs>) -> Vec<Claim<'a>> 
         let is_edited =
             recipe.publish.consumer == Some(Consumer::TransformersJs) && file.name == transformers_js::CONFIG;
         claims.push(Claim {
-            copies: local(&file.location).filter(|_| !is_edited),
+            copies: file.location.local().filter(|_| !is_edited),
             ..claim(&file.name, "the files", Some(&file.span))
         });
     }
@@ -118,10 +157,6 @@ impl Claim<'_> {
         let error = self.span.map_or_else(|| RecipeError::plain(&message), |span| span.error(&message));
         error.help("give each output a name of its own, with `{model}` in it, or pick another folder with `--out`")
     }
-}
-
-fn local(location: &Location) -> Option<&Path> {
-    if let Location::Local(path) = location { Some(path) } else { None }
 }
 
 fn folded(path: &Path) -> String {

@@ -1,13 +1,15 @@
 //! Finds and hashes everything that a build reads, before any step runs.
 
+use std::collections::HashMap;
 use std::sync::OnceLock;
 
 use anyhow::Result;
 use petgraph::graph::DiGraph;
 
+use super::dataset::{Dataset, Feed};
 use super::source::{Kind, Source};
 use super::{Plan, Session, schedule};
-use crate::recipe::Input;
+use crate::recipe::{Input, Samples, Step};
 use crate::source::{Location, NotDownloaded};
 
 pub struct Inputs {
@@ -15,12 +17,17 @@ pub struct Inputs {
     models: Vec<OnceLock<Source>>,
     /// What is published as it is, by name.
     pub files: Vec<(Input, Source)>,
+    datasets: HashMap<Location, Option<Dataset>>,
 }
 
 impl Inputs {
     pub fn read(session: &Session, plan: &Plan) -> (Self, Vec<anyhow::Error>) {
         let recipe = session.recipe;
-        let mut inputs = Self { models: recipe.models.iter().map(|_| OnceLock::new()).collect(), files: Vec::new() };
+        let mut inputs = Self {
+            models: recipe.models.iter().map(|_| OnceLock::new()).collect(),
+            files: Vec::new(),
+            datasets: HashMap::new(),
+        };
         let mut tasks = DiGraph::new();
         plan.models.iter().for_each(|model| _ = tasks.add_node(*model));
         let mut errors = schedule::run(&tasks, session.options.jobs, session.options.keep_going, |model| {
@@ -36,6 +43,17 @@ impl Inputs {
                 }
             }
             errors.extend(inputs.add_companions(session).err());
+            for step in plan.steps.iter().map(|step| &recipe.steps[*step]) {
+                for samples in step.calibration.iter().chain(step.verify.iter().flat_map(|gate| &gate.data)) {
+                    inputs.datasets.entry(samples.location.clone()).or_insert_with(|| {
+                        let dataset = unless_awaited(session, Dataset::open(session, samples));
+                        dataset.map_err(|error| errors.push(error)).ok().flatten()
+                    });
+                }
+            }
+        }
+        if errors.is_empty() {
+            errors.extend(session.hub.keep_revisions().err());
         }
         (inputs, errors)
     }
@@ -49,7 +67,25 @@ impl Inputs {
     }
 
     pub fn sources(&self) -> impl Iterator<Item = &Source> {
-        self.models.iter().filter_map(OnceLock::get).chain(self.files.iter().map(|(_, source)| source))
+        let samples = self.datasets.values().flatten().flat_map(|dataset| &dataset.sources);
+        self.models.iter().filter_map(OnceLock::get).chain(self.files.iter().map(|(_, source)| source)).chain(samples)
+    }
+
+    pub fn calibration<'a>(&'a self, step: &'a Step) -> Option<Feed<'a>> {
+        self.feed(step.calibration.as_ref()?, None)
+    }
+
+    pub fn held_out<'a>(&'a self, step: &'a Step) -> Option<Feed<'a>> {
+        let gate = step.verify.as_ref()?;
+        self.feed(gate.data.as_ref()?, gate.labels.as_deref())
+    }
+
+    pub fn any_feed<'a>(&'a self, step: &'a Step) -> Option<Feed<'a>> {
+        self.held_out(step).or_else(|| self.calibration(step))
+    }
+
+    fn feed<'a>(&'a self, samples: &'a Samples, labels: Option<&'a str>) -> Option<Feed<'a>> {
+        Some(Feed { dataset: self.datasets.get(&samples.location)?.as_ref()?, samples, labels, limit: usize::MAX })
     }
 
     fn add_companions(&mut self, session: &Session) -> Result<()> {
@@ -92,7 +128,11 @@ fn required(session: &Session, input: &Input, kind: Kind) -> Result<Option<Sourc
         Err(error) if matches!(input.location, Location::Local(_)) => Err(input.span.error(error.to_string()).into()),
         Err(error) => Err(error),
     };
-    match read() {
+    unless_awaited(session, read())
+}
+
+fn unless_awaited<T>(session: &Session, read: Result<T>) -> Result<Option<T>> {
+    match read {
         Err(error) if session.options.dry_run && error.is::<NotDownloaded>() => Ok(None),
         result => result.map(Some),
     }

@@ -3,11 +3,15 @@
 mod action;
 mod assemble;
 mod content;
+mod dataset;
+mod gate;
 mod guard;
 mod inputs;
+mod lab;
 mod outputs;
 mod plan;
 mod publish;
+mod rank;
 mod report;
 mod schedule;
 mod source;
@@ -20,6 +24,7 @@ use anyhow::Result;
 use rayon::{ThreadPool, ThreadPoolBuilder};
 use serde::de::DeserializeOwned;
 
+pub use rank::{Ranking, rank};
 pub use report::{Event, Observer, OutputReport, Report, Status, StepReport};
 
 use crate::digest::Digest;
@@ -42,6 +47,10 @@ pub struct Options {
     pub force: bool,
     /// Looks up hub branches and tags again.
     pub refresh: bool,
+    /// Times each result that has sample data.
+    pub latency: bool,
+    /// Files that the caller will write, and which must not be sources or outputs.
+    pub reports: Vec<PathBuf>,
 }
 
 /// What every part of one build shares.
@@ -59,21 +68,8 @@ struct Session<'a> {
 /// Fails if the build cannot start. Failures after that are in the report.
 pub fn build(recipe: &Recipe, options: &Options, observer: &dyn Observer) -> Result<Report> {
     let plan = Plan::new(recipe, &options.targets)?;
-    let mode = match options {
-        Options { dry_run: true, .. } => HubMode::Offline,
-        Options { refresh: true, .. } => HubMode::Refresh,
-        _ => HubMode::Cached,
-    };
-    guard::check(recipe, &options.out, &options.cache, None)?;
-    let session = Session {
-        recipe,
-        options,
-        observer,
-        store: Store::open(&options.cache, options.dry_run),
-        hub: Hub::new(mode, |file, done, total| observer.notify(Event::Download { file, done, total })),
-        pool: ThreadPoolBuilder::new().num_threads(options.jobs).build()?,
-        is_wary: AtomicBool::new(false),
-    };
+    guard::check(recipe, options, None)?;
+    let session = Session::new(recipe, options, observer)?;
     let mut report = session.pass(&plan, None)?;
     if let Some(damage) = report.errors.iter().find_map(|error| error.downcast_ref::<Damaged>()) {
         session.warn(format!("{damage}; building it again"));
@@ -83,23 +79,45 @@ pub fn build(recipe: &Recipe, options: &Options, observer: &dyn Observer) -> Res
     Ok(report)
 }
 
-impl Session<'_> {
+impl<'a> Session<'a> {
+    fn new(recipe: &'a Recipe, options: &'a Options, observer: &'a dyn Observer) -> Result<Self> {
+        let mode = match options {
+            Options { dry_run: true, .. } => HubMode::Offline,
+            Options { refresh: true, .. } => HubMode::Refresh,
+            _ => HubMode::Cached,
+        };
+        Ok(Self {
+            recipe,
+            options,
+            observer,
+            store: Store::open(&options.cache, options.dry_run),
+            hub: Hub::new(mode, |file, done, total| observer.notify(Event::Download { file, done, total })),
+            pool: ThreadPoolBuilder::new().num_threads(options.jobs).build()?,
+            is_wary: AtomicBool::new(false),
+        })
+    }
+
     /// `earlier` is the report of a pass that met a damaged cache.
     fn pass(&self, plan: &Plan, earlier: Option<&Report>) -> Result<Report> {
         let (inputs, mut errors) = Inputs::read(self, plan);
-        guard::check(self.recipe, &self.options.out, &self.options.cache, Some(&inputs))?;
+        guard::check(self.recipe, self.options, Some(&inputs))?;
         let steps = Steps::new(self, &inputs, earlier);
         let outputs = Outputs::new(self, &inputs, &steps);
         if errors.is_empty() || self.options.keep_going {
             let run = |task: &Task| match *task {
                 Task::Step(step) => steps.run(step),
+                Task::Verify(step) => steps.verify(step),
                 Task::Check(step) => outputs.check(step),
                 Task::Publish(step) => outputs.publish_model(step),
                 Task::Files => outputs.publish_files(),
-                Task::Finish => outputs.finish(),
             };
-            let tasks = plan.tasks(self.recipe, &inputs);
+            let tasks = plan.tasks(self.recipe, &inputs, self.options.keep_going);
             errors.extend(schedule::run(&tasks, self.options.jobs, self.options.keep_going, run));
+            errors.extend(outputs.finish().err());
+        }
+        // Timing comes last, when nothing else runs.
+        if self.options.latency && errors.is_empty() && !self.options.dry_run {
+            errors.extend(plan.wanted.iter().try_for_each(|step| steps.time(*step)).err());
         }
         Ok(Report { steps: steps.reports(plan), outputs: outputs.reports(earlier), errors })
     }

@@ -9,11 +9,11 @@ use super::content::Content;
 use super::publish::{Publisher, Receipt};
 use super::report::Origin;
 use super::source::Source;
-use super::{Inputs, OutputReport, Report, Session, Steps, guard};
+use super::{Inputs, OutputReport, Report, Session, Steps, assemble, guard};
 use crate::conventions::{sherpa, transformers_js};
 use crate::digest::Digest;
-use crate::onnx::{FilePlan, lay_out};
-use crate::recipe::Consumer;
+use crate::onnx::{FilePlan, data_locations, lay_out};
+use crate::recipe::{Consumer, Output};
 use crate::store::Shelf;
 
 /// Raise this when the same result and options would be laid out as other bytes.
@@ -81,7 +81,14 @@ impl<'a> Outputs<'a> {
         };
         let plan = || {
             let (model, data) = lay_out(&session.store.read(graph)?, &output.data)?;
-            let data = data.into_iter().map(|(name, plan)| (output.beside(&name), plan));
+            let data: Vec<(String, FilePlan)> =
+                data.into_iter().map(|(name, plan)| (output.beside(&name), plan)).collect();
+            if session.recipe.publish.consumer == Some(Consumer::TransformersJs) {
+                transformers_js::check_data_files(
+                    &output.name,
+                    &data.iter().map(|(name, _)| name.as_str()).collect::<Vec<_>>(),
+                )?;
+            }
             Ok([(output.name.clone(), model)].into_iter().chain(data).collect())
         };
         let subject = Digest::of_json(&(WRITER_VERSION, graph, &output.data))?;
@@ -108,38 +115,55 @@ impl<'a> Outputs<'a> {
     }
 
     /// Describes all of the recipe's outputs that are in the folder, also those that this run's targets left out.
+    /// It runs after a failure too, if anything was published.
     pub fn finish(&self) -> Result<()> {
         let recipe = self.session.recipe;
         let wants_config = self.is_edited_config(transformers_js::CONFIG);
-        if self.session.options.dry_run || !wants_config && recipe.publish.checksums.is_none() {
+        let has_work = wants_config || recipe.publish.checksums.is_some();
+        if self.session.options.dry_run || !has_work || self.receipts().is_empty() {
             return Ok(());
         }
         let outputs = recipe.steps.iter().filter_map(|step| step.output.as_ref());
-        let models: Vec<Receipt> = outputs.filter_map(|output| self.publisher.last_receipt(&output.name)).collect();
+        let models: Vec<Vec<(String, Option<String>)>> =
+            outputs.map(|output| self.files_of(output)).filter(|files| !files.is_empty()).collect();
         if wants_config {
-            let names = |model: &Receipt| {
-                (model.files[0].name.clone(), model.files[1..].iter().map(|file| file.name.clone()).collect())
-            };
+            let counts: Vec<(&str, usize)> =
+                models.iter().map(|files| (files[0].0.as_str(), files.len() - 1)).collect();
             let config = self.inputs.file(transformers_js::CONFIG).map(|source| self.read(source)).transpose()?;
-            let declared = transformers_js::declare_data_files(
-                config.as_deref().unwrap_or(b"{}"),
-                &models.iter().map(names).collect::<Vec<_>>(),
-            )?;
+            let declared = transformers_js::declare_data_files(config.as_deref().unwrap_or(b"{}"), &counts)?;
             if config.is_some() || declared != b"{}" {
                 self.publish_bytes(transformers_js::CONFIG, &declared)?;
             }
         }
-        if let Some(name) = &recipe.publish.checksums {
-            let this_run: Vec<Receipt> = self.receipts().values().map(|(receipt, _)| receipt.clone()).collect();
-            let files = models.iter().chain(&this_run).flat_map(|receipt| &receipt.files);
-            let sums: BTreeMap<&str, &str> =
-                files.filter_map(|file| Some((file.name.as_str(), file.sha256.as_deref()?))).collect();
-            self.publish_bytes(
-                name,
-                sums.iter().map(|(name, sum)| format!("{sum}  {name}\n")).collect::<String>().as_bytes(),
-            )?;
+        if let Some(list) = &recipe.publish.checksums {
+            let mut sums: BTreeMap<String, Option<String>> = models.into_iter().flatten().collect();
+            sums.extend(self.receipts().values().flat_map(|(receipt, _)| receipt.sums()));
+            let line = |(name, sum): (String, Option<String>)| {
+                Ok(format!(
+                    "{}  {name}\n",
+                    sum.map_or_else(|| assemble::sha256(&self.session.options.out.join(&name)), Ok)?
+                ))
+            };
+            self.publish_bytes(list, sums.into_iter().map(line).collect::<Result<String>>()?.as_bytes())?;
         }
         Ok(())
+    }
+
+    /// The files that an output has in the folder now, each with its SHA-256 if that is known.
+    fn files_of(&self, output: &Output) -> Vec<(String, Option<String>)> {
+        let (out, name) = (&self.session.options.out, &output.name);
+        match self.publisher.intact(name) {
+            Some(receipt) => receipt.sums().collect(),
+            None => {
+                let data = data_locations(&out.join(name)).into_iter().map(|data| output.beside(&data));
+                [name.clone()]
+                    .into_iter()
+                    .chain(data)
+                    .filter(|name| out.join(name).is_file())
+                    .map(|name| (name, None))
+                    .collect()
+            }
+        }
     }
 
     /// Models in the order of their steps, then the other files.
@@ -149,9 +173,12 @@ impl<'a> Outputs<'a> {
         receipts.sort_by_key(|(_, step)| step.map_or((usize::MAX, 0), |step| (recipe.steps[step].model, step)));
         let origin = |index: usize, is_data_file| {
             let (step, (status, _)) = (&recipe.steps[index], self.steps.result(index)?);
-            let (model, source_bytes) =
-                (recipe.models[step.model].name.clone(), self.inputs.model(step.model)?.bytes());
-            Some(Origin { model, step: step.name.clone(), status, source_bytes, is_data_file })
+            Some(Origin {
+                model: recipe.models[step.model].name.clone(),
+                step: step.name.clone(),
+                status,
+                is_data_file,
+            })
         };
         let files = receipts
             .into_iter()

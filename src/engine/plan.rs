@@ -14,15 +14,16 @@ use crate::suggest;
 #[derive(Clone, Copy, Debug)]
 pub enum Task {
     Step(usize),
+    Verify(usize),
     /// Checks a result against what its consumer needs. Nothing is published until all checks pass.
     Check(usize),
     Publish(usize),
     Files,
-    /// Writes the files that describe the others.
-    Finish,
 }
 
 pub struct Plan {
+    /// The targets.
+    pub wanted: BTreeSet<usize>,
     pub steps: BTreeSet<usize>,
     pub models: BTreeSet<usize>,
     published: BTreeSet<usize>,
@@ -32,8 +33,9 @@ pub struct Plan {
 impl Plan {
     pub fn new(recipe: &Recipe, targets: &[String]) -> Result<Self, RecipeError> {
         let has_output = |step: &usize| recipe.steps[*step].output.is_some();
-        let mut wanted: BTreeSet<usize> =
-            (0..recipe.steps.len()).filter(|step| targets.is_empty() && has_output(step)).collect();
+        let mut wanted: BTreeSet<usize> = (0..recipe.steps.len())
+            .filter(|step| targets.is_empty() && (has_output(step) || recipe.steps[*step].verify.is_some()))
+            .collect();
         for target in targets {
             wanted.extend(matching_steps(recipe, target)?);
         }
@@ -49,7 +51,7 @@ impl Plan {
             }
         }
         let mut models: BTreeSet<usize> = steps.iter().map(|step| recipe.steps[*step].model).collect();
-        let published: BTreeSet<usize> = wanted.into_iter().filter(has_output).collect();
+        let published: BTreeSet<usize> = wanted.iter().copied().filter(has_output).collect();
         let mut checked = BTreeSet::new();
         if let (Some(Consumer::SherpaOnnx), Some(span)) = (recipe.publish.consumer, &recipe.publish.span) {
             let index = |name| {
@@ -60,21 +62,27 @@ impl Plan {
             checked.extend(published.iter().filter(|step| recipe.steps[**step].model == encoder));
             models.extend((!checked.is_empty()).then_some(joiner));
         }
-        Ok(Self { steps, models, published, checked })
+        Ok(Self { wanted, steps, models, published, checked })
     }
 
     /// Tasks are numbered by priority: the steps of large models first, so that small ones fill the gaps.
-    pub fn tasks(&self, recipe: &Recipe, inputs: &Inputs) -> DiGraph<Task, ()> {
+    /// Unless `keep_going`, every gate comes before every output, so that a failed one leaves the whole set as it was.
+    pub fn tasks(&self, recipe: &Recipe, inputs: &Inputs, keep_going: bool) -> DiGraph<Task, ()> {
         let mut steps: Vec<usize> = self.steps.iter().copied().collect();
         steps.sort_by_key(|step| Reverse(inputs.model(recipe.steps[*step].model).map(|source| source.bytes())));
         let mut graph = DiGraph::new();
         let (mut built, mut checks, mut writes) = (HashMap::new(), Vec::new(), Vec::new());
         for step in steps {
-            let node = graph.add_node(Task::Step(step));
-            built.insert(step, node);
+            let mut node = graph.add_node(Task::Step(step));
             if let Some(from) = recipe.steps[step].from {
                 graph.add_edge(built[&from], node, ());
             }
+            if recipe.steps[step].verify.is_some() {
+                let gate = graph.add_node(Task::Verify(step));
+                graph.add_edge(std::mem::replace(&mut node, gate), gate, ());
+                checks.extend((!keep_going).then_some(gate));
+            }
+            built.insert(step, node);
             for (wanted, task, list) in
                 [(&self.checked, Task::Check(step), &mut checks), (&self.published, Task::Publish(step), &mut writes)]
             {
@@ -86,10 +94,9 @@ impl Plan {
             }
         }
         writes.push(graph.add_node(Task::Files));
-        let finish = graph.add_node(Task::Finish);
+
         for write in writes {
             checks.iter().for_each(|check| _ = graph.add_edge(*check, write, ()));
-            graph.add_edge(write, finish, ());
         }
         graph
     }

@@ -3,10 +3,11 @@
 use std::collections::BTreeSet;
 use std::fs::File;
 use std::path::{Path, PathBuf};
-use std::sync::OnceLock;
 
 use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
+
+use tempfile::NamedTempFile;
 
 use super::content::Content;
 use super::report::Activity;
@@ -38,11 +39,21 @@ pub struct Delivered {
     pub is_new: bool,
 }
 
+impl Receipt {
+    pub fn sums(&self) -> impl Iterator<Item = (String, Option<String>)> {
+        self.files.iter().map(|file| (file.name.clone(), file.sha256.clone()))
+    }
+}
+
+/// The output whose graph reads a data file.
+#[derive(Serialize, Deserialize)]
+struct Reader {
+    output: String,
+}
+
 pub struct Publisher<'a> {
     session: &'a Session<'a>,
     inputs: &'a Inputs,
-    /// A shared lock on the output folder, which tells other builds that temporary files there are in use.
-    presence: OnceLock<Option<File>>,
 }
 
 impl<'a> Publisher<'a> {
@@ -50,24 +61,18 @@ impl<'a> Publisher<'a> {
     pub fn new(session: &'a Session, inputs: &'a Inputs, names: impl Iterator<Item = String>) -> Self {
         let out = &session.options.out;
         if !session.options.dry_run
-            && let Ok(folder) = File::open(out)
-            && folder.try_lock().is_ok()
+            && let Some(_folder) = lock_folder(out)
         {
             let folders: BTreeSet<PathBuf> =
                 names.map(|name| out.join(name).with_file_name("")).chain([out.clone()]).collect();
             folders.iter().for_each(|folder| scratch::sweep(folder));
         }
-        Self { session, inputs, presence: OnceLock::new() }
+        Self { session, inputs }
     }
 
     /// The receipt of an output, if its files are still as it says.
-    fn intact(&self, name: &str) -> Option<Receipt> {
+    pub fn intact(&self, name: &str) -> Option<Receipt> {
         self.receipt(name).filter(|receipt| receipt.files.iter().all(|file| self.is_untouched(file)))
-    }
-
-    /// What qbuild last published under a name, if a file is still there.
-    pub fn last_receipt(&self, name: &str) -> Option<Receipt> {
-        self.receipt(name).filter(|_| self.path(name).exists())
     }
 
     /// `plan` gives the files of the output `name`, itself first. It is not called if `subject` is there already.
@@ -101,8 +106,18 @@ impl<'a> Publisher<'a> {
             let lock = session.store.lock(key, || session.observer.notify(Event::Waiting { task: name })).ok();
             let earlier = self.receipt(name);
             let mut files = self.survey(&plans, earlier.as_ref());
-            self.replace(&plans, &mut files, content)?;
+            if !self.replace(&plans, &mut files, content)? {
+                files.iter_mut().for_each(|file| (file.is_new, file.sha256) = (true, None));
+                self.replace(&plans, &mut files, content)?;
+            }
             self.remove_stale(earlier.iter().flat_map(|receipt| &receipt.files), &files)?;
+            for file in files[1..].iter().filter(|_| lock.is_some()) {
+                session.store.put_record(
+                    Shelf::Outputs,
+                    self.reader_key(&file.name)?,
+                    &Reader { output: name.to_owned() },
+                )?;
+            }
             for file in files.iter_mut().filter(|file| wants_sums && file.sha256.is_none()) {
                 file.sha256 = Some(assemble::sha256(&self.path(&file.name))?);
             }
@@ -129,50 +144,83 @@ impl<'a> Publisher<'a> {
         plans.iter().map(survey).collect()
     }
 
-    fn replace(&self, plans: &[(String, FilePlan)], files: &mut [Delivered], content: Option<Content>) -> Result<()> {
-        // A graph must never meet another build's data. So it goes away before its data changes, and comes back last.
+    /// Returns false, having changed nothing, if another build has meanwhile replaced a file that was to stay.
+    fn replace(&self, plans: &[(String, FilePlan)], files: &mut [Delivered], content: Option<Content>) -> Result<bool> {
         let has_new_data = files[1..].iter().any(|file| file.is_new);
         files[0].is_new |= has_new_data;
         if !files[0].is_new {
-            return Ok(());
+            return Ok(true);
         }
-        fs_err::create_dir_all(&self.session.options.out)?;
-        self.presence
-            .get_or_init(|| File::open(&self.session.options.out).ok().filter(|folder| folder.lock_shared().is_ok()));
-        let activity = Activity::start(self.session.observer, format!("writing {}", files[0].name));
-        let (total, mut done) = (files.iter().filter(|file| file.is_new).map(|file| file.bytes).sum(), 0);
-        let mut write_all = || {
-            let new = plans.iter().zip(files.iter()).enumerate().filter(|(_, (_, file))| file.is_new);
-            let write = |(index, ((name, plan), _)): (usize, (&(String, FilePlan), _))| {
-                let progress = |bytes| {
-                    done += bytes;
-                    activity.progress(done, total);
-                };
-                Ok((index, assemble::write(plan, content, &self.path(name).with_file_name(""), progress)?))
-            };
-            new.map(write).collect::<Result<Vec<_>>>()
-        };
-        let written = match content {
-            Some(content) => content.source.while_unchanged(self.session, write_all)?,
-            None => write_all()?,
-        };
-        let graph = self.path(&files[0].name);
-        if has_new_data && graph.symlink_metadata().is_ok() {
-            fs_err::remove_file(graph)?;
+        let write = || self.write_new(plans, files, content);
+        let written = content.map_or_else(write, |content| content.source.while_unchanged(self.session, write))?;
+
+        let _folder = lock_folder(&self.session.options.out);
+        if !files.iter().all(|file| file.is_new || self.is_untouched(file)) {
+            return Ok(false);
+        }
+        // A graph must never meet another build's data. So it goes away before its data changes, and comes back last.
+        let readers = files[1..].iter().filter(|file| file.is_new).filter_map(|file| self.other_reader(&file.name));
+        for graph in readers.chain(has_new_data.then(|| files[0].name.clone())).map(|name| self.path(&name)) {
+            if graph.symlink_metadata().is_ok() {
+                fs_err::remove_file(graph)?;
+            }
         }
         for (index, temporary) in written.into_iter().rev() {
             let file = temporary.persist(self.path(&files[index].name)).map_err(|refused| refused.error)?;
             files[index].stamp = Some(Stamp::from(&file.metadata()?));
         }
-        Ok(())
+        Ok(true)
+    }
+
+    /// Returns each temporary file with its place in `files`.
+    fn write_new(
+        &self,
+        plans: &[(String, FilePlan)],
+        files: &[Delivered],
+        content: Option<Content>,
+    ) -> Result<Vec<(usize, NamedTempFile)>> {
+        let activity = Activity::start(self.session.observer, format!("writing {}", files[0].name));
+        let (total, mut done) = (files.iter().filter(|file| file.is_new).map(|file| file.bytes).sum(), 0);
+        let mut written = Vec::new();
+        for (index, (name, plan)) in plans.iter().enumerate().filter(|(index, _)| files[*index].is_new) {
+            let folder = self.path(name).with_file_name("");
+            fs_err::create_dir_all(&folder)?;
+            // Its lock tells other builds that the file is no leftover. None of them sweeps before it is taken.
+            let mut temporary = {
+                let _folder = lock_folder(&self.session.options.out);
+                scratch::file_in(&folder).inspect(|temporary| _ = temporary.as_file().try_lock())?
+            };
+            assemble::write(plan, content, temporary.as_file_mut(), |bytes| {
+                done += bytes;
+                activity.progress(done, total);
+            })?;
+            written.push((index, temporary));
+        }
+        Ok(written)
+    }
+
+    /// A graph that qbuild published under another name, and that still reads this data file.
+    fn other_reader(&self, data_file: &str) -> Option<String> {
+        let Reader { output } = self.session.record(Shelf::Outputs, self.reader_key(data_file).ok()?)?;
+        self.intact(&output)
+            .is_some_and(|receipt| receipt.files[1..].iter().any(|file| file.name == data_file))
+            .then_some(output)
+    }
+
+    fn reader_key(&self, data_file: &str) -> Result<Digest> {
+        Ok(Digest::of_json(&("reader", self.key(data_file)?))?)
     }
 
     /// Removes data files that the output no longer has, if they are as qbuild left them and nothing now reads them.
     fn remove_stale<'r>(&self, earlier: impl Iterator<Item = &'r Delivered>, files: &[Delivered]) -> Result<()> {
         for old in earlier.filter(|old| files.iter().all(|file| file.name != old.name) && self.is_untouched(old)) {
             let path = self.path(&old.name);
-            if !self.inputs.sources().flat_map(|source| &source.paths).any(|source| guard::is_same_place(source, &path))
-            {
+            let is_source = self
+                .inputs
+                .sources()
+                .flat_map(|source| &source.paths)
+                .any(|source| guard::is_same_place(source, &path));
+            if !is_source && !guard::is_claimed_elsewhere(self.session.recipe, self.inputs, &old.name, &files[0].name) {
                 fs_err::remove_file(path)?;
             }
         }
@@ -197,4 +245,9 @@ impl<'a> Publisher<'a> {
     fn path(&self, name: &str) -> PathBuf {
         Path::join(&self.session.options.out, name)
     }
+}
+
+/// Orders the renames of builds that share an output folder, whatever their caches. Some file systems cannot lock a folder.
+fn lock_folder(path: &Path) -> Option<File> {
+    File::open(path).ok().filter(|folder| folder.lock().is_ok())
 }

@@ -4,7 +4,9 @@ use std::path::PathBuf;
 
 use serde::Serialize;
 
+use crate::onnx::Interface;
 use crate::ops::Coverage;
+use crate::runtime::Measurement;
 
 pub trait Observer: Sync {
     fn notify(&self, event: Event);
@@ -28,6 +30,14 @@ pub enum Event<'a> {
     /// Another build is doing the same work.
     Waiting {
         task: &'a str,
+    },
+    /// A model is being run, because the cache does not have the answer.
+    Measuring {
+        task: &'a str,
+    },
+    Installing {
+        version: &'a str,
+        folder: &'a std::path::Path,
     },
     Step(&'a StepReport),
     Warning(&'a str),
@@ -61,6 +71,49 @@ pub struct StepReport {
     pub seconds: f64,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub weights: Option<Coverage>,
+    /// About the size of the result as one file, and that of the fp32 model with its data.
+    pub bytes: Option<u64>,
+    pub source_bytes: Option<u64>,
+    #[serde(flatten)]
+    pub interface: Option<Interface>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub verify: Option<Verdict>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub latency: Option<Latency>,
+}
+
+#[derive(Clone, Serialize)]
+pub struct Verdict {
+    pub passed: bool,
+    /// Whether the figures came from the cache, with no model run.
+    pub cached: bool,
+    pub runtime: String,
+    #[serde(flatten)]
+    pub measurement: Measurement,
+    pub checks: Vec<Check>,
+}
+
+#[derive(Clone, Serialize)]
+pub struct Check {
+    /// The recipe's key, which starts with `min_` or `max_`.
+    pub limit: &'static str,
+    pub output: Option<String>,
+    pub measured: f64,
+    pub required: f64,
+    pub passed: bool,
+}
+
+impl Check {
+    pub fn new(limit: &'static str, output: Option<String>, measured: f64, required: f64) -> Self {
+        let passed = if limit.starts_with("min_") { measured >= required } else { measured <= required };
+        Self { limit, output, measured, required, passed }
+    }
+}
+
+#[derive(Clone, Serialize)]
+pub struct Latency {
+    pub source_ms: f64,
+    pub ms: f64,
 }
 
 /// One file in the output folder.
@@ -83,8 +136,6 @@ pub struct Origin {
     pub model: String,
     pub step: String,
     pub status: Status,
-    /// The size of the fp32 model with its data.
-    pub source_bytes: u64,
     pub is_data_file: bool,
 }
 

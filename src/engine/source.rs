@@ -81,9 +81,11 @@ impl Source {
                 is_settled: Mutex::new(true),
             });
         }
-        let source = Self::import(session, location, path, kind, earlier);
+        let source = Self::import(session, location, path.clone(), kind, earlier);
+        ensure!(Stamp::of(&path).is_ok_and(|now| now == stamp), changed(&path));
         let source = source.with_context(|| format!("cannot read {location}"))?;
-        session.store.put_record(Shelf::Sources, key, &source.record)?;
+        // The record only saves hashing again, so a cache that cannot be written may refuse it.
+        let _ = session.store.put_record(Shelf::Sources, key, &source.record);
         Ok(source)
     }
 
@@ -169,6 +171,7 @@ impl Source {
         let mut is_settled = lock(&self.is_settled);
         if !*is_settled {
             let again = Self::open(session, &self.location, self.paths[0].clone(), self.kind)?;
+            self.require_same_stamps()?;
             ensure!(again.digest() == self.digest(), changed(&self.paths[0]));
             *is_settled = *lock(&again.is_settled);
         }

@@ -1,7 +1,9 @@
 //! The arithmetic: slices in, slices out. Every kernel gives the same bytes on every CPU.
 
 pub mod bnb4;
+pub mod distance;
 pub mod float16;
+pub mod histogram;
 pub mod int8;
 pub mod nbits;
 pub mod range;

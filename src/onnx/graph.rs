@@ -40,7 +40,7 @@ impl ScopeId {
 }
 
 /// The main graph or a subgraph.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Scope {
     /// The fields of the graph that editing leaves alone.
     pub(super) proto: GraphProto,
@@ -52,7 +52,7 @@ pub struct Scope {
     pub(super) nodes: Vec<NodeId>,
 }
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Value {
     pub name: String,
     pub ty: Type,
@@ -61,11 +61,13 @@ pub struct Value {
     /// The tensor of an initializer or a Constant node.
     pub constant: Option<TensorProto>,
     pub is_input: bool,
+    /// The value that a new initializer was made from, whose place in the file it takes.
+    pub(super) origin: Option<ValueId>,
     /// What the file says of an input or inner value. It is written back, but only an input's is believed.
     pub(super) declared: Option<ValueInfoProto>,
 }
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Graph {
     /// The model without its graph and functions.
     pub(super) model: ModelProto,
@@ -74,6 +76,8 @@ pub struct Graph {
     pub(super) values: Vec<Value>,
     /// Nodes that nothing read even before editing. They stay.
     pub(super) unread: HashSet<NodeId>,
+    /// Likewise the optional inputs that nothing read.
+    pub(super) idle_inputs: Vec<ValueId>,
     pub(super) value_names: Names,
     pub(super) node_names: Names,
 }
@@ -132,7 +136,17 @@ impl Graph {
 
     /// Adds an initializer beside the value that it derives from, and named after it.
     pub fn derive_initializer(&mut self, from: ValueId, suffix: &str, tensor: TensorProto) -> ValueId {
-        self.add_initializer(self[from].scope, &format!("{}{suffix}", self[from].name), tensor)
+        let value = self.add_initializer(self[from].scope, &format!("{}{suffix}", self[from].name), tensor);
+        self[value].origin = Some(from);
+        value
+    }
+
+    /// A constant of another scope as a copy in `scope`. Any other value stays what it is.
+    pub fn constant_in(&mut self, scope: ScopeId, value: ValueId) -> ValueId {
+        match self[value].constant.clone().filter(|_| self[value].scope != scope) {
+            Some(tensor) => self.add_initializer(scope, &self[value].name.clone(), tensor),
+            None => value,
+        }
     }
 
     /// Makes `node` the producer of `outputs`, in place of any earlier one.
@@ -166,6 +180,31 @@ impl Graph {
         self[to].name = std::mem::replace(&mut self[from].name, renamed);
     }
 
+    /// Removes a node with one input and one output, which the producer of its input then writes directly.
+    /// Nothing else may read that input.
+    pub fn bypass(&mut self, node: NodeId) {
+        let Some((input, output)) = self[node].input(0).zip(self[node].output(0)) else { return };
+        if let Some(producer) = self[input].producer.take() {
+            self[producer]
+                .outputs
+                .iter_mut()
+                .filter(|slot| **slot == Some(input))
+                .for_each(|slot| *slot = Some(output));
+            self[output].producer = Some(producer);
+            self[node].inputs.clear();
+        }
+    }
+
+    /// A copy that computes only these tensors of the main graph.
+    pub fn with_outputs(&self, values: &[ValueId]) -> Self {
+        let mut graph = self.clone();
+        graph.unread.clear();
+        let main = &mut graph[ScopeId::MAIN];
+        main.outputs = values.to_vec();
+        main.declared_outputs = vec![ValueInfoProto::default(); values.len()];
+        graph
+    }
+
     /// Whether a node still produces its outputs, and has not been replaced.
     pub fn is_current(&self, node: NodeId) -> bool {
         self[node].outputs.iter().flatten().all(|output| self[*output].producer == Some(node))
@@ -173,7 +212,7 @@ impl Graph {
 }
 
 /// Hands out names that no scope has used.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(super) struct Names {
     /// Each name in use, with the last suffix that was tried on it.
     taken: HashMap<String, usize>,

@@ -6,6 +6,8 @@ use std::rc::Rc;
 
 use anyhow::{Context, Result, bail, ensure};
 
+use prost::Message;
+
 use super::graph::{Scope, Value};
 use super::node::canonical_domain;
 use super::proto::{AttributeProto, FunctionProto, GraphProto, NodeProto};
@@ -14,6 +16,7 @@ use super::{DataType, Graph, ModelProto, Node, NodeId, ScopeId, TensorProto, Typ
 const MAX_NESTING: usize = 100;
 /// Bounds what inlining may add: functions that call each other can grow exponentially.
 const MAX_INLINED_NODES: usize = 2_000_000;
+const MAX_INLINED_BYTES: usize = 256 << 20;
 
 /// The names of one graph or function body. `None` is an optional function input that the caller left out.
 type Frame = HashMap<String, Option<ValueId>>;
@@ -30,6 +33,7 @@ struct Lowering {
     functions: HashMap<(String, String, String), Rc<FunctionProto>>,
     frames: Vec<Frame>,
     inlined_nodes: usize,
+    inlined_bytes: usize,
 }
 
 pub fn lower(mut model: ModelProto) -> Result<Graph> {
@@ -70,6 +74,7 @@ fn mark_unread(graph: &mut Graph) {
     }
     let is_unread =
         |node: &Node| node.standard_op() != "Constant" && !node.outputs.iter().flatten().any(|v| is_read[v.0]);
+    graph.idle_inputs = graph.value_ids().filter(|value| graph.is_overridable(*value) && !is_read[value.0]).collect();
     graph.unread = graph.node_ids().filter(|node| is_unread(&graph[*node])).collect();
 }
 
@@ -165,6 +170,8 @@ impl Lowering {
 
     fn inline(&mut self, function: &FunctionProto, caller: Node) -> Result<()> {
         self.inlined_nodes += function.node.len() + 1;
+        self.inlined_bytes += function.encoded_len() + caller.proto.encoded_len() * function.node.len();
+        ensure!(self.inlined_bytes <= MAX_INLINED_BYTES, "its functions expand to more than 256 MiB");
         ensure!(self.inlined_nodes <= MAX_INLINED_NODES, "its functions expand to more than {MAX_INLINED_NODES} nodes");
         for import in &function.opset_import {
             if self.graph.opset(canonical_domain(import.domain())).is_none() {

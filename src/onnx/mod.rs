@@ -3,6 +3,7 @@
 mod diagnose;
 mod flow;
 mod graph;
+mod interface;
 mod lower;
 mod matrix;
 mod node;
@@ -28,13 +29,14 @@ pub mod proto {
 
 pub use flow::{Flow, Slot, Unit};
 pub use graph::{Graph, NodeId, ScopeId, ValueId};
+pub use interface::{Interface, Port};
 pub use matrix::Matrix;
 pub use node::Node;
 pub use opset::Opset;
 pub use pieces::{NewTensor, PIECE_BYTES, PieceStore};
 pub use proto::tensor_proto::DataType;
 pub use proto::{ModelProto, Piece, TensorProto};
-pub use read::{Extent, SourceModel};
+pub use read::{Extent, SourceModel, data_locations};
 pub use signature::{Rule, Signature};
 pub use types::Type;
 pub use visit::pieces_of;

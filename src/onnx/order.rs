@@ -55,7 +55,7 @@ impl Sorter<'_> {
 
     fn mark_live(&mut self) {
         let graph = self.graph;
-        let (mut scopes, mut nodes, mut values) = (vec![ScopeId::MAIN], Vec::new(), Vec::<ValueId>::new());
+        let (mut scopes, mut nodes, mut values) = (vec![ScopeId::MAIN], Vec::new(), graph.idle_inputs.clone());
         loop {
             if let Some(value) = values.pop() {
                 self.order.is_read[value.0] = true;
@@ -81,7 +81,10 @@ impl Sorter<'_> {
         let mut captured: Vec<ValueId> =
             graph[scope].outputs.iter().copied().filter(|v| graph[*v].scope != scope).collect();
         let own_outputs = graph[scope].outputs.iter().filter(|value| graph[**value].scope == scope);
-        let mut starts: Vec<NodeId> = graph[scope].nodes.iter().map(|node| self.successor(*node)).collect();
+        // A node that took an initializer's place comes first, as the initializer did.
+        let mut starts: Vec<NodeId> =
+            graph[scope].initializers.iter().filter_map(|value| graph[*value].producer).collect();
+        starts.extend(graph[scope].nodes.iter().map(|node| self.successor(*node)));
         starts.extend(own_outputs.filter_map(|value| graph[*value].producer));
         // An explicit stack, since chains of nodes can be very long.
         let mut stack: Vec<(NodeId, bool)> = starts.into_iter().rev().map(|node| (node, false)).collect();

@@ -62,7 +62,9 @@ impl Graph {
         let outputs = scope.outputs.iter().zip(scope.declared_outputs);
         proto.output = outputs.map(|(value, declared)| self.declare(*value, declared)).collect();
         let mut inner = Vec::new();
-        for value in scope.initializers.into_iter().filter(|value| order.is_read[value.0]) {
+        let mut initializers = scope.initializers;
+        initializers.sort_by_key(|value| self[*value].origin.unwrap_or(*value));
+        for value in initializers.into_iter().filter(|value| order.is_read[value.0]) {
             if let Some(mut tensor) = self[value].constant.take() {
                 tensor.name = Some(self[value].name.clone());
                 proto.initializer.push(tensor);
@@ -111,6 +113,10 @@ impl Graph {
     /// A declaration with the value's present name and element type.
     fn declare(&self, value: ValueId, mut declared: ValueInfoProto) -> ValueInfoProto {
         declared.name = Some(self[value].name.clone());
+        // onnx cannot work out a type through an operator of ONNX Runtime, so a known one is always stated.
+        if self[value].ty.element().is_some() {
+            declared.r#type.get_or_insert_default().value.get_or_insert(DeclaredType::TensorType(Default::default()));
+        }
         let declared_type = declared.r#type.as_mut().and_then(|ty| ty.value.as_mut());
         if let (Some(DeclaredType::TensorType(tensor)), Type::Tensor(element)) = (declared_type, self[value].ty) {
             tensor.elem_type = Some(element.into());

@@ -56,6 +56,17 @@ impl SourceModel {
     }
 }
 
+/// The data files that the model at `path` names, in order. Empty if it cannot be read.
+pub fn data_locations(path: &Path) -> Vec<String> {
+    let read = || parse(File::open(path)?, fs_err::metadata(path)?.len());
+    let mut model = path.is_file().then(read).and_then(Result::ok).unwrap_or_default();
+    let entries =
+        visit::tensors(&mut model).into_iter().flat_map(|found| std::mem::take(&mut found.tensor.external_data));
+    let locations =
+        entries.filter(|entry| entry.key() == "location").filter_map(|entry| inside_folder(entry.value()).ok());
+    locations.collect::<indexmap::IndexSet<String>>().into_iter().collect()
+}
+
 pub(super) fn parse(mut file: impl Read + Seek, length: u64) -> Result<ModelProto> {
     let head = head_of(&mut file)?;
     let decode = || {

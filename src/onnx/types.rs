@@ -135,7 +135,11 @@ fn by_attribute(graph: &Graph, node: &Node, index: usize) -> Option<Type> {
         "LayerNormalization" | "SimplifiedLayerNormalization" if index > 0 => {
             named("stash_type").unwrap_or(Type::FLOAT)
         }
-        "GridSample" | "MultiHeadAttention" | "DecoderMaskedMultiHeadAttention" | "GroupQueryAttention" => input(0)?,
+        "GridSample"
+        | "LinearAttention"
+        | "MultiHeadAttention"
+        | "DecoderMaskedMultiHeadAttention"
+        | "GroupQueryAttention" => input(0)?,
         "QGemm" if node.input(8).is_none() => Type::FLOAT,
         "MurmurHash3" => either(node.int("positive") == Some(0), Int32, Uint32),
         "SequenceEmpty" => named("dtype").unwrap_or(Type::FLOAT).in_sequence(),

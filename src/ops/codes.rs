@@ -21,21 +21,33 @@ pub struct Encoding<'a> {
     /// Their codes follow each other, as do their channels.
     pub matrices: Vec<Matrix<'a>>,
     pub channels: Channels,
+    /// How many neighbouring channels share a scale. Only columns are ever grouped.
+    pub group: usize,
     pub signed: bool,
     pub shape: Vec<usize>,
     pub scale_shape: Vec<usize>,
 }
 
 impl Encoding<'_> {
-    /// `fit` gives the scale and zero point for a channel's range.
-    pub fn run(&self, store: &dyn PieceStore, fit: impl Fn(f32, f32) -> (f32, i32)) -> Result<Coded<TensorProto>> {
+    /// `fit` gives the scale and zero point for a channel's index and range.
+    pub fn run(
+        &self,
+        store: &dyn PieceStore,
+        fit: impl Fn(usize, f32, f32) -> (f32, i32),
+    ) -> Result<Coded<TensorProto>> {
         let element = if self.signed { DataType::Int8 } else { DataType::Uint8 };
         let codes = NewTensor::new(store, element, &self.shape);
         let (mut parts, mut all_scales, mut all_zero_points) = (Vec::new(), Vec::new(), Vec::new());
         for matrix in &self.matrices {
             let ranges = ranges(matrix, self.channels)?;
             require_finite(ranges.iter().all(|(low, high)| low.is_finite() && high.is_finite()))?;
-            let (scales, zero_points) = ranges.iter().map(|(low, high)| fit(low, high)).unzip();
+            let ranges: Vec<(f32, f32)> = ranges.iter().collect();
+            let widest = ranges
+                .chunks(self.group)
+                .map(|group| group.iter().fold((0.0f32, 0.0f32), |all, one| (all.0.min(one.0), all.1.max(one.1))));
+            let fitted: Vec<(f32, i32)> =
+                widest.enumerate().map(|(channel, (low, high))| fit(channel, low, high)).collect();
+            let (scales, zero_points) = fitted.iter().flat_map(|pair| std::iter::repeat_n(*pair, self.group)).unzip();
             let quantizer = Quantizer { signed: self.signed, channels: self.channels, scales, zero_points };
             let regions = matrix.whole().split_contiguous(PIECE_BYTES).into_par_iter().map(|region| {
                 let mut bytes = vec![0; region.area()];
@@ -43,8 +55,8 @@ impl Encoding<'_> {
                 codes.part(&bytes)
             });
             parts.extend(regions.collect::<Result<Vec<_>>>()?);
-            all_scales.extend(DataType::Float.encode(&quantizer.scales));
-            all_zero_points.extend(quantizer.zero_points.iter().map(|zero| *zero as u8));
+            all_scales.extend(fitted.iter().flat_map(|(scale, _)| scale.to_le_bytes()));
+            all_zero_points.extend(fitted.iter().map(|(_, zero)| *zero as u8));
         }
         Ok(Coded {
             codes: codes.finish(parts),

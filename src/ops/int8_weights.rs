@@ -47,8 +47,9 @@ impl Op for Int8Weights {
             let shape = tensor.shape();
             let channels = if *axis == 0 { Channels::Rows } else { Channels::Columns };
             let matrices = vec![Matrix::new(rewrite.store, tensor, shape[0])];
-            let encoding = Encoding { matrices, channels, signed: true, scale_shape: vec![shape[*axis]], shape };
-            encoding.run(rewrite.store, |low, high| (weight_only_scale(low, high), 0))
+            let encoding =
+                Encoding { matrices, channels, group: 1, signed: true, scale_shape: vec![shape[*axis]], shape };
+            encoding.run(rewrite.store, |_, low, high| (weight_only_scale(low, high), 0))
         };
         for ((source, axis), tensors) in rewrite.convert_each(weights, |(source, _)| *source, encode)? {
             rewrite.count_converted(source);

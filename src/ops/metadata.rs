@@ -71,8 +71,13 @@ fn string_repr(text: &str) -> String {
     let escaped = text.chars().map(|character| match character {
         '\n' | '\r' | '\t' | '\\' => character.escape_default().to_string(),
         _ if character == quote => format!("\\{quote}"),
-        _ if character.is_control() || character == '\u{a0}' => format!("\\x{:02x}", character as u32),
-        _ => character.to_string(),
+        // After a letter, Rust escapes the same unprintable characters as Python.
+        _ if !format!("a{character}").escape_debug().to_string().contains("\\u{") && character != '\0' => {
+            character.to_string()
+        }
+        '\0'..='\u{ff}' => format!("\\x{:02x}", character as u32),
+        '\u{100}'..='\u{ffff}' => format!("\\u{:04x}", character as u32),
+        _ => format!("\\U{:08x}", character as u32),
     });
     format!("{quote}{}{quote}", escaped.collect::<String>())
 }

@@ -1,15 +1,19 @@
 //! The conversions. Each `op` of a recipe is one module here and one line in `KINDS`.
 
 mod bnb4;
+mod candidates;
 mod codes;
 mod copy;
 mod coverage;
 mod fp16;
 mod gemm;
+mod hazards;
 mod int8_dynamic;
+mod int8_static;
 mod int8_weights;
 mod metadata;
 mod nbits;
+mod observe;
 mod products;
 mod rewrite;
 mod roles;
@@ -23,9 +27,11 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
+pub use candidates::{candidates, pattern_for};
 pub use coverage::Coverage;
+pub use observe::Lab;
 
-use crate::onnx::{ModelProto, PieceStore};
+use crate::onnx::{ModelProto, Node, PieceStore};
 
 /// Each op's name and implementation version. Raise the version whenever the op's bytes change.
 pub const KINDS: &[Kind] = &[
@@ -33,6 +39,7 @@ pub const KINDS: &[Kind] = &[
     Kind::of::<fp16::Fp16>("fp16", 1),
     Kind::of::<int8_dynamic::Int8Dynamic>("int8-dynamic", 1),
     Kind::of::<int8_weights::Int8Weights>("int8-weights", 1),
+    Kind::of::<int8_static::Int8Static>("int8-static", 1),
     Kind::of::<bnb4::Bnb4>("bnb4", 1),
     Kind::of::<metadata::Metadata>("metadata", 1),
     Kind::of::<copy::Copy>("copy", 1),
@@ -45,11 +52,31 @@ pub trait Op: Send + Sync {
         Ok(())
     }
 
+    fn calibration(&self) -> Calibration {
+        Calibration::Unused
+    }
+
+    /// Whether the op adds error at a node that has no weight.
+    fn changes_without_weights(&self, _node: &Node) -> bool {
+        false
+    }
+
     /// Ops that convert weights also say which.
     fn apply(&self, model: ModelProto, context: &Context) -> Result<(ModelProto, Option<Coverage>)>;
 }
 
+/// What an op does with a step's `calibration`.
+#[derive(PartialEq)]
+pub enum Calibration {
+    Unused,
+    Optional,
+    Required,
+}
+
 pub struct Context<'a> {
+    /// Ops run on a thread of their own, which may wait for the lab, and hand arithmetic to this pool.
+    pub pool: &'a rayon::ThreadPool,
+    pub lab: Option<&'a dyn Lab>,
     pub store: &'a dyn PieceStore,
     /// Takes the bytes converted so far, and their total.
     pub progress: &'a (dyn Fn(u64, u64) + Sync),

@@ -95,21 +95,26 @@ impl Product {
     /// `multiply` makes the new node, given its activation.
     pub fn replace(&self, graph: &mut Graph, multiply: impl FnOnce(ValueId) -> Node) {
         let (rank, (_, columns)) = (self.weight.shape(graph).len(), self.size(graph));
+        let allows_zero = graph.opset("ai.onnx") >= Some(14);
+        let reshape = |inputs: [ValueId; 2]| {
+            let node = Node::new("Reshape", inputs);
+            if allows_zero { node.with_int("allowzero", 1) } else { node }
+        };
         let mut steps = Steps { graph, output: self.output };
         let element = self.weight.element;
         let last = if self.is_on_left {
             // W × X = (Xᵀ × Wᵀ)ᵀ. The rank of X is unknown, so it passes through three dimensions.
             let shape = steps.shape(Node::new("Shape", [self.activation]));
             let (batch, tail) = (steps.slice(shape, 0, -2), steps.slice(shape, -2, i64::MAX));
-            let parts = [steps.ints(&[-1]), tail, steps.ints(&[1])];
+            let parts = [steps.shape(Node::new("ReduceProd", [batch])), tail, steps.ints(&[1])];
             let padded = steps.concat(&parts);
             let stacked_shape = steps.slice(padded, 0, 3);
-            let stacked = steps.add(Node::new("Reshape", [self.activation, stacked_shape]), element);
+            let stacked = steps.add(reshape([self.activation, stacked_shape]), element);
             let swap = |value| Node::new("Transpose", [value]).with_ints("perm", &[0, 2, 1]);
             let flipped = steps.add(swap(stacked), element);
             let product = steps.add(multiply(flipped), element);
             let parts = [batch, steps.ints(&[columns as i64]), steps.slice(tail, 1, 2)];
-            Node::new("Reshape", [steps.add(swap(product), element), steps.concat(&parts)])
+            reshape([steps.add(swap(product), element), steps.concat(&parts)])
         } else if rank > 2 {
             // The weight's leading ones broadcast into the result.
             let product = steps.add(multiply(self.activation), element);

@@ -8,7 +8,7 @@ use rayon::prelude::*;
 
 use super::coverage::Kept;
 use super::selection::Globs;
-use super::{Context, Coverage};
+use super::{Context, Coverage, Lab};
 use crate::kernels::Simd;
 use crate::kernels::range::Magnitude;
 use crate::onnx::{DataType, Graph, Matrix, ModelProto, NodeId, PIECE_BYTES, PieceStore, TensorProto, ValueId, Weight};
@@ -19,6 +19,8 @@ pub const LARGE_ELEMENTS: usize = 4096;
 pub struct Rewrite<'a> {
     pub graph: Graph,
     pub store: &'a dyn PieceStore,
+    pub pool: &'a rayon::ThreadPool,
+    pub lab: Option<&'a dyn Lab>,
     progress: &'a (dyn Fn(u64, u64) + Sync),
     /// Why each of the input's nodes must stay as it is.
     vetoes: Vec<Option<&'static str>>,
@@ -31,16 +33,22 @@ impl<'a> Rewrite<'a> {
     pub fn new(model: ModelProto, context: &Context<'a>, exclude: &Globs, only: &Globs) -> Result<Self> {
         let graph = Graph::new(model)?;
         let matches = exclude.matching_nodes(&graph, "exclude")?.into_iter().zip(only.matching_nodes(&graph, "only")?);
-        let veto = |(excluded, listed): (bool, bool)| match () {
+        // An Identity, Transpose or Cast on a weight's way belongs to the node at its end.
+        let passes_weight = |node: NodeId| {
+            !graph[node].inputs.is_empty() && graph[node].output(0).is_some_and(|value| graph.weight(value).is_some())
+        };
+        let veto = |(node, (excluded, listed)): (NodeId, (bool, bool))| match () {
             _ if excluded => Some("excluded"),
-            _ if !listed && !only.is_empty() => Some("not in `only`"),
+            _ if !listed && !only.is_empty() && !passes_weight(node) => Some("not in `only`"),
             _ => None,
         };
         Ok(Self {
-            vetoes: matches.map(veto).collect(),
+            vetoes: graph.node_ids().zip(matches).map(veto).collect(),
             input_values: graph.value_ids().len(),
             graph,
             store: context.store,
+            pool: context.pool,
+            lab: context.lab,
             progress: context.progress,
             converted: BTreeSet::new(),
             reasons: HashMap::new(),
@@ -95,10 +103,11 @@ impl<'a> Rewrite<'a> {
             (self.progress)(done.fetch_add(bytes(&job), Ordering::Relaxed) + bytes(&job), total);
             Ok((job, result))
         };
-        jobs.into_par_iter().with_max_len(1).map(run).collect()
+        self.pool.install(|| jobs.into_par_iter().with_max_len(1).map(run).collect())
     }
 
-    pub fn magnitude(&self, tensor: &TensorProto) -> Result<Magnitude> {
+    pub fn magnitude(&self, constant: ValueId) -> Result<Magnitude> {
+        let tensor = self.graph[constant].constant.as_ref().context("it is not a constant")?;
         let matrix = Matrix::new(self.store, tensor, 1);
         let regions = matrix.whole().split_contiguous(PIECE_BYTES).into_par_iter().map(|region| {
             let mut magnitude = Magnitude::default();
@@ -107,7 +116,7 @@ impl<'a> Rewrite<'a> {
             })?;
             Ok(magnitude)
         });
-        regions.try_reduce(Magnitude::default, |a, b| Ok(a.merge(b)))
+        self.pool.install(|| regions.try_reduce(Magnitude::default, |a, b| Ok(a.merge(b))))
     }
 
     /// `reported` picks the element types that this op would have liked to convert.

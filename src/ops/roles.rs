@@ -63,6 +63,8 @@ pub struct Roles {
     pub learned: Vec<bool>,
     /// Decides an index, a length, a comparison, a scale or a phase, and is not learned.
     pub exact: Vec<bool>,
+    /// On the way to a Softmax.
+    pub scores: Vec<bool>,
     /// Each unlearned value that is added to scores before a Softmax, with the unit that adds it.
     pub masks: Vec<(usize, ValueId)>,
 }
@@ -88,9 +90,11 @@ impl Roles {
             unit.inputs().any(|input| learned[input.0])
                 && !unit.writes.iter().all(|value| is_whole_number(graph, *value))
         });
-        let mut roles = Self { fixed, learned, exact: Vec::new(), masks: Vec::new() };
+        let mut roles = Self { fixed, learned, exact: Vec::new(), scores: Vec::new(), masks: Vec::new() };
         let seeds = flow.units.iter().flat_map(|unit| roles.exact_inputs(graph, unit));
         roles.exact = roles.with_sources(graph, flow, seeds);
+        let softmaxes = flow.units.iter().filter(|unit| matches!(unit.op(graph), "Softmax" | "LogSoftmax"));
+        roles.scores = flow.mark_backward(softmaxes.flat_map(Unit::inputs), |unit, _, _| adjusts(unit.op(graph)));
         roles.masks = roles.find_masks(graph, flow);
         roles
     }
@@ -126,13 +130,9 @@ impl Roles {
     }
 
     fn find_masks(&self, graph: &Graph, flow: &Flow) -> Vec<(usize, ValueId)> {
-        let softmaxes = flow.units.iter().filter(|unit| matches!(unit.op(graph), "Softmax" | "LogSoftmax"));
-        let is_score = flow.mark_backward(softmaxes.flat_map(Unit::inputs), |unit, _, input| {
-            self.learned[input.0] && adjusts(unit.op(graph))
-        });
         let adds = flow.units.iter().enumerate().filter(|(_, unit)| {
             matches!(unit.op(graph), "Add" | "Sub" | "Sum")
-                && unit.writes.iter().any(|v| is_score[v.0] && self.learned[v.0])
+                && unit.writes.iter().any(|v| self.scores[v.0] && self.learned[v.0])
         });
         adds.flat_map(|(index, unit)| unit.inputs().filter(|v| !self.learned[v.0]).map(move |v| (index, v))).collect()
     }
@@ -145,8 +145,12 @@ fn adjusts(op: &str) -> bool {
 
 /// The values whose logarithm is taken, perhaps after a floor or an offset: their small entries matter most.
 pub fn feeds_log(graph: &Graph, flow: &Flow) -> Vec<bool> {
-    let logs = flow.units.iter().filter(|unit| unit.op(graph) == "Log");
-    flow.mark_backward(logs.flat_map(Unit::inputs), |unit, _, input| {
-        adjusts(unit.op(graph)) && !is_whole_number(graph, input)
-    })
+    feeds(graph, flow, |op, _| op == "Log")
+}
+
+/// The values that reach an operator's input, picked by its position, with only shifts, scales or bounds between.
+pub fn feeds(graph: &Graph, flow: &Flow, is_wanted: impl Fn(&str, usize) -> bool) -> Vec<bool> {
+    let inputs = flow.units.iter().flat_map(|unit| unit.indexed_inputs().map(move |input| (unit.op(graph), input)));
+    let seeds = inputs.filter(|(op, (index, _))| is_wanted(op, *index)).map(|(_, (_, value))| value);
+    flow.mark_backward(seeds, |unit, _, input| adjusts(unit.op(graph)) && !is_whole_number(graph, input))
 }

@@ -59,7 +59,8 @@ impl Loader {
         if self.paths.len() > MAX_INCLUDES {
             return Err(blame(format!("a recipe can include at most {MAX_INCLUDES} files")));
         }
-        let text = std::fs::read_to_string(path).map_err(unreadable)?;
+        // Line ends must not reach multi-line strings, and through them keys and metadata.
+        let text = std::fs::read_to_string(path).map_err(unreadable)?.replace("\r\n", "\n");
         self.paths.push(path.to_owned());
         self.open.push((real_path, name.clone()));
         let table = self.document(Document { name, text, folder: path.parent().unwrap_or(path).to_owned() });
@@ -71,7 +72,10 @@ impl Loader {
         let document = Arc::new(document);
         let mut own = Table::parse(&document)?;
         if let Some(version) = own.get("version").filter(|version| version.to_json() != VERSION) {
-            return Err(version.expected("version 1").help("a recipe of a later version needs a newer qbuild"));
+            let is_later = version.to_json().as_i64().is_some_and(|number| number > VERSION);
+            let help =
+                if is_later { "a recipe of a later version needs a newer qbuild" } else { "write `version = 1`" };
+            return Err(version.expected("version 1").help(help));
         }
         own.reject_unknown(KEYS, "a recipe")?;
         let mut merged = Table::default();

@@ -4,6 +4,7 @@ mod error;
 mod item;
 mod load;
 mod output;
+mod samples;
 mod steps;
 mod template;
 #[cfg(test)]
@@ -16,6 +17,7 @@ use serde::Deserialize;
 
 pub use error::{RecipeError, Span};
 pub use output::Output;
+pub use samples::{Gate, Samples};
 
 use crate::ops::Configured;
 use crate::source::Location;
@@ -52,6 +54,8 @@ pub struct Step {
     /// An index into the steps, or `None` for the model itself.
     pub from: Option<usize>,
     pub op: Configured,
+    pub calibration: Option<Samples>,
+    pub verify: Option<Gate>,
     pub output: Option<Output>,
 }
 

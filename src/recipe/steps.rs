@@ -7,11 +7,11 @@ use petgraph::graph::{DiGraph, NodeIndex};
 
 use super::item::{Item, Table, Value};
 use super::template::Variables;
-use super::{Input, Output, RecipeError, Result, Step, output};
-use crate::ops::{KINDS, Kind};
+use super::{Gate, Input, Output, RecipeError, Result, Samples, Step, output};
+use crate::ops::{Calibration, KINDS, Kind};
 use crate::suggest;
 
-const KEYS: &[&str] = &["op", "from", "models", "for"];
+const KEYS: &[&str] = &["op", "from", "models", "for", "verify", "calibration"];
 
 /// One step for one model, before it is linked to the step that it starts from.
 struct Draft {
@@ -79,9 +79,24 @@ fn configure(item: &Item, model: usize, name: &str, known_keys: &[Vec<String>]) 
     table.reject_unknown(&known, &format!("a `{op_name}` step"))?;
 
     let (from, output) = (table.remove("from"), Output::take(&mut table)?);
+    let (calibration, verify) = (table.remove("calibration"), table.remove("verify"));
     let options = Item { value: Value::Table(table), span: item.span.clone() };
     let op = KINDS[index].configure(options.to_json()).map_err(|error| options.locate(error))?;
-    Ok((Step { model, name: name.to_owned(), from: None, op, output }, from))
+    match (op.op.calibration(), &calibration) {
+        (Calibration::Unused, Some(data)) => {
+            return Err(data.span.error(format!("this `{op_name}` step has no use for `calibration`")));
+        }
+        (Calibration::Required, None) => {
+            return Err(item
+                .span
+                .error(format!("the step `{name}` needs `calibration`"))
+                .help("name a .npz file of sample inputs, or a folder of them"));
+        }
+        _ => {}
+    }
+    let calibration = calibration.as_ref().map(Samples::resolve).transpose()?;
+    let verify = verify.as_ref().map(Gate::resolve).transpose()?.flatten();
+    Ok((Step { model, name: name.to_owned(), from: None, op, calibration, verify, output }, from))
 }
 
 fn link(drafts: Vec<Draft>, table: &Table, models: &[Input]) -> Result<Vec<Step>> {

@@ -2,9 +2,11 @@
 
 use std::cell::Cell;
 use std::path::PathBuf;
+use std::sync::Arc;
 
 use serde_json::Value as Json;
 
+use super::error::{Document, Span};
 use super::item::{Item, Table, Value};
 use super::{RecipeError, Result};
 use crate::suggest;
@@ -56,26 +58,23 @@ fn override_variable(table: &mut Table, path: &str, whole: &str, text: &str) -> 
     let hint = suggest::hint(path, table.keys());
     let unknown = || RecipeError::plain(format!("`--set {whole}` names no variable of the recipe")).help(hint);
     let item = table.get_mut(path).ok_or_else(unknown)?;
-    let literal = |text: &str| Value::Text(text.replace('{', "{{").replace('}', "}}"), PathBuf::new());
-    item.value = match &item.value {
-        Value::Text(..) | Value::Scalar(Json::String(_)) => literal(text),
-        _ => {
-            let document = super::error::Document {
-                name: format!("--set {whole}"),
-                text: format!("value = {text}"),
-                folder: PathBuf::new(),
-            };
-            // What is not TOML, such as `auto` for a boolean, is text.
-            let parsed = Table::parse(&document.into()).ok().and_then(|mut table| table.remove("value"));
-            parsed.map_or_else(|| literal(text), |parsed| parsed.value)
-        }
-    };
+    // The value gets a document of its own, so that errors point at the command line.
+    let document =
+        Arc::new(Document { name: format!("--set {whole}"), text: format!("value = {text}"), folder: PathBuf::new() });
+    let is_text = matches!(item.value, Value::Text(..) | Value::Scalar(Json::String(_)));
+    // What is not TOML, such as `auto` for a boolean, is text.
+    let parsed = Table::parse(&document).ok().filter(|_| !is_text).and_then(|mut table| table.remove("value"));
+    *item = parsed.unwrap_or_else(|| Item {
+        value: Value::Text(text.replace('{', "{{").replace('}', "}}"), PathBuf::new()),
+        span: Span { range: document.text.len() - text.len()..document.text.len(), document },
+    });
     Ok(())
 }
 
 impl Expansion<'_> {
     /// `within` names the variables that are being expanded.
     fn item(&self, item: &Item, within: &[&str]) -> Result<Item> {
+        self.charge(item, within, 16)?;
         let value = match &item.value {
             Value::Text(text, base) => return self.text(item, text, base.clone(), within),
             Value::Scalar(_) => item.value.clone(),
@@ -126,11 +125,18 @@ impl Expansion<'_> {
             rest = after;
         }
         text += rest;
-        self.work.set(self.work.get() + 1 + if within.is_empty() { 0 } else { text.len() });
-        if self.work.get() > MAX_WORK {
-            return Err(item.span.error("the variables in this value expand to more than 1 MiB"));
-        }
+        self.charge(item, within, text.len())?;
         Ok(Item { value: Value::Text(text, base), span: item.span.clone() })
+    }
+
+    /// Counts what comes from variables. The recipe's own text is bounded by its size.
+    fn charge(&self, item: &Item, within: &[&str], bytes: usize) -> Result<()> {
+        self.work.set(self.work.get() + if within.is_empty() { 0 } else { bytes });
+        if self.work.get() > MAX_WORK {
+            Err(item.span.error("the variables in this value expand to more than 1 MiB"))
+        } else {
+            Ok(())
+        }
     }
 
     fn variable(&self, user: &Item, name: &str, within: &[&str]) -> Result<Item> {
@@ -152,7 +158,7 @@ impl Expansion<'_> {
             };
             return Err(user.span.error(format!("unknown variable `{name}`")).help(help));
         };
-        self.work.set(self.work.get() + 16);
+
         self.item(item, &nested)
     }
 }

@@ -1,13 +1,15 @@
 //! Downloads from the Hugging Face Hub. A file that is in the hub cache needs no network.
 
-use std::collections::HashSet;
+use std::collections::HashMap;
 use std::io::{Read, Write};
 use std::path::PathBuf;
+use std::sync::mpsc::{self, RecvTimeoutError};
 use std::sync::{Arc, LazyLock, Mutex, PoisonError};
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
+use sha1::Sha1;
 use sha2::{Digest as _, Sha256};
 use ureq::config::RedirectAuthHeaders;
 use ureq::http::Response;
@@ -27,13 +29,12 @@ static AGENT: LazyLock<Agent> = LazyLock::new(|| {
     #[allow(deprecated)]
     let crypto = Arc::new(rustls::crypto::ring::default_provider());
     let tls = TlsConfig::builder().unversioned_rustls_crypto_provider(crypto).root_certs(RootCerts::PlatformVerifier);
-    let patience =
-        hub_cache::variable("HF_HUB_DOWNLOAD_TIMEOUT").and_then(|seconds| seconds.parse().ok()).unwrap_or(30u32);
     let config = Agent::config_builder()
         .tls_config(tls.build())
         .http_status_as_error(false)
         .redirect_auth_headers(RedirectAuthHeaders::SameHost)
-        .timeout_connect(Some(Duration::from_secs(patience.into())))
+        .timeout_connect(Some(patience()))
+        .timeout_recv_response(Some(patience()))
         .user_agent(concat!("qbuild/", env!("CARGO_PKG_VERSION")));
     config.build().into()
 });
@@ -57,8 +58,8 @@ type OnProgress<'a> = Box<dyn Fn(&str, u64, u64) + Sync + 'a>;
 
 pub struct Hub<'a> {
     mode: HubMode,
-    /// The revisions that this run has asked about. The lock also keeps all files of one at a single commit.
-    resolved: Mutex<HashSet<(String, String)>>,
+    /// The commit of each revision that this run has asked about. The lock keeps all its files at that one commit.
+    resolved: Mutex<HashMap<(String, String), String>>,
     on_progress: OnProgress<'a>,
 }
 
@@ -78,8 +79,10 @@ impl<'a> Hub<'a> {
         let cache = RepositoryCache::of(&file.repository)?;
         let revision = (file.repository.clone(), file.revision.clone());
         let mut resolved = self.resolved.lock().unwrap_or_else(PoisonError::into_inner);
-        let is_current = self.mode != HubMode::Refresh || resolved.contains(&revision);
-        let known = cache.commit(&file.revision).filter(|_| is_current);
+        let known = resolved
+            .get(&revision)
+            .cloned()
+            .or_else(|| cache.commit(&file.revision).filter(|_| self.mode != HubMode::Refresh));
         if let Some(commit) = &known {
             let path = cache.snapshot(commit, &file.path);
             if path.is_file() || cache.absence(commit, &file.path).exists() {
@@ -94,32 +97,50 @@ impl<'a> Hub<'a> {
             return known.map_or(Ok(()), |commit| cache.mark_absent(&commit, &file.path)).map(|()| None);
         };
         let commit = known.unwrap_or_else(|| remote.commit.clone());
-        cache.set_commit(&file.revision, &commit)?;
-        resolved.insert(revision);
+        if cache.commit(&file.revision).is_none() {
+            cache.set_commit(&file.revision, &commit)?;
+        }
+        resolved.insert(revision, commit.clone());
         drop(resolved);
         let download =
             || cache.add(&commit, &file.path, &remote.etag, |target| self.download(file, &commit, &remote, target));
         with_retries(download).map(Some).with_context(failed)
     }
 
+    /// Moves refreshed branches and tags. Until then, the earlier download still works offline.
+    pub fn keep_revisions(&self) -> Result<()> {
+        let resolved = self.resolved.lock().unwrap_or_else(PoisonError::into_inner);
+        resolved.iter().try_for_each(|((repository, revision), commit)| {
+            RepositoryCache::of(repository)?.set_commit(revision, commit)
+        })
+    }
+
     fn download(&self, file: &HubFile, commit: &str, remote: &Remote, target: &mut impl Write) -> Result<()> {
-        let mut response = authorised(AGENT.get(url(file, commit))).call()?;
+        let response = authorised(AGENT.get(url(file, commit))).call()?;
         require_success(&response)?;
-        let (mut body, mut buffer) = (response.body_mut().as_reader(), vec![0; 1 << 18]);
-        let (mut hasher, mut received, name) = (Sha256::new(), 0, file.to_string());
-        while let count @ 1.. = body.read(&mut buffer)? {
-            target.write_all(&buffer[..count])?;
-            hasher.update(&buffer[..count]);
-            received += count as u64;
+        // The ETag of a large file is its SHA-256, and that of a small one its name in git.
+        let (mut sha256, mut git) =
+            (Sha256::new(), Sha1::new_with_prefix(format!("blob {}\0", remote.size.unwrap_or(0))));
+        let (mut received, name) = (0, file.to_string());
+        for chunk in chunks(response.into_body().into_reader()) {
+            let chunk = chunk?;
+            target.write_all(&chunk)?;
+            if remote.etag.len() == 64 {
+                sha256.update(&chunk)
+            } else {
+                git.update(&chunk)
+            }
+            received += chunk.len() as u64;
             (self.on_progress)(&name, received, remote.size.unwrap_or(0));
         }
         (self.on_progress)(&name, received, received);
         ensure!(remote.size.is_none_or(|size| size == received), "the download ended after {received} bytes");
-        // The ETag of a large file is its SHA-256.
         ensure!(
-            remote.etag.len() != 64 || remote.etag == hex::encode(hasher.finalize()),
+            remote.etag.len() != 64 || remote.etag == hex::encode(sha256.finalize()),
             "the download has the wrong SHA-256"
         );
+        let has_git_name = is_commit(&remote.etag) && remote.size.is_some();
+        ensure!(!has_git_name || remote.etag == hex::encode(git.finalize()), "the download has the wrong SHA-1");
         Ok(())
     }
 }
@@ -137,6 +158,29 @@ fn with_retries<T>(attempt: impl Fn() -> Result<T>) -> Result<T> {
         }
     }
     attempt()
+}
+
+/// How long the hub may stay silent.
+fn patience() -> Duration {
+    let seconds = hub_cache::variable("HF_HUB_DOWNLOAD_TIMEOUT").and_then(|seconds| seconds.parse().ok());
+    Duration::from_secs(seconds.unwrap_or(30u32).into())
+}
+
+/// Reads on another thread, because the client can limit only the whole transfer's time, and not a pause's.
+fn chunks(mut body: impl Read + Send + 'static) -> impl Iterator<Item = Result<Vec<u8>>> {
+    let (sender, receiver) = mpsc::sync_channel(16);
+    std::thread::spawn(move || {
+        let mut buffer = vec![0; 1 << 18];
+        let reads = std::iter::repeat_with(|| body.read(&mut buffer).map(|count| buffer[..count].to_vec()));
+        reads.take_while(|read| !read.as_ref().is_ok_and(Vec::is_empty)).try_for_each(|read| sender.send(read))
+    });
+    std::iter::from_fn(move || match receiver.recv_timeout(patience()) {
+        Ok(read) => Some(read.map_err(Into::into)),
+        Err(RecvTimeoutError::Timeout) => {
+            Some(Err(anyhow!("the download stalled; HF_HUB_DOWNLOAD_TIMEOUT sets how many seconds to wait")))
+        }
+        Err(RecvTimeoutError::Disconnected) => None,
+    })
 }
 
 fn endpoint() -> String {

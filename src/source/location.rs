@@ -34,6 +34,10 @@ impl Location {
         Ok(Self::Local(in_home.unwrap_or_else(|| base.join(text))))
     }
 
+    pub fn local(&self) -> Option<&Path> {
+        if let Self::Local(path) = self { Some(path) } else { None }
+    }
+
     /// `relative` is a path from this file's folder, without `..`.
     pub fn sibling(&self, relative: &str) -> Self {
         match self {

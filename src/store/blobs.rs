@@ -19,16 +19,13 @@ impl Store {
     pub fn put(&self, bytes: &[u8]) -> Result<Digest> {
         let digest = Digest::of(bytes);
         let path = self.layout.blob(digest);
-        if !self.is_dry && !self.has(digest, bytes.len() as u64) {
+        // A file of that name is not enough: a power cut may have left it torn.
+        let is_there = || path.exists() && self.open_blob(digest).is_ok();
+        if !self.is_dry && !is_there() {
             self.write(&path, bytes)?;
             self.sound().insert(digest);
         }
         Ok(digest)
-    }
-
-    /// Whether a blob seems to be there. Only reading it proves that.
-    pub fn has(&self, digest: Digest, length: u64) -> bool {
-        self.layout.blob(digest).metadata().is_ok_and(|metadata| metadata.len() == length)
     }
 
     /// Opens a blob, having checked it once.
@@ -60,15 +57,10 @@ impl Store {
         self.sound().contains(&digest)
     }
 
-    /// Takes a bad blob out of the way, so that it can be stored again.
+    /// A bad blob stays until `put` renames a good one over it. Removing it could hit another build's repair.
     pub fn damaged(&self, digest: Digest) -> anyhow::Error {
-        let path = self.layout.blob(digest);
         self.sound().remove(&digest);
-        if !self.is_dry {
-            // If it cannot be removed, storing it again reports why.
-            let _ = std::fs::remove_file(&path);
-        }
-        Damaged(path.display().to_string()).into()
+        Damaged(self.layout.blob(digest).display().to_string()).into()
     }
 
     fn sound(&self) -> MutexGuard<'_, HashSet<Digest>> {

@@ -10,6 +10,8 @@ use crate::digest::Digest;
 pub enum Shelf {
     /// Results, by action key.
     Actions,
+    /// Calibration statistics and the figures of gates.
+    Measurements,
     /// The digests of source files, by file identity.
     Sources,
     /// What was published, by output path.
@@ -19,7 +21,7 @@ pub enum Shelf {
 }
 
 impl Shelf {
-    pub const ALL: [Self; 4] = [Self::Actions, Self::Sources, Self::Outputs, Self::History];
+    pub const ALL: [Self; 5] = [Self::Actions, Self::Measurements, Self::Sources, Self::Outputs, Self::History];
 }
 
 pub struct Layout {
@@ -47,6 +49,7 @@ impl Layout {
     pub fn shelf(&self, shelf: Shelf) -> PathBuf {
         self.root.join(match shelf {
             Shelf::Actions => "actions",
+            Shelf::Measurements => "measurements",
             Shelf::Sources => "sources",
             Shelf::Outputs => "outputs",
             Shelf::History => "history",
@@ -59,6 +62,10 @@ impl Layout {
 
     pub fn scratch(&self) -> PathBuf {
         self.root.join("tmp")
+    }
+
+    pub fn runtimes(&self) -> PathBuf {
+        self.root.join("onnxruntime")
     }
 
     pub fn locks(&self) -> PathBuf {

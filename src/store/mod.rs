@@ -11,7 +11,7 @@ mod upkeep;
 
 use std::collections::HashSet;
 use std::io::Write;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::{Mutex, OnceLock};
 
 use anyhow::{Context, Result};
@@ -48,8 +48,14 @@ impl Store {
         store
     }
 
-    pub fn root(&self) -> &Path {
-        self.layout.root()
+    /// Where qbuild installs ONNX Runtime.
+    pub fn runtimes(&self) -> PathBuf {
+        self.layout.runtimes()
+    }
+
+    /// A folder for temporary files, which the next build clears if this one dies.
+    pub fn scratch(&self) -> Result<PathBuf> {
+        self.enter().map(|()| self.layout.scratch())
     }
 
     /// Waits until no other build holds the lock of this name, calling `on_wait` if that takes time.
@@ -98,7 +104,7 @@ impl Store {
     fn write_advice(&self) -> String {
         format!(
             "cannot write to the cache {} (`qbuild cache gc` frees space, `--cache` picks another folder)",
-            self.root().display()
+            self.layout.root().display()
         )
     }
 }

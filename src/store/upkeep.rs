@@ -40,12 +40,30 @@ impl Store {
 
     /// Reads everything. What is damaged is removed, and returned as messages.
     pub fn verify(&self) -> Result<Vec<String>> {
-        let blobs = blobs(&self.layout)?.into_par_iter();
-        let blobs = blobs.map_init(Vec::new, |buffer, blob| self.read_into(blob.name, buffer).err()).flatten();
-        let mut faults: Vec<anyhow::Error> = blobs.collect();
+        let check =
+            |buffer: &mut Vec<u8>, blob: Entry| self.read_into(blob.name, buffer).err().map(|fault| (blob, fault));
+        let damaged: Vec<(Entry, anyhow::Error)> =
+            blobs(&self.layout)?.into_par_iter().map_init(Vec::new, check).flatten().collect();
+        let (mut faults, mut reported) = (Vec::new(), HashSet::new());
+        for (blob, fault) in damaged {
+            fs::remove_file(blob.path)?;
+            reported.insert(blob.name);
+            faults.push(fault);
+        }
         for shelf in Shelf::ALL {
-            let records = entries(&self.layout.shelf(shelf))?;
-            faults.extend(records.iter().filter_map(|record| self.record::<Holds>(shelf, record.name).err()));
+            for record in entries(&self.layout.shelf(shelf))? {
+                let holds = self.record::<Holds>(shelf, record.name).map_err(|fault| faults.push(fault)).ok().flatten();
+                let missing: Vec<Digest> = holds
+                    .unwrap_or_default()
+                    .blobs
+                    .into_iter()
+                    .filter(|blob| !self.layout.blob(*blob).exists())
+                    .collect();
+                if !missing.is_empty() {
+                    fs::remove_file(record.path)?;
+                }
+                faults.extend(missing.into_iter().filter(|blob| reported.insert(*blob)).map(|blob| self.damaged(blob)));
+            }
         }
         Ok(faults.iter().map(ToString::to_string).collect())
     }

@@ -30,6 +30,14 @@ pub fn apply(rewrite: &mut Rewrite, plan: &Plan, mut constants: Constants) {
         if plan.indifferent.contains(&slot) || wants_half == plan.half_values.contains(&value) {
             continue;
         }
+        // What was widened from half needs no Cast back.
+        let narrow = graph.producer(value).filter(|node| node.standard_op() == "Cast").and_then(|cast| cast.input(0));
+        if let Some(narrow) = narrow.filter(|narrow| {
+            wants_half && graph[*narrow].ty == Type::Tensor(DataType::Float16) && matches!(slot, Slot::Input(..))
+        }) {
+            graph.redirect(slot, narrow);
+            continue;
+        }
         let twin = *twins.entry(value).or_insert_with(|| {
             let half = constants.get_mut(&value).and_then(|narrowed| narrowed.half.take());
             add_twin(graph, value, if wants_half { DataType::Float16 } else { DataType::Float }, half)

@@ -1,20 +1,20 @@
 //! `fp16`: half precision wherever it is safe, and float32 wherever it is not.
 
 mod apply;
-mod hazards;
 mod narrow;
 mod plan;
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::{Result, bail, ensure};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use super::hazards::{Hazards, OVERFLOWING};
 use super::rewrite::Rewrite;
 use super::selection::Globs;
-use super::{Context, Coverage, Op};
-use crate::onnx::{DataType, Flow, Graph, ModelProto, Signature};
+use super::{Calibration, Context, Coverage, Op, observe};
+use crate::onnx::{DataType, Flow, Graph, ModelProto, ScopeId, Signature};
 use crate::suggest;
 
 #[derive(Serialize, Deserialize, JsonSchema)]
@@ -35,6 +35,10 @@ impl Default for Fp16 {
 }
 
 impl Op for Fp16 {
+    fn calibration(&self) -> Calibration {
+        Calibration::Optional
+    }
+
     fn apply(&self, model: ModelProto, context: &Context) -> Result<(ModelProto, Option<Coverage>)> {
         let mut rewrite = Rewrite::new(model, context, &self.exclude, &self.only)?;
         self.check(&rewrite.graph)?;
@@ -45,7 +49,20 @@ impl Op for Fp16 {
         let vetoes: Vec<Option<&'static str>> = flow.units.iter().map(|unit| veto(unit.node)).collect();
         // Converting comes first because it measures each constant on the way, and the plan needs those sizes.
         let constants = narrow::narrow_constants(&rewrite, &flow, &vetoes)?;
-        let plan = plan::Plan::new(&rewrite.graph, &flow, &constants, &vetoes, self.keep_io_types);
+        let seen = if rewrite.lab.is_some() { observe::extremes(&rewrite)? } else { BTreeMap::new() };
+        let main = &rewrite.graph[ScopeId::MAIN];
+        let overflows =
+            |port: &&_| !self.keep_io_types && seen.get(*port).is_some_and(|seen| seen.reach() > 2.0 * OVERFLOWING);
+        if let Some(port) = main.inputs.iter().chain(&main.outputs).find(overflows) {
+            bail!(
+                "`{}` reaches {} on the samples, beyond fp16; set `keep_io_types = true`",
+                rewrite.graph[*port].name,
+                seen[port].reach()
+            );
+        }
+        let magnitudes = constants.iter().map(|(value, narrowed)| (*value, narrowed.magnitude)).collect();
+        let hazards = Hazards::find(&rewrite.graph, &flow, &magnitudes, &seen);
+        let plan = plan::Plan::new(&rewrite.graph, &flow, &constants, &hazards, &vetoes, self.keep_io_types);
         apply::apply(&mut rewrite, &plan, constants);
         rewrite.finish(|element| matches!(element, DataType::Float | DataType::Double))
     }

@@ -27,20 +27,23 @@ pub fn narrow_constants(rewrite: &Rewrite, flow: &Flow, vetoes: &[Option<&str>])
         let tensor = graph[*value].constant.as_ref().context("it is not a constant")?;
         let mut readers = flow.readers(*value).iter().filter(|unit| vetoes[**unit].is_none()).peekable();
         if readers.peek().is_none() {
-            return Ok(Narrowed { magnitude: rewrite.magnitude(tensor)?, half: None });
+            return Ok(Narrowed { magnitude: rewrite.magnitude(*value)?, half: None });
         }
         let (half, magnitude) = narrow(rewrite.store, tensor)?;
-        // Infinities make masks, and one NaN a fill value. Anything more is a broken export.
+        // Infinities make masks, and NaN a fill value. In a weight, either is a broken export.
         let is_weight = readers.any(|unit| {
             roles::is_layer(graph, &flow.units[*unit]) && graph[flow.units[*unit].node].op_type() != "Attention"
         });
-        require_finite(!(is_weight && magnitude.has_non_finite || magnitude.has_nan && tensor.element_count() > 1))?;
+        require_finite(
+            !(is_weight && magnitude.has_non_finite
+                || magnitude.has_nan && tensor.element_count() > 1 && graph[*value].producer.is_none()),
+        )?;
         Ok(Narrowed { magnitude, half: Some(half) })
     };
     rewrite.convert_each(floats, |value| *value, convert)
 }
 
-pub fn narrow(store: &dyn PieceStore, tensor: &TensorProto) -> Result<(TensorProto, Magnitude)> {
+fn narrow(store: &dyn PieceStore, tensor: &TensorProto) -> Result<(TensorProto, Magnitude)> {
     let matrix = Matrix::new(store, tensor, 1);
     let half = NewTensor::new(store, DataType::Float16, &tensor.shape());
     let regions = matrix.whole().split_contiguous(PIECE_BYTES / 2).into_par_iter().map(|region| {

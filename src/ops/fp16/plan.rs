@@ -2,11 +2,11 @@
 
 use std::collections::{HashMap, HashSet};
 
-use super::hazards::{Hazards, is_out_of_range};
 use super::narrow::Constants;
 use crate::onnx::{Flow, Graph, Rule, ScopeId, Signature, Slot, Type, Unit, ValueId};
+use crate::ops::hazards::{Hazards, is_out_of_range};
 use crate::ops::rewrite::LARGE_ELEMENTS;
-use crate::ops::roles::only_moves;
+use crate::ops::roles::{is_layer, only_moves};
 
 /// A smaller constant that is read in float32 is stored so. A larger one is stored in half and widened.
 const SMALL_ELEMENTS: usize = 1024;
@@ -34,6 +34,7 @@ const FLOAT_OPS: &[&str] = &[
     "ReduceLogSumExp",
     "RoiAlign",
     "STFT",
+    "TreeEnsemble",
 ];
 
 #[derive(Clone, Copy, PartialEq)]
@@ -62,10 +63,10 @@ impl Plan {
         graph: &Graph,
         flow: &Flow,
         constants: &Constants,
+        hazards: &Hazards,
         vetoes: &[Option<&'static str>],
         keep_io: bool,
     ) -> Self {
-        let hazards = Hazards::find(graph, flow, constants);
         let mode = |(index, unit): (usize, &Unit)| match vetoes[index].or_else(|| obstacle(graph, unit)) {
             Some(reason) => Mode::Untouched(reason),
             None if hazards.risky[index] || needs_float(graph, unit) => Mode::Float,
@@ -86,7 +87,7 @@ impl Plan {
         plan.add_half_units(graph, flow, &modes);
         plan.settle_movers(graph, flow, &mut modes);
         plan.add_half_units(graph, flow, &modes);
-        plan.place_constants(graph, flow, constants, &modes, &hazards);
+        plan.place_constants(graph, flow, constants, &modes, hazards);
         plan
     }
 
@@ -160,16 +161,23 @@ impl Plan {
                 pinned.extend(unit.inputs().filter_map(|input| Some((graph.weight(input)?.source, *reason))));
             }
         }
+        let layers = flow.units.iter().filter(|unit| is_layer(graph, unit) || unit.op(graph) == "Gather");
+        let weights: HashSet<ValueId> =
+            layers.flat_map(Unit::inputs).filter_map(|input| Some(graph.weight(input)?.source)).collect();
         for (value, narrowed) in constants {
             let count = graph[*value].constant.as_ref().map_or(0, |tensor| tensor.element_count());
             let is_output = graph[graph[*value].scope].outputs.contains(value) && read_in_float.contains(value);
             let reason = match pinned.get(value) {
                 Some(reason) => Some(*reason),
-                None if is_out_of_range(narrowed.magnitude.largest) => Some("outside the range of fp16"),
-                None if hazards.exact[value.0] && count <= MAX_EXACT_ELEMENTS => {
+                None if is_out_of_range(narrowed.magnitude.largest)
+                    || hazards.wide[value.0] && count < SMALL_ELEMENTS =>
+                {
+                    Some("outside the range of fp16")
+                }
+                None if hazards.roles.exact[value.0] && count <= MAX_EXACT_ELEMENTS => {
                     Some("feeds lengths, positions or scales")
                 }
-                None if graph.is_overridable(*value) && (count < LARGE_ELEMENTS || graph.weight(*value).is_none()) => {
+                None if graph.is_overridable(*value) && (count < LARGE_ELEMENTS || !weights.contains(value)) => {
                     Some("the default of an input")
                 }
                 None if is_output || narrowed.half.is_none() => Some("a graph output"),

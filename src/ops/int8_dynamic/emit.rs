@@ -131,7 +131,10 @@ impl Emitter<'_> {
         picker.inputs[0] = Some(source.codes);
         let element = self.graph[source.codes].ty.element()?;
         let codes = self.graph.emit(node.scope, picker, &self.name(site.output, "_quantized"), element);
-        let coded = Coded { codes, ..source };
+        // ONNX Runtime's fusions look for a DequantizeLinear's parameters in its own graph only.
+        let [scale, zero_point] =
+            [source.scale, source.zero_point].map(|value| self.graph.constant_in(node.scope, value));
+        let coded = Coded { codes, scale, zero_point };
         self.picked.insert(site.output, coded);
         let dequantize =
             Node::new("DequantizeLinear", coded.inputs()).named(self.name(site.output, "_DequantizeLinear"));

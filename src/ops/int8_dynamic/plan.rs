@@ -156,7 +156,7 @@ impl Planner<'_> {
         let Some(table) = self.rewrite.float_weight(node, 0).filter(|_| self.in_mask[output.0]) else {
             return Ok(false);
         };
-        let magnitude = self.rewrite.magnitude(table.tensor(&self.rewrite.graph))?;
+        let magnitude = self.rewrite.magnitude(table.source)?;
         Ok(magnitude.has_non_finite || magnitude.largest >= roles::MASK_MAGNITUDE)
     }
 
@@ -184,8 +184,12 @@ impl Planner<'_> {
         if node.int("layout").unwrap_or(0) != 0 || node.int("hidden_size").is_none() {
             return Err("DynamicQuantizeLSTM needs the default layout and a hidden_size");
         }
-        // The runtime's kernel takes signed weights only if they are symmetric.
-        let scheme = Scheme { signed: true, symmetric: true, ..self.weight_scheme };
+        // The runtime's kernel wants one zero point for all channels.
+        let scheme = Scheme {
+            signed: true,
+            symmetric: self.weight_scheme.symmetric || self.options.per_channel,
+            ..self.weight_scheme
+        };
         let layout = Layout::Recurrent { per_channel: self.options.per_channel };
         let gates = |index| {
             let request = self.weight(id, index, scheme)?;

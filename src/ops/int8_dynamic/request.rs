@@ -42,7 +42,7 @@ impl Request {
                 }
             }
         };
-        let encoding = Encoding { matrices, channels, signed: self.scheme.signed, shape, scale_shape };
-        encoding.run(store, |low, high| self.scheme.fit(low, high))
+        let encoding = Encoding { matrices, channels, group: 1, signed: self.scheme.signed, shape, scale_shape };
+        encoding.run(store, |_, low, high| self.scheme.fit(low, high))
     }
 }

@@ -1,21 +1,33 @@
-//! Finds the values that half precision would ruin. It has 11 bits, ends at 65504 and loses bits below 6.1e-5.
+//! Finds the values that a narrow type would ruin. The limits are those of half precision, which has 11 bits,
+//! ends at 65504 and loses bits below 6.1e-5.
 
-use super::narrow::Constants;
+use std::collections::BTreeMap;
+
+use super::observe::Extremes;
+use crate::kernels::range::Magnitude;
 use crate::onnx::{DataType, Flow, Graph, Type, Unit, ValueId};
 use crate::ops::roles::{self, Roles, only_moves};
 
 /// A few values of this size add up to an overflow.
 const HUGE: f32 = 16384.0;
+/// An activation that was seen to be this large may well overflow on other data.
+pub const OVERFLOWING: f32 = 32752.0;
 /// The smallest normal half. GPUs may flush what is below.
 const TINY: f32 = 6.103_515_6e-5;
 /// A factor below this is there to bring a large sum back into range.
 const SHRINKING: f32 = 1.0 / 64.0;
 
 pub struct Hazards {
-    /// Values that must be float32 on both sides: exact ones, masks, and those that may leave the range.
+    /// Values that must be float32 on both sides: masks, and those that may leave the range.
     pub wide: Vec<bool>,
-    /// Values among those whose constants must stay float32 too.
-    pub exact: Vec<bool>,
+    /// Squares, sums and epsilons that something depends on the range of.
+    pub guarded: Vec<bool>,
+    /// Floats made from whole numbers.
+    pub counts: Vec<bool>,
+    /// The masks that may hide scores, each with the unit that adds it, and all that they are made from.
+    pub masks: Vec<(usize, ValueId)>,
+    pub in_mask: Vec<bool>,
+    pub roles: Roles,
     /// Units that must compute in float32.
     pub risky: Vec<bool>,
 }
@@ -37,12 +49,19 @@ fn is_tiny(size: f32) -> bool {
 }
 
 impl Hazards {
-    pub fn find(graph: &Graph, flow: &Flow, constants: &Constants) -> Self {
+    /// `seen` has the activations that were measured, if any were.
+    pub fn find(
+        graph: &Graph,
+        flow: &Flow,
+        constants: &BTreeMap<ValueId, Magnitude>,
+        seen: &BTreeMap<ValueId, Extremes>,
+    ) -> Self {
         let search = Search { graph, flow, roles: Roles::of(graph, flow), sizes: sizes(graph, flow, constants) };
         let masks: Vec<(usize, ValueId)> =
             search.roles.masks.iter().copied().filter(|(_, mask)| search.may_hide(*mask)).collect();
         let in_mask = search.roles.with_sources(graph, flow, masks.iter().map(|(_, mask)| *mask));
-        let (huge, counts) = (search.huge(&masks), search.counts());
+        let (mut huge, counts) = (search.huge(&masks), search.counts());
+        seen.iter().filter(|(_, seen)| seen.reach() > OVERFLOWING).for_each(|(value, _)| huge[value.0] = true);
         let guarded = search.guarded(&huge, &counts);
         let is_wide = |value: ValueId| huge[value.0] || guarded[value.0] || search.is(value, is_tiny);
         let risky = flow.units.iter().map(|unit| {
@@ -58,17 +77,20 @@ impl Hazards {
                     .any(|value| huge[value.0] || search.is(value, is_tiny) || guarded[value.0] && !only_moves(op))
                 || unit.writes.iter().any(|value| is_wide(*value) || search.roles.exact[value.0] || in_mask[value.0])
         });
-        Self {
-            risky: risky.collect(),
-            wide: graph.value_ids().map(is_wide).collect(),
-            exact: search.roles.exact.clone(),
-        }
+        let (risky, wide) = (risky.collect(), graph.value_ids().map(is_wide).collect());
+        Self { wide, guarded, counts, masks, in_mask, roles: search.roles, risky }
     }
 }
 
-fn sizes(graph: &Graph, flow: &Flow, constants: &Constants) -> Vec<Option<f32>> {
-    let mut sizes: Vec<Option<f32>> =
-        graph.value_ids().map(|value| Some(constants.get(&value)?.magnitude.largest)).collect();
+fn sizes(graph: &Graph, flow: &Flow, constants: &BTreeMap<ValueId, Magnitude>) -> Vec<Option<f32>> {
+    let mut sizes: Vec<Option<f32>> = graph.value_ids().map(|value| Some(constants.get(&value)?.largest)).collect();
+    // Of a list of floors or divisors, the smallest entry is the one at risk.
+    let is_floor =
+        roles::feeds(graph, flow, |op, index| matches!((op, index), ("Log" | "Sqrt" | "Reciprocal", 0) | ("Div", 1)));
+    for value in constants.keys().filter(|value| is_floor[value.0]) {
+        let entries = graph[*value].constant.as_ref().and_then(|tensor| tensor.small_values()).unwrap_or_default();
+        sizes[value.0] = entries.into_iter().map(f32::abs).find(|size| is_tiny(*size)).or(sizes[value.0]);
+    }
     flow.settle(|_, unit| {
         let node = &graph[unit.node];
         let largest = |values: Vec<f32>| values.into_iter().filter(|v| v.is_finite()).fold(0.0, |a, b| b.abs().max(a));
@@ -238,10 +260,19 @@ impl Search<'_> {
             "Pow" => {
                 self.numbers(unit, 1).is_none_or(|exponents| exponents.iter().any(|exponent| exponent.abs() > 1.0))
             }
-            "Mul" => self.input(unit, 0) == self.input(unit, 1),
+            "Mul" | "Einsum"
+                if self.input(unit, 0).zip(self.input(unit, 1)).is_some_and(|(a, b)| are_equal(self.graph, a, b)) =>
+            {
+                true
+            }
             "Div" => self.is_fixed(unit, 1) && self.input(unit, 1).is_some_and(|divisor| huge[divisor.0]),
             "Exp" | "ReduceSum" | "ReduceSumSquare" | "ReduceL1" | "ReduceL2" | "ReduceProd" | "CumSum" | "CumProd" => {
                 true
+            }
+            // A product of activations and a mask is a sum.
+            _ if roles::is_layer(self.graph, unit) && !unit.inputs().any(|value| self.roles.fixed[value.0]) => {
+                unit.inputs().any(|value| !self.roles.learned[value.0])
+                    && matches!(unit.op(self.graph), "MatMul" | "Einsum")
             }
             _ => {
                 roles::is_layer(self.graph, unit) && self.input(unit, 1).is_some_and(|weight| self.is(weight, is_tiny))
@@ -249,6 +280,20 @@ impl Search<'_> {
         };
         strains || self.has_attribute(unit, is_tiny)
     }
+}
+
+/// Whether two values are copies of one, or are computed alike from the same inputs.
+fn are_equal(graph: &Graph, first: ValueId, second: ValueId) -> bool {
+    let copied = |value: &ValueId| {
+        graph.producer(*value).filter(|node| matches!(node.standard_op(), "Identity" | "Cast"))?.input(0)
+    };
+    let [first, second] =
+        [first, second].map(|value| std::iter::successors(Some(value), copied).last().unwrap_or(value));
+    let twins = graph.producer(first).zip(graph.producer(second));
+    first == second
+        || twins.is_some_and(|(a, b)| {
+            a.op_type() == b.op_type() && a.inputs == b.inputs && a.outputs.len() == 1 && !a.inputs.is_empty()
+        })
 }
 
 fn is_arithmetic(op: &str) -> bool {

@@ -1,0 +1,67 @@
+//! The values that 256 levels would ruin: masks, epsilons, scales and index arithmetic.
+
+use std::collections::BTreeMap;
+
+use anyhow::Result;
+
+use crate::onnx::{DataType, Flow, Type, ValueId};
+use crate::ops::hazards::Hazards;
+use crate::ops::observe::Extremes;
+use crate::ops::rewrite::Rewrite;
+use crate::ops::roles::{self, only_moves};
+
+/// No activation gets this large: it is a stand-in for infinity.
+const SENTINEL: f32 = 1e9;
+
+pub struct Protection {
+    /// Never quantized.
+    pub always: Vec<bool>,
+    /// Made from whole numbers or flags. Quantized only as the data of a layer, as pixels are.
+    pub discrete: Vec<bool>,
+}
+
+impl Protection {
+    pub fn find(rewrite: &Rewrite, extremes: &BTreeMap<ValueId, Extremes>) -> Result<Self> {
+        let (graph, flow) = (&rewrite.graph, Flow::of(&rewrite.graph));
+        let floats =
+            graph.value_ids().filter(|value| graph[*value].ty == Type::FLOAT && graph[*value].constant.is_some());
+        let magnitudes = rewrite.convert_each(floats, |value| *value, |value| rewrite.magnitude(*value))?;
+        let hazards = Hazards::find(graph, &flow, &magnitudes, &BTreeMap::new());
+
+        let reaches = |value: ValueId, limit: f32| match (extremes.get(&value), graph.weight(value)) {
+            (Some(extremes), _) => extremes.has_non_finite || extremes.reach() >= limit,
+            (_, Some(weight)) => {
+                magnitudes.get(&weight.source).is_some_and(|size| size.has_non_finite || size.largest >= limit)
+            }
+            _ => false,
+        };
+        // A mask that hid nothing in the samples will hide something later, so structure counts as well as size.
+        let mut masked: Vec<bool> =
+            graph.value_ids().map(|v| hazards.roles.scores[v.0] && reaches(v, roles::MASK_MAGNITUDE)).collect();
+        hazards.masks.iter().for_each(|(_, mask)| masked[mask.0] = true);
+        let masked = flow.mark_forward(masked, |unit, masked| {
+            unit.writes.iter().any(|value| hazards.roles.scores[value.0]) && unit.inputs().any(|value| masked[value.0])
+        });
+        let flags = flow.mark_forward(vec![false; masked.len()], |unit, flags| {
+            let mut floats = unit.inputs().filter(|value| graph[*value].ty == Type::FLOAT).peekable();
+            let casts_flag =
+                unit.op(graph) == "Cast" && unit.inputs().any(|value| graph[value].ty == Type::Tensor(DataType::Bool));
+            let keeps_flags = only_moves(unit.op(graph)) || matches!(unit.op(graph), "Sub" | "Mul");
+            casts_flag
+                || keeps_flags
+                    && unit.inputs().any(|v| flags[v.0])
+                    && floats.all(|v| flags[v.0] || hazards.roles.fixed[v.0])
+        });
+        let is_weight = |value: ValueId| {
+            flow.readers(value).iter().any(|unit| roles::is_layer(graph, &flow.units[*unit]))
+                && graph.weight(value).is_some()
+        };
+        let always = |value: ValueId| {
+            let by_role = hazards.roles.exact[value.0] || hazards.in_mask[value.0] || masked[value.0];
+            // A broken weight is left for the quantizer to name.
+            by_role || !is_weight(value) && (hazards.guarded[value.0] || reaches(value, SENTINEL))
+        };
+        let discrete = graph.value_ids().map(|value| hazards.counts[value.0] || flags[value.0]).collect();
+        Ok(Self { always: graph.value_ids().map(always).collect(), discrete })
+    }
+}

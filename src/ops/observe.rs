@@ -1,0 +1,102 @@
+//! Statistics of a model's activations on sample data. They stream, and they are cached apart from any op's options.
+
+use std::collections::BTreeMap;
+
+use anyhow::{Context as _, Result};
+use rayon::prelude::*;
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use super::rewrite::Rewrite;
+use crate::kernels::range::{Channels, Ranges};
+use crate::kernels::{Region, Simd, Tile, histogram};
+use crate::onnx::{ModelProto, ScopeId, TensorProto, Type, ValueId};
+use crate::runtime::Output;
+
+/// All watched values of a sample are in memory at once, so a model is watched in one pass for this much of its weights.
+const WEIGHT_BYTES_PER_PASS: u64 = 512 << 20;
+
+/// Runs models on a step's calibration data.
+pub trait Lab: Sync {
+    /// The cached answer to `question` about this step's model and data, or else that of `measure`.
+    fn remember(&self, question: &str, measure: &mut dyn FnMut() -> Result<Vec<u8>>) -> Result<Vec<u8>>;
+    /// Calls `visit` with the outputs of each sample, in order.
+    fn run(&self, model: ModelProto, visit: &mut dyn FnMut(&[Output])) -> Result<()>;
+}
+
+/// The extremes of the finite values, widened to include zero.
+#[derive(Clone, Copy, Default, Serialize, Deserialize)]
+pub struct Extremes {
+    pub low: f32,
+    pub high: f32,
+    pub has_non_finite: bool,
+}
+
+impl Extremes {
+    pub fn reach(self) -> f32 {
+        self.high.max(-self.low)
+    }
+
+    fn add(&mut self, values: &[f32]) {
+        let tile = Tile { region: Region::whole(1, values.len()), values };
+        let mut ranges = Ranges::new(Channels::Whole, &tile.region);
+        ranges.add(Simd::best(), &tile);
+        for (low, high) in ranges.iter() {
+            if low.is_finite() && high.is_finite() {
+                (self.low, self.high) = (self.low.min(low), self.high.max(high));
+            } else {
+                self.has_non_finite = true;
+                self.add(&values.iter().copied().filter(|value| value.is_finite()).collect::<Vec<f32>>());
+            }
+        }
+    }
+}
+
+/// Of each float32 activation of the main graph. Values inside subgraphs cannot be watched.
+pub fn extremes(rewrite: &Rewrite) -> Result<BTreeMap<ValueId, Extremes>> {
+    let graph = &rewrite.graph;
+    let is_activation = |value: &ValueId| {
+        graph[*value].ty == Type::FLOAT && graph[*value].scope == ScopeId::MAIN && graph.weight(*value).is_none()
+    };
+    let is_there = |value: &ValueId| graph[*value].producer.is_some() || graph[*value].is_input;
+    let states = graph.value_ids().filter(is_activation).filter(is_there).map(|value| (value, Extremes::default()));
+    watch(rewrite, "extremes 1", states.collect(), |_, extremes, values| extremes.add(values))
+}
+
+/// A second pass, with bins that fit each value's extremes, so that neither order nor count of samples matters.
+pub fn histograms(rewrite: &Rewrite, extremes: &BTreeMap<ValueId, Extremes>) -> Result<BTreeMap<ValueId, Vec<u64>>> {
+    let bounded = extremes.iter().filter(|(_, extremes)| !extremes.has_non_finite && extremes.reach() > 0.0);
+    let states = bounded.map(|(value, _)| (*value, vec![0; histogram::BINS])).collect();
+    watch(rewrite, "histograms 1", states, |value, counts, values| {
+        histogram::add(counts, extremes[&value].reach(), values)
+    })
+}
+
+/// `question` has a version in it, which rises when the answer would change.
+fn watch<S: Send + Serialize + DeserializeOwned>(
+    rewrite: &Rewrite,
+    question: &str,
+    mut states: Vec<(ValueId, S)>,
+    update: impl Fn(ValueId, &mut S, &[f32]) + Sync,
+) -> Result<BTreeMap<ValueId, S>> {
+    let (graph, lab) = (&rewrite.graph, rewrite.lab.context("the step has no `calibration`")?);
+    let weight_bytes: u64 =
+        graph.value_ids().filter_map(|value| graph[value].constant.as_ref()).map(TensorProto::byte_length).sum();
+    let group_size = states.len().div_ceil(weight_bytes.div_ceil(WEIGHT_BYTES_PER_PASS).max(1) as usize).max(1);
+    let answer = lab.remember(question, &mut || {
+        for group in states.chunks_mut(group_size) {
+            let values: Vec<ValueId> = group.iter().map(|(value, _)| *value).collect();
+            lab.run(graph.with_outputs(&values).into_model()?, &mut |outputs| {
+                let watched = group.par_iter_mut().zip(outputs);
+                rewrite
+                    .pool
+                    .install(|| watched.for_each(|((value, state), output)| update(*value, state, output.floats())));
+            })?;
+        }
+        let named: BTreeMap<&str, &S> =
+            states.iter().map(|(value, state)| (graph[*value].name.as_str(), state)).collect();
+        Ok(serde_json::to_vec(&named)?)
+    })?;
+    let mut named: BTreeMap<String, S> = serde_json::from_slice(&answer)?;
+    Ok(states.into_iter().filter_map(|(value, _)| Some((value, named.remove(&graph[value].name)?))).collect())
+}

@@ -1,0 +1,14 @@
+//! Running models: ONNX Runtime, loaded only when a step needs it, and the sample data that feeds it.
+
+mod compare;
+mod library;
+mod npy;
+mod samples;
+mod session;
+#[cfg(test)]
+mod tests;
+
+pub use compare::{Comparison, Measurement, OutputError};
+pub use library::{NotInstalled, Runtime};
+pub use samples::{Sample, SampleFiles};
+pub use session::{Model, Output, Purpose};
