@@ -2,6 +2,10 @@
 //!
 //! Each module below imports only from those after it.
 
+#[cfg(feature = "fuzzing")]
+#[doc(hidden)]
+pub mod fuzzing;
+
 mod cli;
 
 mod engine;

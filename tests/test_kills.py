@@ -4,6 +4,7 @@ import itertools
 import os
 import shutil
 import signal
+import time
 
 import pytest
 
@@ -61,6 +62,8 @@ def test_kill_before_each_change_to_the_disk(project, before, after, stop):
     project.save(layers())
     first, second = LAYOUTS[before], [*LAYOUTS[after], "--set=block_size=16"]
     old, new = clean_build(project, *first), clean_build(project, *second)
+    # A source under two seconds old costs more writes, so the count would shift while it ages.
+    time.sleep(2.1)
     seen = set()
     for nth in itertools.count(1):
         clear(project)

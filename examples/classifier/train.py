@@ -7,7 +7,7 @@ import numpy as np
 import onnx
 from numpy.typing import NDArray
 
-AXES, LENGTH, KERNEL, FILTERS = 3, 64, 9, 16
+AXES, LENGTH, KERNEL, FILTERS = 3, 64, 9, 128
 CYCLES_PER_WINDOW = np.array([2.0, 4.0, 7.0, 11.0])  # One pace for each class.
 
 Floats = NDArray[np.float64]
@@ -27,7 +27,7 @@ def train(rng: np.random.Generator, windows: Floats, labels: NDArray[np.int64]) 
     patches = views.transpose(0, 2, 1, 3).reshape(len(windows), -1, AXES * KERNEL)
     kernel, shift = rng.normal(0, 0.2, (AXES * KERNEL, FILTERS)), np.zeros(FILTERS)
     dense, bias = rng.normal(0, 0.2, (FILTERS, len(CYCLES_PER_WINDOW))), np.zeros(len(CYCLES_PER_WINDOW))
-    for _ in range(600):
+    for _ in range(300):
         batch = rng.integers(0, len(windows), 64)
         active = np.maximum(patches[batch] @ kernel + shift, 0)
         pooled = active.mean(axis=1)
@@ -36,7 +36,7 @@ def train(rng: np.random.Generator, windows: Floats, labels: NDArray[np.int64]) 
         upstream = (error @ dense.T)[:, None] * (active > 0) / active.shape[1]
         gradients = np.tensordot(patches[batch], upstream, ((0, 1), (0, 1))), upstream.sum((0, 1)), pooled.T @ error
         for weights, gradient in zip((kernel, shift, dense, bias), (*gradients, error.sum(0)), strict=True):
-            weights -= 0.3 * gradient
+            weights -= 0.1 * gradient
     return [kernel.T.reshape(FILTERS, AXES, KERNEL), shift, dense, bias]
 
 

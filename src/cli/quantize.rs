@@ -33,7 +33,7 @@ fn recipe(args: &QuantizeArgs) -> Result<Recipe> {
         }
         None => OrtConfig::preset(args.preset.avx2, args.per_channel),
     };
-    let mut recipe = Recipe::from_text("qbuild quantize", config.recipe(&models_in(&args.onnx_model)?)?)?;
+    let mut recipe = Recipe::from_text("qbuild quantize", config.recipe(&models_in(&args.onnx_model)?)?, &[])?;
     recipe.generated.push((optimum::CONFIG.to_owned(), config.to_json()?));
     Ok(recipe)
 }

@@ -62,7 +62,10 @@ fn print(ranking: &Ranking, recipe: &Recipe, top: usize) {
     let is_bare = ranking.model.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_".contains(&byte));
     let model = if is_bare { ranking.model.clone() } else { quoted(&ranking.model) };
     let key = if recipe.models.len() > 1 { format!("for.{model}.exclude") } else { "exclude".to_owned() };
-    to_stdout(&format!("\n# To keep the worst in float, put this in [steps.{}]:\n{key} = [", printable(&ranking.step)));
+    to_stdout(&format!(
+        "\n# To keep the worst in float, put this in [steps.{}], in place of any `exclude` there:\n{key} = [",
+        printable(&ranking.step)
+    ));
     patterns.for_each(|pattern| to_stdout(&format!("    {},", quoted(&pattern.replace('{', "{{").replace('}', "}}")))));
     to_stdout("]");
 }

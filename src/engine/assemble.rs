@@ -11,6 +11,8 @@ use super::content::Content;
 use crate::digest::Digest;
 use crate::onnx::{FilePlan, Segment};
 
+const BLOCK_BYTES: u64 = 2 << 20;
+
 /// Identifies a plan's bytes without reading any piece.
 pub fn fingerprint(plan: &FilePlan) -> Digest {
     let mut hasher = blake3::Hasher::new();
@@ -30,20 +32,46 @@ pub fn write(
     file: &mut std::fs::File,
     mut progress: impl FnMut(u64),
 ) -> Result<()> {
-    let mut buffer = Vec::new();
+    // Without its blocks allocated, ext4 flushes a file when it is renamed over another. A refusal does no harm.
+    #[cfg(target_os = "linux")]
+    let _ = rustix::fs::fallocate(&*file, rustix::fs::FallocateFlags::KEEP_SIZE, 0, plan.length);
+    let mut writer = BlockWriter { file, block: vec![0; plan.length.clamp(1, BLOCK_BYTES) as usize], filled: 0 };
     for segment in &plan.segments {
         match segment {
-            Segment::Bytes(bytes) => file.write_all(bytes)?,
+            Segment::Bytes(bytes) => _ = writer.append(&mut &bytes[..])?,
             Segment::Piece(piece) => {
-                content.context("a file without a source has pieces")?.copy(piece, file, &mut buffer)?
+                content.context("a file without a source has pieces")?.stream(piece, |input| writer.append(input))?
             }
         }
         progress(segment.length());
     }
+    writer.file.write_all(&writer.block[..writer.filled])?;
     // An edit in this same clock tick would leave the stamp as it is. With the time set back a little, it cannot.
     let modified = file.metadata()?.modified()?;
     let _ = file.set_modified(modified - Duration::from_micros(1));
     Ok(())
+}
+
+/// Writes whole, aligned blocks, which Linux caches in large pages. Its own file copy uses small ones, at more cost.
+struct BlockWriter<'a> {
+    file: &'a mut std::fs::File,
+    block: Vec<u8>,
+    filled: usize,
+}
+
+impl BlockWriter<'_> {
+    /// Returns how much `input` had.
+    fn append(&mut self, input: &mut dyn Read) -> Result<u64> {
+        let mut total = 0;
+        while let count @ 1.. = input.read(&mut self.block[self.filled..])? {
+            (total, self.filled) = (total + count as u64, self.filled + count);
+            if self.filled == self.block.len() {
+                self.file.write_all(&self.block)?;
+                self.filled = 0;
+            }
+        }
+        Ok(total)
+    }
 }
 
 pub fn is_same(plan: &FilePlan, path: &Path) -> bool {

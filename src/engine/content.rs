@@ -1,6 +1,6 @@
 //! Finds a piece by its digest: in the source if steps left it untouched, and otherwise in the cache.
 
-use std::io::{self, Read, Seek, SeekFrom, Write};
+use std::io::{Read, Seek, SeekFrom};
 
 use anyhow::{Result, ensure};
 use fs_err::File;
@@ -30,17 +30,15 @@ impl Content<'_> {
         Ok(())
     }
 
-    /// Appends a piece to `target`. What is known to be sound goes by the system's copy, which may share blocks.
-    pub fn copy(&self, piece: &Piece, target: &mut std::fs::File, buffer: &mut Vec<u8>) -> Result<()> {
-        let (store, digest) = (&self.session.store, piece.id()?);
-        if self.source.locate(self.session, digest)?.is_none() && !store.is_known_sound(digest) {
-            store.read_into(digest, buffer)?;
-            return Ok(target.write_all(buffer)?);
-        }
-        let (mut file, offset) = self.open(piece)?;
+    /// Hands a piece to `consume` as a reader. A blob that is not known to be sound is checked on the way.
+    pub fn stream(&self, piece: &Piece, consume: impl FnOnce(&mut dyn Read) -> Result<u64>) -> Result<()> {
+        let digest = piece.id()?;
+        let Some((path, offset)) = self.source.locate(self.session, digest)? else {
+            return self.session.store.stream(digest, piece.length, consume);
+        };
+        let mut file = File::open(path)?;
         file.seek(SeekFrom::Start(offset))?;
-        let copied = io::copy(&mut file.file_mut().take(piece.length), target)?;
-        ensure!(copied == piece.length, store.damaged(digest));
+        ensure!(consume(&mut file.take(piece.length))? == piece.length, "{} is cut short", path.display());
         Ok(())
     }
 }

@@ -30,11 +30,17 @@ impl Inputs {
         };
         let mut tasks = DiGraph::new();
         plan.models.iter().for_each(|model| _ = tasks.add_node(*model));
-        let mut errors = schedule::run(&tasks, session.options.jobs, session.options.keep_going, |model| {
-            let source = required(session, &recipe.models[*model], Kind::Model)?;
-            source.into_iter().for_each(|source| _ = inputs.models[*model].set(source));
-            Ok(())
-        });
+        let mut errors = schedule::run(
+            &tasks,
+            session.options.jobs,
+            session.options.keep_going,
+            |_| 0,
+            |model| {
+                let source = required(session, &recipe.models[*model], Kind::Model)?;
+                source.into_iter().for_each(|source| _ = inputs.models[*model].set(source));
+                Ok(())
+            },
+        );
         if errors.is_empty() || session.options.keep_going {
             for file in &recipe.files {
                 match required(session, file, Kind::Plain) {

@@ -103,16 +103,25 @@ impl<'a> Session<'a> {
         guard::check(self.recipe, self.options, Some(&inputs))?;
         let steps = Steps::new(self, &inputs, earlier);
         let outputs = Outputs::new(self, &inputs, &steps);
-        if errors.is_empty() || self.options.keep_going {
+        let unsuitable = errors.is_empty().then(|| outputs.check(&plan.checked).err()).flatten();
+        let may_run = unsuitable.is_none() && (errors.is_empty() || self.options.keep_going && plan.checked.is_empty());
+        errors.extend(unsuitable);
+        if may_run {
             let run = |task: &Task| match *task {
                 Task::Step(step) => steps.run(step),
                 Task::Verify(step) => steps.verify(step),
-                Task::Check(step) => outputs.check(step),
+
                 Task::Publish(step) => outputs.publish_model(step),
                 Task::Files => outputs.publish_files(),
             };
+            // A step can use every core, and a file only one. So steps go first, then files from the largest down.
+            let urgency = |task: &Task| match *task {
+                Task::Step(_) | Task::Verify(_) => u64::MAX,
+                Task::Publish(step) => steps.bytes(step),
+                Task::Files => 0,
+            };
             let tasks = plan.tasks(self.recipe, &inputs, self.options.keep_going);
-            errors.extend(schedule::run(&tasks, self.options.jobs, self.options.keep_going, run));
+            errors.extend(schedule::run(&tasks, self.options.jobs, self.options.keep_going, urgency, run));
             errors.extend(outputs.finish().err());
         }
         // Timing comes last, when nothing else runs.

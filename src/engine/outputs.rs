@@ -1,6 +1,6 @@
 //! Everything that a recipe publishes: models, files as they are, and the files that describe those.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{Mutex, PoisonError};
 
 use anyhow::{Context, Result};
@@ -12,12 +12,18 @@ use super::source::Source;
 use super::{Inputs, OutputReport, Report, Session, Steps, assemble, guard};
 use crate::conventions::{sherpa, transformers_js};
 use crate::digest::Digest;
-use crate::onnx::{FilePlan, data_locations, lay_out};
+use crate::onnx::{FilePlan, ModelProto, data_locations, lay_out};
 use crate::recipe::{Consumer, Output};
 use crate::store::Shelf;
 
 /// Raise this when the same result and options would be laid out as other bytes.
 const WRITER_VERSION: u32 = 1;
+
+/// Spares the next run from reading the models for their check.
+#[derive(serde::Serialize, serde::Deserialize)]
+struct Passed {
+    warnings: Vec<String>,
+}
 
 pub struct Outputs<'a> {
     session: &'a Session<'a>,
@@ -37,37 +43,42 @@ impl<'a> Outputs<'a> {
         Self { session, inputs, steps, publisher, receipts: Mutex::default() }
     }
 
-    /// Checks an encoder, with the joiner and the tokens, for sherpa-onnx.
-    pub fn check(&self, index: usize) -> Result<()> {
+    /// Checks for sherpa-onnx what these encoder steps will publish. Their metadata is known before they run.
+    pub fn check(&self, encoders: &BTreeSet<usize>) -> Result<()> {
         let (session, recipe) = (self.session, self.session.recipe);
-        let Some((_, encoder)) = self.steps.result(index).filter(|_| !session.options.dry_run) else { return Ok(()) };
+        let model = |name| self.inputs.model(recipe.models.iter().position(|model| model.name == name)?);
+        let (Some(encoder), Some(joiner)) = (model(sherpa::ENCODER), model(sherpa::JOINER)) else { return Ok(()) };
+        if encoders.is_empty() || session.options.dry_run {
+            return Ok(());
+        }
+        let tokens = self.inputs.file(sherpa::TOKENS);
+        let tokens = tokens.context(
+            "sherpa-onnx would not load the models: there is no tokens.txt beside the encoder or in [files]",
+        )?;
+        let options: Vec<Vec<_>> =
+            encoders.iter().map(|step| recipe.chain(*step).map(|step| &step.op.options).collect()).collect();
+        let key =
+            Digest::of_json(&(env!("CARGO_PKG_VERSION"), encoder.digest(), joiner.digest(), tokens.digest(), options))?;
         let check = || {
-            let joiner = recipe
-                .models
-                .iter()
-                .position(|model| model.name == sherpa::JOINER)
-                .and_then(|model| self.inputs.model(model));
-            let joiner = joiner.context("the joiner could not be read")?;
-            let tokens =
-                self.inputs.file(sherpa::TOKENS).context("there is no tokens.txt beside the encoder or in [files]")?;
-            let key = Digest::of_json(&(
-                "sherpa-onnx",
-                env!("CARGO_PKG_VERSION"),
-                encoder,
-                joiner.digest(),
-                tokens.digest(),
-            ))?;
-            if let Some((warnings,)) = session.record::<(Vec<String>,)>(Shelf::History, key) {
-                return Ok(warnings);
+            let content = Content { session, source: encoder };
+            let (metadata, joiner) = (content.model(encoder.digest())?.metadata_props, content.model(joiner.digest())?);
+            let (tokens, mut warnings) = (self.read(tokens)?, Vec::new());
+            for step in encoders {
+                let mut model = ModelProto { metadata_props: metadata.clone(), ..ModelProto::default() };
+                Vec::from_iter(recipe.chain(*step))
+                    .into_iter()
+                    .rev()
+                    .for_each(|step| step.op.op.edit_metadata(&mut model));
+                let label = recipe.label(&recipe.steps[*step]);
+                warnings.extend(
+                    sherpa::check(&model, &joiner, &tokens)
+                        .with_context(|| format!("sherpa-onnx would not load {label}"))?,
+                );
             }
-            let content = Content { session, source: joiner };
-            let warnings =
-                sherpa::check(&content.model(encoder)?, &content.model(joiner.digest())?, &self.read(tokens)?)?;
-            let _ = session.store.put_record(Shelf::History, key, &(&warnings,));
+            let _ = session.store.put_record(Shelf::History, key, &Passed { warnings: warnings.clone() });
             anyhow::Ok(warnings)
         };
-        let warnings =
-            check().with_context(|| format!("sherpa-onnx would not load {}", recipe.label(&recipe.steps[index])))?;
+        let warnings = session.record(Shelf::History, key).map_or_else(check, |Passed { warnings }| Ok(warnings))?;
         warnings.into_iter().for_each(|warning| session.warn(warning));
         Ok(())
     }

@@ -15,8 +15,6 @@ use crate::suggest;
 pub enum Task {
     Step(usize),
     Verify(usize),
-    /// Checks a result against what its consumer needs. Nothing is published until all checks pass.
-    Check(usize),
     Publish(usize),
     Files,
 }
@@ -27,7 +25,8 @@ pub struct Plan {
     pub steps: BTreeSet<usize>,
     pub models: BTreeSet<usize>,
     published: BTreeSet<usize>,
-    checked: BTreeSet<usize>,
+    /// The results that must suit their consumer, or nothing is built.
+    pub checked: BTreeSet<usize>,
 }
 
 impl Plan {
@@ -71,7 +70,7 @@ impl Plan {
         let mut steps: Vec<usize> = self.steps.iter().copied().collect();
         steps.sort_by_key(|step| Reverse(inputs.model(recipe.steps[*step].model).map(|source| source.bytes())));
         let mut graph = DiGraph::new();
-        let (mut built, mut checks, mut writes) = (HashMap::new(), Vec::new(), Vec::new());
+        let (mut built, mut gates, mut writes) = (HashMap::new(), Vec::new(), Vec::new());
         for step in steps {
             let mut node = graph.add_node(Task::Step(step));
             if let Some(from) = recipe.steps[step].from {
@@ -80,23 +79,19 @@ impl Plan {
             if recipe.steps[step].verify.is_some() {
                 let gate = graph.add_node(Task::Verify(step));
                 graph.add_edge(std::mem::replace(&mut node, gate), gate, ());
-                checks.extend((!keep_going).then_some(gate));
+                gates.extend((!keep_going).then_some(gate));
             }
             built.insert(step, node);
-            for (wanted, task, list) in
-                [(&self.checked, Task::Check(step), &mut checks), (&self.published, Task::Publish(step), &mut writes)]
-            {
-                if wanted.contains(&step) {
-                    let next = graph.add_node(task);
-                    graph.add_edge(node, next, ());
-                    list.push(next);
-                }
+            if self.published.contains(&step) {
+                let write = graph.add_node(Task::Publish(step));
+                graph.add_edge(node, write, ());
+                writes.push(write);
             }
         }
         writes.push(graph.add_node(Task::Files));
 
         for write in writes {
-            checks.iter().for_each(|check| _ = graph.add_edge(*check, write, ()));
+            gates.iter().for_each(|gate| _ = graph.add_edge(*gate, write, ()));
         }
         graph
     }

@@ -103,7 +103,7 @@ impl<'a> Publisher<'a> {
             }
             // A cache that cannot be written still serves its results, without the lock and the receipt.
             let key = self.key(name)?;
-            let lock = session.store.lock(key, || session.observer.notify(Event::Waiting { task: name })).ok();
+            let _lock = session.store.lock(key, || session.observer.notify(Event::Waiting { task: name })).ok();
             let earlier = self.receipt(name);
             let mut files = self.survey(&plans, earlier.as_ref());
             if !self.replace(&plans, &mut files, content)? {
@@ -111,18 +111,18 @@ impl<'a> Publisher<'a> {
                 self.replace(&plans, &mut files, content)?;
             }
             self.remove_stale(earlier.iter().flat_map(|receipt| &receipt.files), &files)?;
-            for file in files[1..].iter().filter(|_| lock.is_some()) {
-                session.store.put_record(
+            for file in &files[1..] {
+                let _ = session.store.put_record(
                     Shelf::Outputs,
                     self.reader_key(&file.name)?,
                     &Reader { output: name.to_owned() },
-                )?;
+                );
             }
             for file in files.iter_mut().filter(|file| wants_sums && file.sha256.is_none()) {
                 file.sha256 = Some(assemble::sha256(&self.path(&file.name))?);
             }
             let receipt = Receipt { subject, boot: boot_id().to_owned(), files };
-            lock.map_or(Ok(()), |_lock| session.store.put_record(Shelf::Outputs, key, &receipt))?;
+            let _ = session.store.put_record(Shelf::Outputs, key, &receipt);
             anyhow::Ok(receipt)
         };
         deliver().with_context(|| format!("cannot publish {}", self.path(name).display()))

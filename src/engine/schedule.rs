@@ -2,7 +2,8 @@
 //!
 //! Tasks get threads of their own, not the rayon pool's, because they may wait for a lock or a download.
 
-use std::collections::BTreeSet;
+use std::cmp::Reverse;
+use std::collections::BinaryHeap;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::mpsc;
 use std::thread;
@@ -11,23 +12,26 @@ use anyhow::{Error, Result, anyhow};
 use petgraph::Direction::Incoming;
 use petgraph::graph::{DiGraph, NodeIndex};
 
-/// Starts each task once those before it have succeeded, lowest index first. Returns the errors in that order.
+/// Starts each task once those before it have succeeded: highest `urgency` first, then lowest index.
+/// Returns the errors in the order of the tasks.
 /// Unless `keep_going`, a failure lets running tasks end and starts no more.
 pub fn run<T: Sync>(
     tasks: &DiGraph<T, ()>,
     jobs: usize,
     keep_going: bool,
+    urgency: impl Fn(&T) -> u64,
     work: impl Fn(&T) -> Result<()> + Sync,
 ) -> Vec<Error> {
     let mut waiting: Vec<usize> =
         tasks.node_indices().map(|task| tasks.neighbors_directed(task, Incoming).count()).collect();
-    let mut ready: BTreeSet<NodeIndex> = tasks.externals(Incoming).collect();
+    let ranked = |task: NodeIndex| (urgency(&tasks[task]), Reverse(task));
+    let mut ready: BinaryHeap<_> = tasks.externals(Incoming).map(ranked).collect();
     let (mut errors, mut running) = (Vec::new(), 0);
     let (sender, receiver) = mpsc::channel();
     thread::scope(|scope| {
         loop {
             while running < jobs && (keep_going || errors.is_empty()) {
-                let Some(task) = ready.pop_first() else { break };
+                let Some((_, Reverse(task))) = ready.pop() else { break };
                 let (sender, work) = (sender.clone(), &work);
                 scope.spawn(move || {
                     let result = catch_unwind(AssertUnwindSafe(|| work(&tasks[task])));
@@ -42,10 +46,15 @@ pub fn run<T: Sync>(
             running -= 1;
             match result {
                 Err(error) => errors.push((task, error)),
-                Ok(()) => ready.extend(tasks.neighbors(task).filter(|next| {
-                    waiting[next.index()] -= 1;
-                    waiting[next.index()] == 0
-                })),
+                Ok(()) => ready.extend(
+                    tasks
+                        .neighbors(task)
+                        .filter(|next| {
+                            waiting[next.index()] -= 1;
+                            waiting[next.index()] == 0
+                        })
+                        .map(ranked),
+                ),
             }
         }
     });

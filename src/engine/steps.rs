@@ -1,6 +1,6 @@
 //! Gives each step a result: from the cache, or by running its action.
 
-use std::collections::HashSet;
+use std::collections::{BTreeSet, HashSet};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Instant;
 
@@ -38,6 +38,10 @@ impl<'a> Steps<'a> {
 
     pub fn result(&self, index: usize) -> Option<(Status, Digest)> {
         self.done(index).as_ref().and_then(|(report, graph)| Some((report.status, (*graph)?)))
+    }
+
+    pub fn bytes(&self, index: usize) -> u64 {
+        self.done(index).as_ref().and_then(|(report, _)| report.bytes).unwrap_or(0)
     }
 
     pub fn reports(&self, plan: &Plan) -> Vec<StepReport> {
@@ -93,14 +97,15 @@ impl<'a> Steps<'a> {
             return Ok(());
         };
         let (label, feed) = (session.recipe.label(step), self.inputs.held_out(step));
-        let chain = std::iter::successors(Some(step), |step| step.from.map(|from| &session.recipe.steps[from]));
-        let seen: HashSet<_> = chain
+        let chain = session.recipe.chain(index);
+        let seen: Vec<_> = chain
             .filter_map(|step| self.inputs.calibration(step))
             .flat_map(|feed| feed.files().fingerprints())
             .collect();
-        if !seen.is_empty()
-            && feed.is_some_and(|feed| feed.files().fingerprints().iter().any(|samples| seen.contains(samples)))
-        {
+        // Either file may have more arrays, such as labels.
+        let is_seen =
+            |held_out: &BTreeSet<_>| seen.iter().any(|seen| seen.is_subset(held_out) || held_out.is_subset(seen));
+        if !seen.is_empty() && feed.is_some_and(|feed| feed.files().fingerprints().iter().any(is_seen)) {
             session.warn(format!(
                 "{label} is measured on the same data that it was calibrated on, so it will look better than it is"
             ));
@@ -188,6 +193,8 @@ impl<'a> Steps<'a> {
                 (outcome, report.status) = (Some(built), Status::Built);
             }
         }
+        let warnings = outcome.iter().flat_map(|outcome| &outcome.coverage).flat_map(|coverage| &coverage.warnings);
+        warnings.for_each(|warning| session.warn(format!("{label}: {warning}")));
         if earlier.as_ref() != Some(&action) {
             // Only explanations depend on this, so a read-only cache may refuse it.
             let _ = session.store.put_record(Shelf::History, history_key, &action);

@@ -8,7 +8,7 @@ pub struct Distance {
     approximation: f64,
     difference: f64,
     pub largest: f64,
-    /// A value is NaN or infinite on one side only.
+    /// A value is NaN, or infinite on one side only.
     pub is_broken: bool,
 }
 
@@ -22,7 +22,7 @@ impl Distance {
                 self.difference += (old - new) * (old - new);
                 self.largest = self.largest.max((old - new).abs());
             } else {
-                self.is_broken |= old != new && !(old.is_nan() && new.is_nan());
+                self.is_broken |= old != new;
             }
         }
     }

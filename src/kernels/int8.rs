@@ -55,18 +55,14 @@ impl Quantizer {
             || {
                 for (row, values) in tile.rows() {
                     let start = (row - region.rows.start) * region.columns.len() + columns.start - region.columns.start;
-                    let pairs = codes[start..].iter_mut().zip(values);
+                    let target = &mut codes[start..start + values.len()];
                     if self.channels == Channels::Columns {
-                        let channels = self.scales[columns.clone()].iter().zip(&self.zero_points[columns.clone()]);
-                        for ((target, value), (scale, zero)) in pairs.zip(channels) {
-                            *target = code(*value / *scale, *zero, first, last);
-                        }
+                        let (scales, zeros) = (&self.scales[columns.clone()], &self.zero_points[columns.clone()]);
+                        fill(target, first, last, |index| (values[index] / scales[index], zeros[index]));
                     } else {
                         let channel = if self.channels == Channels::Rows { row } else { 0 };
                         let (scale, zero) = (self.scales[channel], self.zero_points[channel]);
-                        for (target, value) in pairs {
-                            *target = code(*value / scale, zero, first, last);
-                        }
+                        fill(target, first, last, move |index| (values[index] / scale, zero));
                     }
                 }
             },
@@ -74,7 +70,11 @@ impl Quantizer {
     }
 }
 
+/// `scaled` gives each value divided by its scale, and its zero point.
 #[inline(always)]
-fn code(scaled: f32, zero: i32, first: i32, last: i32) -> u8 {
-    round_ties_even(scaled).wrapping_add(zero).max(first).min(last) as u8
+fn fill(target: &mut [u8], first: i32, last: i32, scaled: impl Fn(usize) -> (f32, i32)) {
+    for (index, code) in target.iter_mut().enumerate() {
+        let (value, zero) = scaled(index);
+        *code = round_ties_even(value).wrapping_add(zero).max(first).min(last) as u8;
+    }
 }

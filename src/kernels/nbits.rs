@@ -1,12 +1,16 @@
 //! Block-wise quantization in the layout of MatMulNBits, to the byte as ONNX Runtime does it.
 //!
-//! A block is consecutive rows of one column, so the loops run along rows and treat columns as lanes.
+//! A block is consecutive rows of one column, so neighbouring columns are the lanes of a vector.
 
+use std::array::from_fn;
 use std::ops::Range;
 
 use half::f16;
 
 use super::{ROUNDER, Simd, Tile};
+
+/// One cache line of a row.
+const LANES: usize = 16;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Format {
@@ -24,8 +28,26 @@ impl Format {
         self.block_size * self.bits / 8
     }
 
-    fn middle(self) -> f32 {
-        (1 << (self.bits - 1)) as f32
+    /// The scales and zero points for blocks with these extremes.
+    #[inline(always)]
+    fn fit<const N: usize>(self, low: [f32; N], high: [f32; N]) -> ([f32; N], [f32; N]) {
+        let (middle, top) = ((1 << (self.bits - 1)) as f32, self.top());
+        let (scale, zero) = if self.symmetric {
+            (
+                from_fn(|lane| if high[lane].abs() > low[lane].abs() { -high[lane] } else { -low[lane] } / middle),
+                [middle; N],
+            )
+        } else {
+            let low: [f32; N] = from_fn(|lane| if low[lane] < 0.0 { low[lane] } else { 0.0 });
+            let scale: [f32; N] = from_fn(|lane| (if high[lane] > 0.0 { high[lane] } else { 0.0 } - low[lane]) / top);
+            (
+                scale,
+                from_fn(
+                    |lane| if scale[lane] == 0.0 { 0.0 } else { code(-low[lane] / scale[lane], top) as i32 as f32 },
+                ),
+            )
+        };
+        (if self.half_scales { scale.map(|scale| f16::from_f32(scale).to_f32()) } else { scale }, zero)
     }
 
     fn top(self) -> f32 {
@@ -41,7 +63,7 @@ pub struct Strip {
     codes: Vec<u8>,
     scales: Vec<f32>,
     zero_points: Vec<u8>,
-    lanes: Lanes,
+    is_finite: bool,
 }
 
 pub struct Packed {
@@ -50,58 +72,88 @@ pub struct Packed {
     pub zero_points: Vec<u8>,
 }
 
-/// Working values of one block in each column of a tile.
-#[derive(Default)]
-struct Lanes {
-    low: Vec<f32>,
-    high: Vec<f32>,
-    scale: Vec<f32>,
-    reciprocal: Vec<f32>,
-    zero: Vec<f32>,
-    /// Four rows of packed words: sixteen bytes of codes for each column.
-    words: Vec<u32>,
-}
-
 impl Strip {
     pub fn new(format: Format, height: usize, columns: Range<usize>) -> Self {
         let blocks = height.div_ceil(format.block_size) * columns.len();
         let (codes, scales) = (vec![0; blocks * format.block_bytes()], vec![0.0; blocks]);
         let zero_points = vec![0; if format.symmetric { 0 } else { blocks }];
-        Self { format, height, columns, codes, scales, zero_points, lanes: Lanes::default() }
+        Self { format, height, columns, codes, scales, zero_points, is_finite: true }
     }
 
-    /// The tile holds whole blocks of finite values.
+    /// The tile holds whole blocks.
     pub fn add(&mut self, simd: Simd, tile: &Tile) {
-        let (format, width) = (self.format, tile.width());
-        let blocks = self.height.div_ceil(format.block_size);
-        let first_column = tile.region.columns.start - self.columns.start;
-        let first_block = tile.region.rows.start / format.block_size;
-        self.lanes.resize(width);
         simd.run(
             #[inline(always)]
-            || {
-                for (block, values) in (first_block..).zip(tile.values.chunks(format.block_size * width)) {
-                    let first = first_column * blocks + block;
-                    self.lanes.fit(format, values);
-                    for (column, scale) in self.lanes.scale.iter().enumerate() {
-                        self.scales[first + column * blocks] = *scale;
-                    }
-                    if !format.symmetric {
-                        for (column, zero) in self.lanes.zero.iter().enumerate() {
-                            self.zero_points[first + column * blocks] = *zero as u8;
-                        }
-                    }
-                    let codes = &mut self.codes[first * format.block_bytes()..];
-                    match format.bits {
-                        4 => self.lanes.pack::<8>(format, values, codes, blocks * format.block_bytes()),
-                        _ => self.lanes.pack::<4>(format, values, codes, blocks * format.block_bytes()),
-                    }
-                }
-            },
+            || if self.format.bits == 4 { self.add_tile::<8>(tile) } else { self.add_tile::<4>(tile) },
         );
     }
 
-    pub fn finish(mut self) -> Packed {
+    /// `PER_WORD` codes fill 32 bits.
+    #[inline(always)]
+    fn add_tile<const PER_WORD: usize>(&mut self, tile: &Tile) {
+        let (block_size, width) = (self.format.block_size, tile.width());
+        let blocks = self.height.div_ceil(block_size);
+        let first_column = tile.region.columns.start - self.columns.start;
+        for (block, values) in (tile.region.rows.start / block_size..).zip(tile.values.chunks(block_size * width)) {
+            let place = |column: usize| (first_column + column) * blocks + block;
+            let whole = width - width % LANES;
+            for column in (0..whole).step_by(LANES) {
+                self.add_blocks::<LANES, PER_WORD>(&values[column..], width, place(column), blocks);
+            }
+            for column in whole..width {
+                self.add_blocks::<1, PER_WORD>(&values[column..], width, place(column), blocks);
+            }
+        }
+    }
+
+    /// One block of `N` columns, whose rows lie `width` apart in `values`. The first column's block has the
+    /// index `place` in this strip, and each next column's is `blocks` further on.
+    #[inline(always)]
+    fn add_blocks<const N: usize, const PER_WORD: usize>(
+        &mut self,
+        values: &[f32],
+        width: usize,
+        place: usize,
+        blocks: usize,
+    ) {
+        let (format, top) = (self.format, self.format.top());
+        let height = values.len().div_ceil(width);
+        let row =
+            |index: usize| -> [f32; N] { *values[index * width..].first_chunk().expect("a row has N more columns") };
+        let (mut low, mut high, mut poison) = (row(0), row(0), [0.0; N]);
+        for index in 0..height {
+            let row = row(index);
+            low = from_fn(|lane| if row[lane] < low[lane] { row[lane] } else { low[lane] });
+            high = from_fn(|lane| if row[lane] > high[lane] { row[lane] } else { high[lane] });
+            // Stays zero unless a value is infinite or NaN.
+            poison = from_fn(|lane| poison[lane] + row[lane] * 0.0);
+        }
+        self.is_finite &= poison.iter().fold(true, |all, lane: &f32| all & (*lane == 0.0));
+        let (scale, zero) = format.fit(low, high);
+        let reciprocal: [f32; N] = from_fn(|lane| if scale[lane] == 0.0 { 0.0 } else { 1.0 / scale[lane] });
+        for lane in 0..N {
+            self.scales[place + lane * blocks] = scale[lane];
+            if !format.symmetric {
+                self.zero_points[place + lane * blocks] = zero[lane] as u8;
+            }
+        }
+        // Rows that a last block lacks stay zero.
+        for first in (0..height).step_by(PER_WORD) {
+            let mut words = [0; N];
+            for position in 0..PER_WORD.min(height - first) {
+                let row = row(first + position);
+                words = from_fn(|lane| {
+                    words[lane] | code(row[lane] * reciprocal[lane] + zero[lane], top) << (position * 32 / PER_WORD)
+                });
+            }
+            let targets = self.codes[place * format.block_bytes() + first * 4 / PER_WORD..]
+                .chunks_mut(blocks * format.block_bytes());
+            targets.zip(words).for_each(|(target, word)| target[..4].copy_from_slice(&u32::to_le_bytes(word)));
+        }
+    }
+
+    /// `None` if a value was infinite or NaN.
+    pub fn finish(mut self) -> Option<Packed> {
         let Format { bits, block_size, .. } = self.format;
         let blocks = self.height.div_ceil(block_size);
         if bits == 4 {
@@ -114,78 +166,7 @@ impl Strip {
             let pairs = self.zero_points.chunks_exact(blocks).flat_map(|column| column.chunks(2));
             self.zero_points = pairs.map(|pair| pair[0] | pair.get(1).unwrap_or(&8) << 4).collect();
         }
-        Packed { codes: self.codes, scales: self.scales, zero_points: self.zero_points }
-    }
-}
-
-impl Lanes {
-    fn resize(&mut self, width: usize) {
-        for lane in [&mut self.low, &mut self.high, &mut self.scale, &mut self.reciprocal, &mut self.zero] {
-            lane.resize(width, 0.0);
-        }
-        self.words.resize(4 * width, 0);
-    }
-
-    /// Finds the scale and zero point of each column of one block.
-    #[inline(always)]
-    fn fit(&mut self, format: Format, block: &[f32]) {
-        let width = self.low.len();
-        self.low.copy_from_slice(&block[..width]);
-        self.high.copy_from_slice(&block[..width]);
-        for row in block.chunks_exact(width) {
-            for ((low, high), value) in self.low.iter_mut().zip(&mut self.high).zip(row) {
-                *low = if *value < *low { *value } else { *low };
-                *high = if *value > *high { *value } else { *high };
-            }
-        }
-        let (middle, top) = (format.middle(), format.top());
-        let lanes = self.scale.iter_mut().zip(&mut self.zero).zip(self.low.iter().zip(&self.high));
-        if format.symmetric {
-            for ((scale, zero), (low, high)) in lanes {
-                (*scale, *zero) = (if high.abs() > low.abs() { -high } else { -low } / middle, middle);
-            }
-        } else {
-            for ((scale, zero), (low, high)) in lanes {
-                let (low, high) = (if *low < 0.0 { *low } else { 0.0 }, if *high > 0.0 { *high } else { 0.0 });
-                *scale = (high - low) / top;
-                *zero = if *scale == 0.0 { 0.0 } else { code(-low / *scale, top) as f32 };
-            }
-        }
-        if format.half_scales {
-            for scale in &mut self.scale {
-                *scale = f16::from_f32(*scale).to_f32();
-            }
-        }
-        for (reciprocal, scale) in self.reciprocal.iter_mut().zip(&self.scale) {
-            *reciprocal = if *scale == 0.0 { 0.0 } else { 1.0 / *scale };
-        }
-    }
-
-    /// Writes one block's codes; those of the next column lie `stride` bytes on. Missing rows stay zero.
-    #[inline(always)]
-    fn pack<const PER_WORD: usize>(&mut self, format: Format, block: &[f32], codes: &mut [u8], stride: usize) {
-        let (width, top) = (self.low.len(), format.top());
-        let (reciprocal, zero) = (&self.reciprocal[..width], &self.zero[..width]);
-        for (index, band) in block.chunks(4 * PER_WORD * width).enumerate() {
-            self.words.fill(0);
-            for (words, rows) in self.words.chunks_exact_mut(width).zip(band.chunks(PER_WORD * width)) {
-                for (position, row) in rows.chunks_exact(width).enumerate() {
-                    for ((word, value), (reciprocal, zero)) in
-                        words.iter_mut().zip(row).zip(reciprocal.iter().zip(zero))
-                    {
-                        *word |= code(*value * *reciprocal + *zero, top) << (position * 32 / PER_WORD);
-                    }
-                }
-            }
-            let words: [&[u32]; 4] = std::array::from_fn(|row| &self.words[row * width..][..width]);
-            for (column, target) in codes[index * 16..].chunks_mut(stride).take(width).enumerate() {
-                let bytes: [u8; 16] = bytemuck::cast(words.map(|row| row[column].to_le()));
-                match format.block_bytes() {
-                    8 => target[..8].copy_from_slice(&bytes[..8]),
-                    _ => target[..16].copy_from_slice(&bytes),
-                }
-            }
-        }
+        self.is_finite.then_some(Packed { codes: self.codes, scales: self.scales, zero_points: self.zero_points })
     }
 }
 

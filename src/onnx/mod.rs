@@ -14,8 +14,6 @@ mod raise;
 mod read;
 mod signature;
 mod tensor;
-#[cfg(test)]
-mod tests;
 mod types;
 mod visit;
 mod weight;

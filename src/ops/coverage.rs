@@ -9,6 +9,8 @@ pub struct Coverage {
     pub float32_bytes: u64,
     /// Largest first.
     pub kept: Vec<Kept>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub warnings: Vec<String>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

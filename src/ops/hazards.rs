@@ -24,6 +24,8 @@ pub struct Hazards {
     pub guarded: Vec<bool>,
     /// Floats made from whole numbers.
     pub counts: Vec<bool>,
+    /// Floats made from booleans.
+    pub flags: Vec<bool>,
     /// The masks that may hide scores, each with the unit that adds it, and all that they are made from.
     pub masks: Vec<(usize, ValueId)>,
     pub in_mask: Vec<bool>,
@@ -38,6 +40,7 @@ struct Search<'a> {
     roles: Roles,
     /// The largest magnitude of each constant, also after it was moved about.
     sizes: Vec<Option<f32>>,
+    flags: Vec<bool>,
 }
 
 pub fn is_out_of_range(size: f32) -> bool {
@@ -56,7 +59,9 @@ impl Hazards {
         constants: &BTreeMap<ValueId, Magnitude>,
         seen: &BTreeMap<ValueId, Extremes>,
     ) -> Self {
-        let search = Search { graph, flow, roles: Roles::of(graph, flow), sizes: sizes(graph, flow, constants) };
+        let roles = Roles::of(graph, flow);
+        let search =
+            Search { graph, flow, flags: flags(graph, flow, &roles), roles, sizes: sizes(graph, flow, constants) };
         let masks: Vec<(usize, ValueId)> =
             search.roles.masks.iter().copied().filter(|(_, mask)| search.may_hide(*mask)).collect();
         let in_mask = search.roles.with_sources(graph, flow, masks.iter().map(|(_, mask)| *mask));
@@ -78,8 +83,18 @@ impl Hazards {
                 || unit.writes.iter().any(|value| is_wide(*value) || search.roles.exact[value.0] || in_mask[value.0])
         });
         let (risky, wide) = (risky.collect(), graph.value_ids().map(is_wide).collect());
-        Self { wide, guarded, counts, masks, in_mask, roles: search.roles, risky }
+        Self { wide, guarded, counts, flags: search.flags, masks, in_mask, roles: search.roles, risky }
     }
+}
+
+fn flags(graph: &Graph, flow: &Flow, roles: &Roles) -> Vec<bool> {
+    flow.mark_forward(vec![false; roles.fixed.len()], |unit, flags| {
+        let mut floats = unit.inputs().filter(|value| graph[*value].ty == Type::FLOAT).peekable();
+        let casts_flag =
+            unit.op(graph) == "Cast" && unit.inputs().any(|value| graph[value].ty == Type::Tensor(DataType::Bool));
+        let keeps_flags = only_moves(unit.op(graph)) || matches!(unit.op(graph), "Sub" | "Mul");
+        casts_flag || keeps_flags && unit.inputs().any(|v| flags[v.0]) && floats.all(|v| flags[v.0] || roles.fixed[v.0])
+    })
 }
 
 fn sizes(graph: &Graph, flow: &Flow, constants: &BTreeMap<ValueId, Magnitude>) -> Vec<Option<f32>> {
@@ -238,7 +253,7 @@ impl Search<'_> {
         let tiny: Vec<bool> = graph.value_ids().map(|value| self.is(value, is_tiny)).collect();
         let fragile = flow.mark_forward(tiny, |unit, fragile| {
             self.has_float_result(unit)
-                && (self.strains_range(unit, huge) || carries(unit) && unit.inputs().any(|v| fragile[v.0]))
+                && (self.strains_range(unit, huge, counts) || carries(unit) && unit.inputs().any(|v| fragile[v.0]))
         });
 
         let depends_on_range = |unit: &Unit| match unit.op(graph) {
@@ -255,7 +270,7 @@ impl Search<'_> {
     }
 
     /// Whether a unit can turn ordinary inputs into a result far from 1.
-    fn strains_range(&self, unit: &Unit, huge: &[bool]) -> bool {
+    fn strains_range(&self, unit: &Unit, huge: &[bool], counts: &[bool]) -> bool {
         let strains = match unit.op(self.graph) {
             "Pow" => {
                 self.numbers(unit, 1).is_none_or(|exponents| exponents.iter().any(|exponent| exponent.abs() > 1.0))
@@ -271,8 +286,7 @@ impl Search<'_> {
             }
             // A product of activations and a mask is a sum.
             _ if roles::is_layer(self.graph, unit) && !unit.inputs().any(|value| self.roles.fixed[value.0]) => {
-                unit.inputs().any(|value| !self.roles.learned[value.0])
-                    && matches!(unit.op(self.graph), "MatMul" | "Einsum")
+                unit.inputs().any(|value| counts[value.0] || self.flags[value.0])
             }
             _ => {
                 roles::is_layer(self.graph, unit) && self.input(unit, 1).is_some_and(|weight| self.is(weight, is_tiny))

@@ -26,13 +26,17 @@ impl Op for Metadata {
         Ok(())
     }
 
-    fn apply(&self, mut model: ModelProto, _: &Context) -> Result<(ModelProto, Option<Coverage>)> {
+    fn edit_metadata(&self, model: &mut ModelProto) {
         model.metadata_props.retain(|entry| !self.clear && !self.set.contains_key(entry.key()));
         let entry = |(key, value): (&String, _)| StringStringEntryProto {
             key: Some(key.clone()),
             value: Some(python_str(value)),
         };
         model.metadata_props.extend(self.set.iter().map(entry));
+    }
+
+    fn apply(&self, mut model: ModelProto, _: &Context) -> Result<(ModelProto, Option<Coverage>)> {
+        self.edit_metadata(&mut model);
         Ok((model, None))
     }
 }

@@ -56,6 +56,9 @@ pub trait Op: Send + Sync {
         Calibration::Unused
     }
 
+    /// What the op does to a model's metadata, which is known without running it.
+    fn edit_metadata(&self, _model: &mut ModelProto) {}
+
     /// Whether the op adds error at a node that has no weight.
     fn changes_without_weights(&self, _node: &Node) -> bool {
         false

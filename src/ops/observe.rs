@@ -58,7 +58,9 @@ pub fn extremes(rewrite: &Rewrite) -> Result<BTreeMap<ValueId, Extremes>> {
     let is_activation = |value: &ValueId| {
         graph[*value].ty == Type::FLOAT && graph[*value].scope == ScopeId::MAIN && graph.weight(*value).is_none()
     };
-    let is_there = |value: &ValueId| graph[*value].producer.is_some() || graph[*value].is_input;
+    let is_there = |value: &ValueId| {
+        graph.producer(*value).is_some_and(|node| node.standard_op() != "Constant") || graph[*value].is_input
+    };
     let states = graph.value_ids().filter(is_activation).filter(is_there).map(|value| (value, Extremes::default()));
     watch(rewrite, "extremes 1", states.collect(), |_, extremes, values| extremes.add(values))
 }

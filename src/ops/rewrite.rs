@@ -16,6 +16,8 @@ use crate::onnx::{DataType, Graph, Matrix, ModelProto, NodeId, PIECE_BYTES, Piec
 /// The size from which a matrix counts as a weight worth converting or reporting.
 pub const LARGE_ELEMENTS: usize = 4096;
 
+pub const NOT_FINITE: &str = "it holds NaN or infinite values; export the model again, or add it to `exclude`";
+
 pub struct Rewrite<'a> {
     pub graph: Graph,
     pub store: &'a dyn PieceStore,
@@ -27,6 +29,7 @@ pub struct Rewrite<'a> {
     input_values: usize,
     converted: BTreeSet<ValueId>,
     reasons: HashMap<ValueId, String>,
+    warnings: Vec<String>,
 }
 
 impl<'a> Rewrite<'a> {
@@ -52,6 +55,7 @@ impl<'a> Rewrite<'a> {
             progress: context.progress,
             converted: BTreeSet::new(),
             reasons: HashMap::new(),
+            warnings: Vec::new(),
         })
     }
 
@@ -82,6 +86,10 @@ impl<'a> Rewrite<'a> {
         let weights: Vec<Weight> =
             self.graph[node].inputs.iter().flatten().filter_map(|v| self.graph.weight(*v)).collect();
         weights.into_iter().for_each(|weight| self.leave(weight.source, reason));
+    }
+
+    pub fn warn(&mut self, warning: String) {
+        self.warnings.push(warning);
     }
 
     pub fn count_converted(&mut self, constant: ValueId) {
@@ -130,7 +138,7 @@ impl<'a> Rewrite<'a> {
                 readers.insert(weight.source, graph[node].op_type());
             }
         }
-        let mut coverage = Coverage { converted: self.converted.len(), ..Coverage::default() };
+        let mut coverage = Coverage { converted: self.converted.len(), warnings: self.warnings, ..Coverage::default() };
         for value in graph.value_ids().take(self.input_values).filter(|value| is_live[value.0]) {
             let Some(tensor) = graph[value].constant.as_ref().filter(|tensor| reported(tensor.element())) else {
                 continue;
@@ -158,6 +166,6 @@ pub fn is_any_float(element: DataType) -> bool {
 }
 
 pub fn require_finite(is_finite: bool) -> Result<()> {
-    ensure!(is_finite, "it holds NaN or infinite values; export the model again, or add it to `exclude`");
+    ensure!(is_finite, NOT_FINITE);
     Ok(())
 }

@@ -91,6 +91,10 @@ impl Loader {
     fn include(&mut self, item: &Item, folder: &Path) -> Result<Table> {
         let name = item.text()?;
         if !name.starts_with("std:") {
+            // A device or a pipe could hold the build up for ever.
+            if folder.join(name).metadata().is_ok_and(|metadata| !metadata.is_file()) {
+                return Err(item.span.error(format!("`{name}` is not a regular file")));
+            }
             return self.file(&folder.join(name), &|message| item.span.error(message));
         }
         let (_, text) = STANDARD.iter().find(|(known, _)| *known == name).ok_or_else(|| {

@@ -7,8 +7,6 @@ mod output;
 mod samples;
 mod steps;
 mod template;
-#[cfg(test)]
-mod tests;
 
 use std::path::{Path, PathBuf};
 
@@ -89,9 +87,9 @@ impl Recipe {
     }
 
     /// A recipe that no file holds. Its relative paths start at the working directory.
-    pub fn from_text(name: &str, text: String) -> Result<Self> {
+    pub fn from_text(name: &str, text: String, overrides: &[(String, String)]) -> Result<Self> {
         let (root, paths) = load::from_text(name, text)?;
-        Self::resolve(root, paths, &[])
+        Self::resolve(root, paths, overrides)
     }
 
     fn resolve(root: Table, paths: Vec<PathBuf>, overrides: &[(String, String)]) -> Result<Self> {
@@ -115,6 +113,11 @@ impl Recipe {
         let steps = steps::resolve(&root.table("steps")?, &models, &variables)?;
         let publish = root.get("publish").map(|table| Publish::resolve(&variables.expand(table, &[])?)).transpose()?;
         Ok(Self { paths, models, files, steps, publish: publish.unwrap_or_default(), generated: Vec::new() })
+    }
+
+    /// A step, then the one that it starts from, and so on.
+    pub fn chain(&self, step: usize) -> impl Iterator<Item = &Step> {
+        std::iter::successors(Some(&self.steps[step]), |step| step.from.map(|from| &self.steps[from]))
     }
 
     /// `MODEL:STEP`

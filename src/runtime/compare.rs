@@ -116,7 +116,13 @@ impl Comparison {
             }
             count => bail!("a sample has {count} labels, but the output `{name}` makes {rows} predictions"),
         };
-        self.labels[0] += rows;
+        if let Some(label) =
+            classes.iter().find(|label| label.fract() != 0.0 || outputs[0].is_real && **label >= width as f64)
+        {
+            bail!("the label {label} is none of the {width} classes of the output `{name}`");
+        }
+        // A negative label, such as -100, marks a position to pass over.
+        self.labels[0] += classes.iter().filter(|label| **label >= 0.0 || !outputs[0].is_real).count();
         for (right, output) in self.labels[1..].iter_mut().zip(outputs) {
             *right += output.classes().zip(&classes).filter(|(predicted, label)| predicted == *label).count();
         }

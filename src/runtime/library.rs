@@ -14,7 +14,7 @@ use crate::scratch;
 const PINNED: &str = "1.32.0";
 const IN_WHEEL: &str = "onnxruntime/capi";
 
-#[derive(Debug, thiserror::Error)]
+#[derive(Clone, Debug, thiserror::Error)]
 #[error(
     "this step runs the model, which needs ONNX Runtime, and {0}; \
      run `pip install onnxruntime`, or set ORT_DYLIB_PATH to its library"
@@ -30,21 +30,25 @@ pub struct Runtime {
     pub build: String,
 }
 
-/// A process can load the library only once.
-static LOADED: Mutex<Option<Runtime>> = Mutex::new(None);
+/// A process can load the library only once, and tries to install it only once.
+static LOADED: Mutex<Option<Result<Runtime, NotInstalled>>> = Mutex::new(None);
 
 impl Runtime {
     /// `folder` is where qbuild keeps its own copy. `install` is asked for a scratch folder before one is made,
     /// and may refuse.
     pub fn load(folder: &Path, install: impl FnOnce(&str) -> Result<PathBuf>) -> Result<Self> {
         let mut loaded = LOADED.lock().unwrap_or_else(PoisonError::into_inner);
-        let runtime = loaded.clone().map_or_else(|| Self::find(folder, install), Ok)?;
-        Ok(loaded.insert(runtime).clone())
+        let outcome = match loaded.take() {
+            Some(outcome) => outcome,
+            None => Self::find(folder, install).map(Ok).or_else(|error| error.downcast().map(Err))?,
+        };
+        Ok(loaded.insert(outcome).clone()?)
     }
 
     fn find(folder: &Path, install: impl FnOnce(&str) -> Result<PathBuf>) -> Result<Self> {
         if let Some(path) = env::var_os("ORT_DYLIB_PATH").filter(|path| !path.is_empty()).map(PathBuf::from) {
             let path = library_in(&path).unwrap_or(path);
+            fs_err::metadata(&path).context("ORT_DYLIB_PATH must name ONNX Runtime's library")?;
             return Self::open(&std::path::absolute(&path)?).context("ORT_DYLIB_PATH must name ONNX Runtime's library");
         }
         let own = folder.join(format!("{PINNED}-{}-{}", consts::OS, consts::ARCH));
@@ -106,7 +110,7 @@ fn search_folders() -> impl Iterator<Item = PathBuf> {
 
 fn ask_python() -> Option<PathBuf> {
     // Without the first statement, a folder called onnxruntime in the working directory would be found.
-    let script = "import sys; del sys.path[0]; import importlib.util as u; print(u.find_spec('onnxruntime').submodule_search_locations[0])";
+    let script = "import sys; sys.path[:] = filter(None, sys.path); import importlib.util as u; print(u.find_spec('onnxruntime').submodule_search_locations[0])";
     let ask = |python| {
         Command::new(python)
             .args(["-c", script])

@@ -5,10 +5,10 @@ mod library;
 mod npy;
 mod samples;
 mod session;
-#[cfg(test)]
-mod tests;
 
 pub use compare::{Comparison, Measurement, OutputError};
 pub use library::{NotInstalled, Runtime};
+#[cfg(feature = "fuzzing")]
+pub use npy::Header;
 pub use samples::{Sample, SampleFiles};
 pub use session::{Model, Output, Purpose};

@@ -1,6 +1,6 @@
 //! Streams feeds for a model from `.npz` files.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::io::{BufReader, Read};
 use std::path::{Path, PathBuf};
 
@@ -53,9 +53,9 @@ impl SampleFiles {
         Ok(())
     }
 
-    /// The checksum and size of each file's largest input array: equal for the same samples under any name.
-    pub fn fingerprints(&self) -> Vec<(u64, u32)> {
-        let largest = |path: &PathBuf| {
+    /// The size and checksum of the input arrays of each file: equal for the same samples under any name.
+    pub fn fingerprints(&self) -> Vec<BTreeSet<(u64, u32)>> {
+        let arrays = |path: &PathBuf| {
             let mut archive = open(path).ok()?;
             let entries = (0..archive.len()).filter_map(|index| {
                 let entry = archive.by_index_raw(index).ok()?;
@@ -63,9 +63,9 @@ impl SampleFiles {
                 (self.renames.is_empty() || self.renames.values().any(|array| *array == name))
                     .then(|| (entry.size(), entry.crc32()))
             });
-            entries.max()
+            Some(entries.collect())
         };
-        self.paths.iter().filter_map(largest).collect()
+        self.paths.iter().filter_map(arrays).collect()
     }
 
     /// Returns the shape in which each input is fed.
@@ -108,7 +108,7 @@ impl SampleFiles {
             let stored = &headers[*name].shape;
             let own = &stored[usize::from(self.is_stacked)..];
             // Samples that carry their own batch axis, and scalars, are fed as they are.
-            let batched = self.is_stacked.then(|| [&[1], own].concat());
+            let batched = (self.is_stacked && !(own.is_empty() && input.is_scalar())).then(|| [&[1], own].concat());
             let shape = batched.into_iter().chain([own.to_vec()]).find(|shape| input.accepts(shape));
             shape.ok_or_else(|| mismatch(format!("the array `{name}` does not fit the input `{}`", input.name)))
         };

@@ -2,6 +2,7 @@
 
 use std::fmt;
 use std::path::Path;
+use std::sync::Arc;
 
 use anyhow::{Context, Result, anyhow, bail};
 use half::{bf16, f16};
@@ -36,6 +37,8 @@ pub struct InputSpec {
 pub struct Output {
     pub name: String,
     value: DynValue,
+    /// An output that is also an input points into the feed's memory.
+    _feeds: Arc<[(String, DynValue)]>,
 }
 
 impl Runtime {
@@ -74,13 +77,21 @@ impl Model {
         let feed = |(input, array): (&InputSpec, &Array)| {
             Ok((input.name.clone(), input.tensor(array).with_context(|| format!("cannot feed the input {input}"))?))
         };
-        let feeds = self.inputs.iter().zip(&sample.inputs).map(feed).collect::<Result<Vec<_>>>()?;
-        let outputs = self.session.run(feeds).map_err(|error| anyhow!("ONNX Runtime cannot run the model: {error}"))?;
-        Ok(outputs.into_iter().map(|(name, value)| Output { name: name.to_owned(), value }).collect())
+        let feeds = self.inputs.iter().zip(&sample.inputs).map(feed).collect::<Result<Arc<[_]>>>()?;
+        let views: Vec<(&str, &DynValue)> = feeds.iter().map(|(name, value)| (name.as_str(), value)).collect();
+        let outputs = self.session.run(views).map_err(|error| anyhow!("ONNX Runtime cannot run the model: {error}"))?;
+        Ok(outputs
+            .into_iter()
+            .map(|(name, value)| Output { name: name.to_owned(), value, _feeds: feeds.clone() })
+            .collect())
     }
 }
 
 impl InputSpec {
+    pub fn is_scalar(&self) -> bool {
+        self.shape.is_empty()
+    }
+
     pub fn accepts(&self, shape: &[usize]) -> bool {
         let fits = |(wanted, size): (&i64, &usize)| *wanted < 0 || *wanted as usize == *size;
         self.shape.is_empty() || self.shape.len() == shape.len() && self.shape.iter().zip(shape).all(fits)

@@ -30,40 +30,67 @@ impl Store {
 
     /// Opens a blob, having checked it once.
     pub fn open_blob(&self, digest: Digest) -> Result<File> {
-        if !self.is_known_sound(digest) {
-            self.read_into(digest, &mut Vec::new())?;
+        let mut file = self.open_unchecked(digest)?;
+        if !self.sound().contains(&digest) {
+            let found = blake3::Hasher::new().update_reader(&mut file).map(|hasher| hasher.finalize().into());
+            self.judge(digest, found.is_ok_and(|found: Digest| found == digest))?;
         }
-        File::open(self.layout.blob(digest)).map_err(|_| self.damaged(digest))
+        Ok(file)
     }
 
     pub fn read(&self, digest: Digest) -> Result<Vec<u8>> {
         let mut bytes = Vec::new();
-        self.read_into(digest, &mut bytes)?;
-        Ok(bytes)
+        let read = self.open_unchecked(digest)?.file_mut().read_to_end(&mut bytes);
+        self.judge(digest, read.is_ok() && Digest::of(&bytes) == digest).map(|()| bytes)
     }
 
-    /// Replaces the content of `buffer` with a checked blob.
-    pub fn read_into(&self, digest: Digest, buffer: &mut Vec<u8>) -> Result<()> {
-        buffer.clear();
-        let read = std::fs::File::open(self.layout.blob(digest)).and_then(|mut file| file.read_to_end(buffer));
-        if read.is_err() || Digest::of(buffer) != digest {
+    /// Hands a blob to `consume`, which reads it all and returns its length. Fails afterwards if it was damaged.
+    pub fn stream(
+        &self,
+        digest: Digest,
+        length: u64,
+        consume: impl FnOnce(&mut dyn Read) -> Result<u64>,
+    ) -> Result<()> {
+        let hasher = (!self.sound().contains(&digest)).then(blake3::Hasher::new);
+        let mut reader = Hashing { input: self.open_unchecked(digest)?.take(length), hasher };
+        let is_whole = consume(&mut reader)? == length;
+        self.judge(digest, is_whole && reader.hasher.is_none_or(|hasher| digest == hasher.finalize().into()))
+    }
+
+    fn open_unchecked(&self, digest: Digest) -> Result<File> {
+        File::open(self.layout.blob(digest)).map_err(|_| self.damaged(digest))
+    }
+
+    fn judge(&self, digest: Digest, is_sound: bool) -> Result<()> {
+        if !is_sound {
             return Err(self.damaged(digest));
         }
         self.sound().insert(digest);
         Ok(())
     }
 
-    pub fn is_known_sound(&self, digest: Digest) -> bool {
-        self.sound().contains(&digest)
-    }
-
     /// A bad blob stays until `put` renames a good one over it. Removing it could hit another build's repair.
-    pub fn damaged(&self, digest: Digest) -> anyhow::Error {
+    pub(super) fn damaged(&self, digest: Digest) -> anyhow::Error {
         self.sound().remove(&digest);
         Damaged(self.layout.blob(digest).display().to_string()).into()
     }
 
     fn sound(&self) -> MutexGuard<'_, HashSet<Digest>> {
         self.sound.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+struct Hashing<R> {
+    input: R,
+    hasher: Option<blake3::Hasher>,
+}
+
+impl<R: Read> Read for Hashing<R> {
+    fn read(&mut self, buffer: &mut [u8]) -> std::io::Result<usize> {
+        // blake3 is fastest on runs that are aligned in its input, and small enough to be still in the CPU's cache.
+        const RUN: usize = 128 << 10;
+        let Some(hasher) = &mut self.hasher else { return self.input.read(buffer) };
+        let room = buffer.len().min(RUN - hasher.count() as usize % RUN);
+        self.input.read(&mut buffer[..room]).inspect(|count| _ = hasher.update(&buffer[..*count]))
     }
 }

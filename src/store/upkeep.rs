@@ -40,10 +40,8 @@ impl Store {
 
     /// Reads everything. What is damaged is removed, and returned as messages.
     pub fn verify(&self) -> Result<Vec<String>> {
-        let check =
-            |buffer: &mut Vec<u8>, blob: Entry| self.read_into(blob.name, buffer).err().map(|fault| (blob, fault));
-        let damaged: Vec<(Entry, anyhow::Error)> =
-            blobs(&self.layout)?.into_par_iter().map_init(Vec::new, check).flatten().collect();
+        let check = |blob: Entry| self.open_blob(blob.name).err().map(|fault| (blob, fault));
+        let damaged: Vec<(Entry, anyhow::Error)> = blobs(&self.layout)?.into_par_iter().filter_map(check).collect();
         let (mut faults, mut reported) = (Vec::new(), HashSet::new());
         for (blob, fault) in damaged {
             fs::remove_file(blob.path)?;

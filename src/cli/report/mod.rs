@@ -104,6 +104,7 @@ impl<'a> Variant<'a> {
         match &self.step.verify {
             Some(verdict) if !verdict.passed => "failed",
             Some(verdict) if !verdict.checks.is_empty() => "passed",
+            Some(verdict) if verdict.measurement.samples > 0 => "measured",
             Some(_) => "loads",
             None => "",
         }

@@ -165,6 +165,7 @@ impl Marker<'_> {
                     self.marks.activations.extend(node.outputs.iter().flatten().map(|output| (*output, owner)));
                 }
             }
+            "Resize" if node.float("extrapolation_value").is_some_and(|fill| fill != 0.0) => return None,
             _ if PASSING.contains(&op) => {
                 _ = self.marks.activations.insert(output, *self.marks.activations.get(&input)?)
             }

@@ -108,6 +108,10 @@ impl Op for Int8Static {
         let ranges = self.ranges(&rewrite, &extremes)?;
         rewrite.graph.require_opset(if self.per_channel { Opset::V13 } else { Opset::V11 })?;
         let protection = protect::Protection::find(&rewrite, &extremes)?;
+        if let [first, ..] = protection.unbounded[..] {
+            let (name, count) = (&rewrite.graph[first].name, protection.unbounded.len());
+            rewrite.warn(format!("`{name}` is infinite or NaN on the calibration data, so it stays in float (in all, {count} activations do)"));
+        }
         let marks = marks::mark(&mut rewrite, self, &ranges, &protection);
         let stored = constants::store(&mut rewrite, &marks)?;
         emit::emit(&mut rewrite.graph, &marks, &stored, self.activation_scheme());

@@ -4,11 +4,11 @@ use std::collections::BTreeMap;
 
 use anyhow::Result;
 
-use crate::onnx::{DataType, Flow, Type, ValueId};
+use crate::onnx::{Flow, Type, ValueId};
 use crate::ops::hazards::Hazards;
 use crate::ops::observe::Extremes;
 use crate::ops::rewrite::Rewrite;
-use crate::ops::roles::{self, only_moves};
+use crate::ops::roles;
 
 /// No activation gets this large: it is a stand-in for infinity.
 const SENTINEL: f32 = 1e9;
@@ -18,6 +18,8 @@ pub struct Protection {
     pub always: Vec<bool>,
     /// Made from whole numbers or flags. Quantized only as the data of a layer, as pixels are.
     pub discrete: Vec<bool>,
+    /// Activations that were infinite or NaN on the samples, though they are no masks.
+    pub unbounded: Vec<ValueId>,
 }
 
 impl Protection {
@@ -42,26 +44,23 @@ impl Protection {
         let masked = flow.mark_forward(masked, |unit, masked| {
             unit.writes.iter().any(|value| hazards.roles.scores[value.0]) && unit.inputs().any(|value| masked[value.0])
         });
-        let flags = flow.mark_forward(vec![false; masked.len()], |unit, flags| {
-            let mut floats = unit.inputs().filter(|value| graph[*value].ty == Type::FLOAT).peekable();
-            let casts_flag =
-                unit.op(graph) == "Cast" && unit.inputs().any(|value| graph[value].ty == Type::Tensor(DataType::Bool));
-            let keeps_flags = only_moves(unit.op(graph)) || matches!(unit.op(graph), "Sub" | "Mul");
-            casts_flag
-                || keeps_flags
-                    && unit.inputs().any(|v| flags[v.0])
-                    && floats.all(|v| flags[v.0] || hazards.roles.fixed[v.0])
-        });
+        // Small values round to zero, which a logarithm or a division turns into infinity.
+        let needs_nonzero =
+            roles::feeds(graph, &flow, |op, index| matches!((op, index), ("Log" | "Reciprocal", 0) | ("Div", 1)));
         let is_weight = |value: ValueId| {
             flow.readers(value).iter().any(|unit| roles::is_layer(graph, &flow.units[*unit]))
                 && graph.weight(value).is_some()
         };
         let always = |value: ValueId| {
-            let by_role = hazards.roles.exact[value.0] || hazards.in_mask[value.0] || masked[value.0];
+            let by_role =
+                hazards.roles.exact[value.0] || hazards.in_mask[value.0] || masked[value.0] || needs_nonzero[value.0];
             // A broken weight is left for the quantizer to name.
             by_role || !is_weight(value) && (hazards.guarded[value.0] || reaches(value, SENTINEL))
         };
-        let discrete = graph.value_ids().map(|value| hazards.counts[value.0] || flags[value.0]).collect();
-        Ok(Self { always: graph.value_ids().map(always).collect(), discrete })
+        let is_surprise =
+            |value: &ValueId| extremes[value].has_non_finite && !masked[value.0] && !hazards.in_mask[value.0];
+        let unbounded = extremes.keys().copied().filter(is_surprise).collect();
+        let discrete = graph.value_ids().map(|value| hazards.counts[value.0] || hazards.flags[value.0]).collect();
+        Ok(Self { always: graph.value_ids().map(always).collect(), discrete, unbounded })
     }
 }

@@ -1,13 +1,12 @@
 //! Streams one weight through the block kernel.
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use rayon::prelude::*;
 
 use crate::kernels::Simd;
 use crate::kernels::nbits::{Format, Strip};
-use crate::kernels::range::Magnitude;
 use crate::onnx::{DataType, NewTensor, PIECE_BYTES, TensorProto, Weight};
-use crate::ops::rewrite::{Rewrite, require_finite};
+use crate::ops::rewrite::{NOT_FINITE, Rewrite};
 
 /// Narrower strips of a tall matrix would take a read for every few bytes.
 const MIN_STRIP_COLUMNS: usize = 256;
@@ -24,13 +23,9 @@ pub fn pack(rewrite: &Rewrite, weight: Weight, format: Format) -> Result<Vec<Ten
     // The result is column-major, so each strip of columns becomes one piece of each tensor.
     let width = (PIECE_BYTES / (blocks * format.block_bytes())).max(MIN_STRIP_COLUMNS);
     let strips = matrix.whole().split(matrix.rows, width).into_par_iter().map(|region| {
-        let (mut strip, mut is_finite) = (Strip::new(format, matrix.rows, region.columns.clone()), true);
-        matrix.for_each_tile(&region, format.block_size, |tile| {
-            is_finite &= !Magnitude::of(Simd::best(), tile.values).has_non_finite;
-            strip.add(Simd::best(), tile);
-        })?;
-        require_finite(is_finite)?;
-        let packed = strip.finish();
+        let mut strip = Strip::new(format, matrix.rows, region.columns.clone());
+        matrix.for_each_tile(&region, format.block_size, |tile| strip.add(Simd::best(), tile))?;
+        let packed = strip.finish().context(NOT_FINITE)?;
         let zeros = (!format.symmetric).then(|| zero_points.part(&packed.zero_points)).transpose()?;
         Ok((codes.part(&packed.codes)?, (scales.part(&weight.element.encode(&packed.scales))?, zeros)))
     });

@@ -1,0 +1,167 @@
+"""Times qbuild beside the Python tools, and prints ratios and peak memory as a Markdown table."""
+
+# This process imports nothing large, because a child's peak memory starts at its parent's.
+import argparse
+import json
+import os
+import shutil
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[1]
+QBUILD = ROOT / "target/release/qbuild"
+OPS = ["nbits", "fp16", "int8-dynamic"]
+# qbuild hashes a source again for as long as it is this new.
+SETTLING_SECONDS = 2.1
+
+
+@dataclass
+class Cost:
+    seconds: float
+    mebibytes: float
+
+    def __str__(self) -> str:
+        duration = f"{self.seconds:.3g} s" if self.seconds >= 1 else f"{self.seconds * 1000:.0f} ms"
+        return duration + (f", {self.mebibytes:,.0f} MiB" if self.mebibytes else "")
+
+
+def measure(*command: object) -> Cost:
+    started = time.perf_counter()
+    with tempfile.TemporaryFile() as log:
+        process = subprocess.Popen([str(part) for part in command], stdout=log, stderr=log)
+        _, status, usage = os.wait4(process.pid, 0)
+        if status:
+            log.seek(0)
+            sys.exit(f"{command} failed:\n{log.read().decode(errors='replace')}")
+    return Cost(time.perf_counter() - started, usage.ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10))
+
+
+def row(work: str, ours: Cost, other: str, theirs: Cost, faster: bool = True) -> None:
+    ratio = theirs.seconds / ours.seconds if faster else ours.seconds / theirs.seconds
+    times = f"{ratio:,.0f}" if ratio >= 100 else f"{ratio:.2f}"
+    print(f"| {work} | {ours} | {other}: {theirs} | {times} times as {'fast' if faster else 'long'} |", flush=True)
+
+
+def native(*arguments: object) -> Cost:
+    command = ["cargo", "bench", "--quiet", "--bench", "native", "--", *map(str, arguments)]
+    return Cost(float(subprocess.run(command, cwd=ROOT, check=True, stdout=subprocess.PIPE).stdout), 0)
+
+
+class Bench:
+    def __init__(self, folder: Path, runs: int) -> None:
+        self.folder, self.runs = folder, runs
+        self.out, self.cache = folder / "out", folder / "cache"
+
+    def median(self, run: Callable[[], Cost]) -> Cost:
+        costs = [run() for _ in range(self.runs)]
+        return Cost(statistics.median(cost.seconds for cost in costs), max(cost.mebibytes for cost in costs))
+
+    def cold(self, source: Path, run: Callable[[], Cost]) -> Cost:
+        """Starts with the source in memory, nothing waiting for the disk, and no cache or outputs."""
+        for path in filter(Path.is_file, source.iterdir()):
+            with path.open("rb") as file:
+                while file.read(1 << 20):
+                    pass
+        os.sync()
+        shutil.rmtree(self.out, ignore_errors=True)
+        shutil.rmtree(self.cache, ignore_errors=True)
+        return run()
+
+    def build(self, recipe: Path, *arguments: object) -> Cost:
+        return measure(QBUILD, recipe, "--out", self.out, "--cache", self.cache, *arguments)
+
+    def python(self, script: str, *arguments: object) -> Cost:
+        return measure(sys.executable, ROOT / "bench" / script, *arguments)
+
+    def steps(self, model: Path, steps: list[str]) -> Cost:
+        recipe = self.folder / "recipe.toml"
+        tables = (f'[steps.s{index}]\noutput = "{index}.onnx"\n{keys}\n' for index, keys in enumerate(steps))
+        recipe.write_text(f"[models]\nmodel = {quoted(model)}\n{''.join(tables)}")
+        return self.median(lambda: self.cold(model.parent, lambda: self.build(recipe)))
+
+    def parakeet(self, source: Path) -> None:
+        def build(*arguments: str) -> Cost:
+            return self.build(ROOT / "recipes/parakeet.toml", "--set", f"source={source}", *arguments)
+
+        def rewrite_encoders() -> Cost:
+            os.sync()
+            return build("--set", f"metadata.comment={time.time_ns()}")
+
+        def copy_encoders() -> Cost:
+            os.sync()
+            return measure("cp", *self.out.glob("encoder.*"), self.folder / "copies")
+
+        theirs = self.cold(source, lambda: self.python("python_tools.py", "parakeet", source, self.out))
+        sizes = [path.stat().st_size for path in self.out.iterdir()]
+        floor = self.median(lambda: self.cold(source, lambda: native("floor", source, self.out, *sizes)))
+        cold = self.median(lambda: self.cold(source, build))
+        row("Parakeet, empty cache", cold, "Python", theirs)
+        row("Parakeet, empty cache", cold, "hashing the source and writing the outputs' bytes", floor, faster=False)
+        row("Parakeet, nothing changed", self.median(build), "Python", theirs)
+        (self.folder / "copies").mkdir()
+        copy = self.median(copy_encoders)
+        shutil.rmtree(self.folder / "copies")
+        row("Parakeet, one metadata value", self.median(rewrite_encoders), "`cp` of the encoders", copy, faster=False)
+
+    def op(self, op: str, model: Path, name: str, samples: Path | None = None) -> None:
+        arguments = [op, model, self.folder / "result.onnx", *filter(None, [samples])]
+        theirs = self.cold(model.parent, lambda: self.python("python_tools.py", *arguments))
+        (self.folder / "result.onnx").unlink()
+        keys = f'op = "{op}"' + (f"\ncalibration = {quoted(samples)}" if samples else "")
+        row(f"`{op}` on {name}", self.steps(model, [keys]), "Python", theirs)
+
+    def chain(self, layers: int, width: int, steps: list[str]) -> Cost:
+        with tempfile.TemporaryDirectory(dir=self.folder) as folder:
+            model = Path(folder, "model.onnx")
+            self.python("synthetic.py", model, layers, width)
+            time.sleep(SETTLING_SECONDS)
+            return self.steps(model, steps)
+
+    def scaling(self) -> None:
+        one, two = self.median(lambda: native("kernels", 1)), self.median(lambda: native("kernels", 2))
+        row("Kernels on two threads", two, "one thread", one)
+        ops = [f'op = "{op}"' for op in OPS]
+        row("2 GB of weights", self.chain(30, 4096, ops), "a tenth", self.chain(3, 4096, ops), faster=False)
+        row("100,000 nodes", self.chain(50_000, 4, ops), "a tenth", self.chain(5_000, 4, ops), faster=False)
+        stamps = [f'op = "metadata"\nset.number = {number}' for number in range(1000)]
+        row("1,000 steps", self.chain(2, 64, stamps), "a tenth", self.chain(2, 64, stamps[:100]), faster=False)
+
+
+def quoted(path: Path) -> str:
+    return json.dumps(str(path).replace("{", "{{").replace("}", "}}"), ensure_ascii=False)
+
+
+def main() -> None:
+    def path(text: str) -> Path:
+        return Path(text).absolute()
+
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parakeet", type=path, nargs="?", help="a folder with a Parakeet export: times the whole job")
+    parser.add_argument("--ops", type=path, nargs="+", default=[], metavar="MODEL", help="times each op alone")
+    parser.add_argument("--static", type=path, nargs=2, metavar=("MODEL", "SAMPLES.npz"), help="times int8-static")
+    parser.add_argument("--scaling", action="store_true", help="times threads, and large made-up models and recipes")
+    parser.add_argument("--runs", type=int, default=3, help="qbuild's figures are the median of this many runs")
+    args = parser.parse_args()
+    subprocess.run(["cargo", "build", "--quiet", "--release", "--bins", "--bench", "native"], cwd=ROOT, check=True)
+    print("| Work | qbuild | Compared with | Ratio |\n|---|---|---|---|")
+    with tempfile.TemporaryDirectory(dir=ROOT / "target") as folder:
+        bench = Bench(Path(folder), args.runs)
+        if args.parakeet:
+            bench.parakeet(args.parakeet)
+        for model in args.ops:
+            for op in OPS:
+                bench.op(op, model, model.name)
+        if args.static:
+            bench.op("int8-static", args.static[0], args.static[0].name, args.static[1])
+        if args.scaling:
+            bench.scaling()
+
+
+if __name__ == "__main__":
+    main()
