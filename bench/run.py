@@ -16,7 +16,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
 QBUILD = ROOT / "target/release/qbuild"
-OPS = ["nbits", "fp16", "int8-dynamic"]
+OPS = ["nbits", "fp16", "int8-dynamic", "int8-weights", "bnb4", "metadata"]
 # qbuild hashes a source again for as long as it is this new.
 SETTLING_SECONDS = 2.1
 
@@ -110,10 +110,10 @@ class Bench:
         row("Parakeet, one metadata value", self.median(rewrite_encoders), "`cp` of the encoders", copy, faster=False)
 
     def op(self, op: str, model: Path, name: str, samples: Path | None = None) -> None:
-        arguments = [op, model, self.folder / "result.onnx", *filter(None, [samples])]
+        arguments = [op, model, self.out / "result.onnx", *filter(None, [samples])]
         theirs = self.cold(model.parent, lambda: self.python("python_tools.py", *arguments))
-        (self.folder / "result.onnx").unlink()
         keys = f'op = "{op}"' + (f"\ncalibration = {quoted(samples)}" if samples else "")
+        keys += '\nset.comment = "timed"' if op == "metadata" else ""
         row(f"`{op}` on {name}", self.steps(model, [keys]), "Python", theirs)
 
     def chain(self, layers: int, width: int, steps: list[str]) -> Cost:
@@ -126,7 +126,7 @@ class Bench:
     def scaling(self) -> None:
         one, two = self.median(lambda: native("kernels", 1)), self.median(lambda: native("kernels", 2))
         row("Kernels on two threads", two, "one thread", one)
-        ops = [f'op = "{op}"' for op in OPS]
+        ops = [f'op = "{op}"' for op in OPS[:3]]
         row("2 GB of weights", self.chain(30, 4096, ops), "a tenth", self.chain(3, 4096, ops), faster=False)
         row("100,000 nodes", self.chain(50_000, 4, ops), "a tenth", self.chain(5_000, 4, ops), faster=False)
         stamps = [f'op = "metadata"\nset.number = {number}' for number in range(1000)]
