@@ -95,6 +95,8 @@ class Bench:
 
         def copy_encoders() -> Cost:
             os.sync()
+            for path in (self.folder / "copies").iterdir():
+                path.unlink()
             return measure("cp", *self.out.glob("encoder.*"), self.folder / "copies")
 
         theirs = self.cold(source, lambda: self.python("python_tools.py", "parakeet", source, self.out))

@@ -111,7 +111,7 @@ impl Header {
             rows.clone().map(|_| Array { element, shape: shape.to_vec(), bytes: Vec::new() }).collect();
         if !self.is_fortran || total == 1 {
             arrays.iter_mut().try_for_each(|array| take(count * element.size, &mut array.bytes))?;
-        } else {
+        } else if !arrays.is_empty() {
             let mut line = Vec::new();
             for _ in 0..count {
                 take(total * element.size, &mut line)?;
@@ -205,5 +205,16 @@ impl Number {
             Self::Whole(number) => number.try_into().ok(),
             Self::Real(number) => (number as i128).try_into().ok().filter(|_| number.is_finite()),
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::Header;
+
+    #[test]
+    fn an_empty_fortran_array_is_not_walked() {
+        let header = Header::parse("{'descr': '>i1', 'fortran_order': True, 'shape': (0, 60000, 60000), }").unwrap();
+        assert!(header.read_rows(&mut std::io::empty(), Some(0..0)).unwrap().is_empty());
     }
 }
