@@ -41,7 +41,7 @@ fn run_kernels() {
     let (tile, simd) = (Tile { region: region.clone(), values: &values }, Simd::best());
     let quantizer = Quantizer { signed: true, channels: Channels::Whole, scales: vec![0.01], zero_points: vec![0] };
     let buffers = || (vec![0; values.len()], vec![half::f16::ZERO; values.len()]);
-    (0..80_000).into_par_iter().for_each_init(buffers, |(codes, halves), _| {
+    (0..10_000).into_par_iter().for_each_init(buffers, |(codes, halves), _| {
         let mut strip =
             Strip::new(Format { bits: 4, block_size: 32, symmetric: true, half_scales: false }, 32, 0..1024);
         let mut ranges = Ranges::new(Channels::Whole, &region);

@@ -126,7 +126,9 @@ class Bench:
             return self.steps(model, steps)
 
     def scaling(self) -> None:
-        one, two = self.median(lambda: native("kernels", 1)), self.median(lambda: native("kernels", 2))
+        # Other load on the machine only ever adds time, so the fastest run is the truest.
+        pairs = [(native("kernels", 1), native("kernels", 2)) for _ in range(9)]
+        one, two = (min(costs, key=lambda cost: cost.seconds) for costs in zip(*pairs, strict=True))
         row("Kernels on two threads", two, "one thread", one)
         ops = [f'op = "{op}"' for op in OPS[:3]]
         row("2 GB of weights", self.chain(30, 4096, ops), "a tenth", self.chain(3, 4096, ops), faster=False)

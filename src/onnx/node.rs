@@ -127,6 +127,8 @@ impl Node {
         self.take_attribute(name);
         let attributes = &mut self.proto.attribute;
         let index = attributes.len();
+        // Attributes are large, and most nodes have one.
+        attributes.reserve_exact(1);
         attributes.push(AttributeProto {
             name: Some(name.to_owned()),
             r#type: Some(kind.into()),
