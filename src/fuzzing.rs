@@ -45,7 +45,7 @@ pub fn model(bytes: &[u8]) {
     let is_odd = bytes.len() % 2 == 1;
     for kind in KINDS {
         let options = json!({
-            "per_channel": is_odd, "activation_matmuls": is_odd, "keep_io_types": is_odd, "min_elements": 1, "ops": ["MatMul", "Gemm"],
+            "per_channel": is_odd, "activation_matmuls": is_odd, "keep_io_types": is_odd, "min_elements": 1, "ops": ["MatMul", "Gemm", "Conv", "Gather"],
         });
         let op = kind.configure(if bytes.len() % 4 < 2 { options } else { json!({}) }).expect("valid options").op;
         if op.calibration() != Calibration::Required

@@ -11,7 +11,7 @@ use super::table::{
 };
 use super::{build, printable, size, to_stdout};
 use crate::engine::{self, Options, Ranking};
-use crate::ops::pattern_for;
+use crate::ops::{pattern_for, toml_list};
 use crate::recipe::{Recipe, RecipeError, Samples};
 use crate::source::Location;
 
@@ -21,7 +21,12 @@ pub fn run(args: RankArgs) -> Result<u8> {
     }
     let mut recipe = Recipe::load(&args.recipe, &args.set)?;
     if let Some(path) = args.data {
-        let data = Samples { location: Location::Local(path), inputs: args.input.into_iter().collect(), span: None };
+        let data = Samples {
+            location: Location::Local(path),
+            text: None,
+            inputs: args.input.into_iter().collect(),
+            span: None,
+        };
         recipe.steps.iter_mut().for_each(|step| step.verify.get_or_insert_default().data = Some(data.clone()));
     }
     let options = Options { targets: vec![args.target], ..build::options(&args.run, "".as_ref()) };
@@ -63,9 +68,8 @@ fn print(ranking: &Ranking, recipe: &Recipe, top: usize) {
     let model = if is_bare { ranking.model.clone() } else { quoted(&ranking.model) };
     let key = if recipe.models.len() > 1 { format!("for.{model}.exclude") } else { "exclude".to_owned() };
     to_stdout(&format!(
-        "\n# To keep the worst in float, put this in [steps.{}], in place of any `exclude` there:\n{key} = [",
-        printable(&ranking.step)
+        "\n# To keep the worst in float, put this in [steps.{}], in place of any `exclude` there:\n{key} = {}",
+        printable(&ranking.step),
+        toml_list(Vec::from_iter(patterns).iter().map(String::as_str), "")
     ));
-    patterns.for_each(|pattern| to_stdout(&format!("    {},", quoted(&pattern.replace('{', "{{").replace('}', "}}")))));
-    to_stdout("]");
 }

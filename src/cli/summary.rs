@@ -56,6 +56,14 @@ pub fn print(report: &Report, options: &Options, elapsed: Duration) {
             to_stdout(&format!("{sum}  {} ({} bytes)", printable(&output.path.to_string_lossy()), output.bytes));
         }
     }
+    for step in &report.steps {
+        if let Some(lines) = step.weights.as_ref().and_then(|weights| weights.choice.as_ref()) {
+            let label = printable(&format!("{}:{}", step.model, step.step));
+            to_stdout(&format!(
+                "\n# What the budget of {label} chose. In its place, these lines give the same bytes:\n{lines}"
+            ));
+        }
+    }
     let steps = |status| report.steps.iter().filter(|step| step.status == status).count();
     let skipped = if options.dry_run { "to build" } else { "skipped" };
     let tallies =

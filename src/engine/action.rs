@@ -7,13 +7,10 @@ use prost::Message;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::Session;
-use super::content::Content;
-use super::dataset::Feed;
-use super::lab::Calibrator;
+use super::lab::Bench;
 use crate::digest::Digest;
 use crate::onnx::{Interface, pieces_of};
-use crate::ops::{Configured, Context, Coverage, Lab};
+use crate::ops::{Configured, Context, Coverage, Goal, Lab};
 
 #[derive(PartialEq, Serialize, Deserialize)]
 pub struct Action {
@@ -35,45 +32,41 @@ pub struct Outcome {
     pub blobs: Vec<Digest>,
 }
 
-const MODEL: &str = "model";
+pub fn execute(bench: Bench, op: &Configured, progress: &(dyn Fn(u64, u64) + Sync)) -> Result<Outcome> {
+    let content = bench.content;
+    let lab = bench.step.calibration.as_ref().map(|_| &bench as &dyn Lab);
+    let context = Context { pool: &content.session.pool, lab, store: &content, progress };
+    let (mut model, coverage) = op.op.apply(content.model(bench.input)?, &context)?;
+    let (encoded, pieces) = (model.encode_to_vec(), pieces_of(&mut model));
+    let graph = content.session.store.put(&encoded)?;
+    let bytes = encoded.len() as u64 + pieces.iter().map(|piece| piece.length).sum::<u64>();
+    let mut blobs = vec![graph];
+    for piece in pieces {
+        blobs.extend(content.source.locate(content.session, piece.id()?)?.is_none().then_some(piece.id()?));
+    }
+    Ok(Outcome { graph, coverage, interface: Interface::of(&model), bytes, blobs })
+}
 
 impl Action {
-    pub fn new(session: &Session, op: &Configured, model: Digest, calibration: Option<Feed>) -> Result<Self> {
-        let mut inputs = BTreeMap::from([(MODEL.to_owned(), model)]);
-        if let Some(feed) = calibration {
-            inputs.extend([
-                ("calibration".to_owned(), feed.digest()?),
-                ("ONNX Runtime".to_owned(), session.runtime()?.digest()),
-            ]);
+    pub fn new(bench: Bench, op: &Configured) -> Result<Self> {
+        let (Bench { content, step, .. }, mut inputs) = (bench, vec![("model", bench.input)]);
+        if let Some(feed) = bench.inputs.calibration(step) {
+            inputs.extend([("calibration", feed.digest()?), ("ONNX Runtime", content.session.runtime()?.digest())]);
         }
+        match op.op.goal() {
+            Some(Goal::Size) => inputs.push(("data layout", Digest::of_json(&bench.data_files())?)),
+            Some(Goal::Gate) => {
+                let data = bench.inputs.held_out(step).map(|feed| feed.digest()).transpose()?;
+                inputs.push(("gate", Digest::of_json(&(&step.verify, data, content.source.digest()))?));
+            }
+            None => {}
+        }
+        let inputs = inputs.into_iter().map(|(name, digest)| (name.to_owned(), digest)).collect();
         Ok(Self { op: op.kind.name.to_owned(), version: op.kind.version, options: op.options.clone(), inputs })
     }
 
     pub fn key(&self) -> Result<Digest> {
         Ok(Digest::of_json(self)?)
-    }
-
-    pub fn execute(
-        &self,
-        op: &Configured,
-        content: Content,
-        calibration: Option<Feed>,
-        label: &str,
-        progress: &(dyn Fn(u64, u64) + Sync),
-    ) -> Result<Outcome> {
-        let subject = Digest::of_json(&self.inputs)?;
-        let calibrator = calibration.map(|feed| Calibrator { content, feed, subject, label });
-        let lab = calibrator.as_ref().map(|calibrator| calibrator as &dyn Lab);
-        let context = Context { pool: &content.session.pool, lab, store: &content, progress };
-        let (mut model, coverage) = op.op.apply(content.model(self.inputs[MODEL])?, &context)?;
-        let (encoded, pieces) = (model.encode_to_vec(), pieces_of(&mut model));
-        let graph = content.session.store.put(&encoded)?;
-        let bytes = encoded.len() as u64 + pieces.iter().map(|piece| piece.length).sum::<u64>();
-        let mut blobs = vec![graph];
-        for piece in pieces {
-            blobs.extend(content.source.locate(content.session, piece.id()?)?.is_none().then_some(piece.id()?));
-        }
-        Ok(Outcome { graph, coverage, interface: Interface::of(&model), bytes, blobs })
     }
 
     /// How this action differs from an earlier one of the same step.

@@ -1,5 +1,6 @@
 //! The files of one piece of sample data, hashed like any source.
 
+use std::collections::BTreeSet;
 use std::path::PathBuf;
 
 use anyhow::Result;
@@ -8,12 +9,12 @@ use super::Session;
 use super::source::{Kind, Source};
 use crate::digest::Digest;
 use crate::recipe::{RecipeError, Samples};
-use crate::runtime::SampleFiles;
+use crate::runtime::{Form, SampleFiles};
 use crate::source::Location;
 
 pub struct Dataset {
     pub sources: Vec<Source>,
-    is_stacked: bool,
+    is_folder: bool,
 }
 
 /// A data set as one step or gate reads it.
@@ -30,15 +31,12 @@ impl Dataset {
         let blame = |message: String| {
             samples.span.as_ref().map_or_else(|| RecipeError::plain(&message), |span| span.error(&message))
         };
-        let Some(folder) = samples.location.local().filter(|path| path.is_dir()) else {
-            let path = samples
-                .location
-                .fetch(&session.hub)?
-                .ok_or_else(|| blame(format!("{} does not exist", samples.location)))?;
-            return Ok(Self {
-                sources: vec![Source::open(session, &samples.location, path, Kind::Plain)?],
-                is_stacked: true,
-            });
+        let Some(folder) = samples.location.local().filter(|path| path.is_dir() && samples.text.is_none()) else {
+            let open = |location: &Location| {
+                let path = location.fetch(&session.hub)?.ok_or_else(|| blame(format!("{location} does not exist")))?;
+                Source::open(session, location, path, Kind::Plain)
+            };
+            return Ok(Self { sources: samples.files().iter().map(open).collect::<Result<_>>()?, is_folder: false });
         };
         let mut paths = fs_err::read_dir(folder)?.map(|entry| Ok(entry?.path())).collect::<Result<Vec<PathBuf>>>()?;
         // macOS leaves `._0.npz` beside a file that it copies.
@@ -53,23 +51,39 @@ impl Dataset {
             return Err(blame(format!("the folder {} has no .npz file", folder.display())).into());
         }
         let open = |path: PathBuf| Source::open(session, &Location::Local(path.clone()), path, Kind::Plain);
-        Ok(Self { sources: paths.into_iter().map(open).collect::<Result<_>>()?, is_stacked: false })
+        Ok(Self { sources: paths.into_iter().map(open).collect::<Result<_>>()?, is_folder: true })
     }
 }
 
 impl Feed<'_> {
     pub fn digest(&self) -> Result<Digest> {
         let files: Vec<Digest> = self.dataset.sources.iter().map(Source::digest).collect();
-        Ok(Digest::of_json(&(files, self.dataset.is_stacked, &self.samples.inputs, self.labels, self.limit as u32))?)
+        Ok(Digest::of_json(&(files, self.form(), &self.samples.inputs, self.labels, self.limit as u32))?)
     }
 
     pub fn files(&self) -> SampleFiles {
         SampleFiles {
             paths: self.dataset.sources.iter().map(|source| source.paths[0].clone()).collect(),
-            is_stacked: self.dataset.is_stacked,
+            form: self.form(),
             renames: self.samples.inputs.clone(),
             labels: self.labels.map(str::to_owned),
             limit: self.limit,
+        }
+    }
+
+    /// For each file, what tells its samples from others under any name.
+    pub fn fingerprints(&self) -> Vec<BTreeSet<String>> {
+        match self.form() {
+            Form::Text(_) => vec![[self.dataset.sources[0].digest().to_string()].into()],
+            _ => self.files().fingerprints(),
+        }
+    }
+
+    fn form(&self) -> Form {
+        match self.samples.text {
+            Some((_, rows)) => Form::Text(rows),
+            None if self.dataset.is_folder => Form::Folder,
+            None => Form::Stacked,
         }
     }
 

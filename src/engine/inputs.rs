@@ -17,7 +17,7 @@ pub struct Inputs {
     models: Vec<OnceLock<Source>>,
     /// What is published as it is, by name.
     pub files: Vec<(Input, Source)>,
-    datasets: HashMap<Location, Option<Dataset>>,
+    datasets: HashMap<Vec<Location>, Option<Dataset>>,
 }
 
 impl Inputs {
@@ -51,7 +51,7 @@ impl Inputs {
             errors.extend(inputs.add_companions(session).err());
             for step in plan.steps.iter().map(|step| &recipe.steps[*step]) {
                 for samples in step.calibration.iter().chain(step.verify.iter().flat_map(|gate| &gate.data)) {
-                    inputs.datasets.entry(samples.location.clone()).or_insert_with(|| {
+                    inputs.datasets.entry(samples.files()).or_insert_with(|| {
                         let dataset = unless_awaited(session, Dataset::open(session, samples));
                         dataset.map_err(|error| errors.push(error)).ok().flatten()
                     });
@@ -91,7 +91,7 @@ impl Inputs {
     }
 
     fn feed<'a>(&'a self, samples: &'a Samples, labels: Option<&'a str>) -> Option<Feed<'a>> {
-        Some(Feed { dataset: self.datasets.get(&samples.location)?.as_ref()?, samples, labels, limit: usize::MAX })
+        Some(Feed { dataset: self.datasets.get(&samples.files())?.as_ref()?, samples, labels, limit: usize::MAX })
     }
 
     fn add_companions(&mut self, session: &Session) -> Result<()> {

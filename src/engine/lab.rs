@@ -1,6 +1,7 @@
 //! Runs models that exist only in the cache, and remembers what was measured.
 
 use std::path::PathBuf;
+use std::sync::PoisonError;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use prost::Message;
@@ -10,17 +11,18 @@ use tempfile::TempDir;
 
 use super::content::Content;
 use super::dataset::Feed;
-use super::{Event, Session, assemble};
+use super::{Event, Inputs, Session, assemble, gate};
 use crate::digest::Digest;
 use crate::onnx::{DataFiles, ModelProto, lay_out};
-use crate::ops::Lab;
-use crate::runtime::{Model, NotInstalled, Output, Purpose, Runtime, Sample};
+use crate::ops::{Lab, Measure};
+use crate::recipe::Step;
+use crate::runtime::{Model, NotInstalled, Output, Purpose, Relay, Runtime, Sample};
 use crate::scratch;
 use crate::store::Shelf;
 
 /// Each copy of a model that runs beside another holds all of a sample's activations.
 const MAX_PARALLEL_SAMPLES: usize = 4;
-const MAX_PARALLEL_MODEL_BYTES: u64 = 512 << 20;
+const MAX_PARALLEL_MODEL_BYTES: u64 = 1 << 30;
 
 #[derive(Serialize, Deserialize)]
 struct Answer {
@@ -36,22 +38,31 @@ impl Session<'_> {
         })
     }
 
-    /// The cached answer under `key`, or else that of `measure`, which only one build at a time runs.
-    pub fn remember(&self, key: Digest, task: &str, measure: &mut dyn FnMut() -> Result<Vec<u8>>) -> Result<Vec<u8>> {
-        let recall = || {
-            let answer: Answer = self.record(Shelf::Measurements, key).filter(|_| !self.options.force)?;
+    /// The cached answers under `keys`. `measure` gives those that are missing, in only one build at a time.
+    fn remember(&self, keys: &[Digest], task: &str, measure: Measure) -> Result<Vec<Vec<u8>>> {
+        let measured = || self.measured.lock().unwrap_or_else(PoisonError::into_inner);
+        let recall = |key: &Digest| {
+            let is_forced = self.options.force && !measured().contains(key);
+            let answer: Answer = self.record(Shelf::Measurements, *key).filter(|_| !is_forced)?;
             self.store.read(answer.blobs[0]).inspect_err(|error| self.warn(format!("{error}; measuring again"))).ok()
         };
-        if let Some(answer) = recall() {
-            return Ok(answer);
+        let mut answers: Vec<Option<Vec<u8>>> = keys.iter().map(recall).collect();
+        let mut missing: Vec<usize> = (0..keys.len()).filter(|index| answers[*index].is_none()).collect();
+        if !missing.is_empty() {
+            let _lock = self.store.lock(keys[0], || self.observer.notify(Event::Waiting { task }))?;
+            missing.iter().for_each(|index| answers[*index] = recall(&keys[*index]));
+            missing.retain(|index| answers[*index].is_none());
+            if !missing.is_empty() {
+                self.observer.notify(Event::Measuring { task });
+                for (index, answer) in missing.iter().zip(measure(&missing)?) {
+                    let record = Answer { blobs: [self.store.put(&answer)?] };
+                    self.store.put_record(Shelf::Measurements, keys[*index], &record)?;
+                    measured().insert(keys[*index]);
+                    answers[*index] = Some(answer);
+                }
+            }
         }
-        let _lock = self.store.lock(key, || self.observer.notify(Event::Waiting { task }))?;
-        recall().map(Ok).unwrap_or_else(|| {
-            self.observer.notify(Event::Measuring { task });
-            let answer = measure()?;
-            self.store.put_record(Shelf::Measurements, key, &Answer { blobs: [self.store.put(&answer)?] })?;
-            Ok(answer)
-        })
+        answers.into_iter().collect::<Option<_>>().context("a measurement gave no answer")
     }
 
     pub fn remember_json<T: Serialize + DeserializeOwned>(
@@ -60,7 +71,8 @@ impl Session<'_> {
         task: &str,
         mut measure: impl FnMut() -> Result<T>,
     ) -> Result<T> {
-        Ok(serde_json::from_slice(&self.remember(key, task, &mut || Ok(serde_json::to_vec(&measure()?)?))?)?)
+        let answers = self.remember(&[key], task, &mut |_| Ok(vec![serde_json::to_vec(&measure()?)?]))?;
+        Ok(serde_json::from_slice(&answers[0])?)
     }
 }
 
@@ -75,6 +87,7 @@ impl Runtime {
 pub struct Staged {
     _folder: TempDir,
     path: PathBuf,
+    bytes: u64,
     runtime: Runtime,
 }
 
@@ -83,13 +96,14 @@ impl Staged {
         let folder = scratch::folder_in(&content.session.store.scratch()?)?;
         let (model, data) =
             lay_out(graph, &DataFiles { wanted: Some(true), name: "data".to_owned(), chunk_bytes: None })?;
+        let bytes = data.iter().map(|(_, plan)| plan.length).sum();
         let write = |(name, plan): (String, _)| {
             assemble::write(&plan, Some(content), fs_err::File::create(folder.path().join(name))?.file_mut(), |_| ())
         };
         content.source.while_unchanged(content.session, || {
             data.into_iter().chain([("model.onnx".to_owned(), model)]).try_for_each(write)
         })?;
-        Ok(Self { path: folder.path().join("model.onnx"), _folder: folder, runtime: content.session.runtime()? })
+        Ok(Self { path: folder.path().join("model.onnx"), _folder: folder, bytes, runtime: content.session.runtime()? })
     }
 
     pub fn of_result(content: Content, graph: Digest) -> Result<Self> {
@@ -101,54 +115,97 @@ impl Staged {
     }
 }
 
-/// The lab of one step: its input model and its calibration data.
-pub struct Calibrator<'a> {
+/// One step with all that it reads. It is the lab of the step's op.
+#[derive(Clone, Copy)]
+pub struct Bench<'a> {
     pub content: Content<'a>,
-    pub feed: Feed<'a>,
-    /// The digest of the model, the data and the runtime.
-    pub subject: Digest,
-    pub label: &'a str,
+    pub inputs: &'a Inputs,
+    pub step: &'a Step,
+    /// The graph that the step starts from.
+    pub input: Digest,
 }
 
-impl Lab for Calibrator<'_> {
-    fn remember(&self, question: &str, measure: &mut dyn FnMut() -> Result<Vec<u8>>) -> Result<Vec<u8>> {
-        let task = format!("the activations for {}", self.label);
-        self.content.session.remember(Digest::of_json(&(self.subject, question))?, &task, measure)
+impl<'a> Bench<'a> {
+    /// The layout in which the result will be published.
+    pub fn data_files(&self) -> DataFiles {
+        let own = self.step.output.as_ref().map(|output| output.data.clone());
+        own.unwrap_or_else(|| DataFiles { wanted: None, name: "data".to_owned(), chunk_bytes: None })
     }
 
-    fn run(&self, model: ModelProto, visit: &mut dyn FnMut(&[Output])) -> Result<()> {
+    fn calibration(&self) -> Result<Feed<'a>> {
+        self.inputs.calibration(self.step).context("the step has no `calibration`")
+    }
+
+    fn label(&self) -> String {
+        self.content.session.recipe.label(self.step)
+    }
+}
+
+impl Lab for Bench<'_> {
+    fn remember(&self, questions: &[String], measure: Measure) -> Result<Vec<Vec<u8>>> {
+        let session = self.content.session;
+        let subject = (self.input, self.calibration()?.digest()?, session.runtime()?.digest());
+        let keys = questions.iter().map(|question| Digest::of_json(&(subject, question)));
+        let task = format!("the activations for {}", self.label());
+        session.remember(&keys.collect::<Result<Vec<_>, _>>()?, &task, measure)
+    }
+
+    fn run(
+        &self,
+        model: &ModelProto,
+        limit: usize,
+        relays: &[&Relay],
+        visit: &mut dyn FnMut(usize, Vec<Output>) -> Result<()>,
+    ) -> Result<()> {
         let session = self.content.session;
         let staged = Staged::new(self.content, &model.encode_to_vec())?;
-        let copies = if self.content.source.bytes() > MAX_PARALLEL_MODEL_BYTES {
-            1
-        } else {
-            session.options.jobs.min(MAX_PARALLEL_SAMPLES)
-        };
+        let at_once = if staged.bytes > MAX_PARALLEL_MODEL_BYTES { 1 } else { MAX_PARALLEL_SAMPLES };
+        let copies = at_once.min(session.options.jobs).min(limit);
         let mut models = (0..copies)
             .map(|_| staged.open(Purpose::Observe))
             .collect::<Result<Vec<Model>>>()
             .context("cannot calibrate the model")?;
-        let inputs = models[0].inputs.clone();
-        let mut run_all = |batch: &mut Vec<Sample>| {
-            let results: Vec<Result<Vec<Output>>> = std::thread::scope(|scope| {
+        let inputs = models[0].inputs[..models[0].inputs.len() - relays.len()].to_vec();
+        let mut run_all = |batch: &mut Vec<(usize, Sample)>| {
+            let results: Vec<Result<(usize, Vec<Output>)>> = std::thread::scope(|scope| {
                 let runs: Vec<_> = models
                     .iter_mut()
                     .zip(batch.drain(..))
-                    .map(|(model, sample)| scope.spawn(move || model.run(&sample)))
+                    .map(|(model, (index, sample))| {
+                        scope.spawn(move || Ok((index, model.resume(&sample, index, relays)?)))
+                    })
                     .collect();
                 runs.into_iter()
                     .map(|run| run.join().unwrap_or_else(|_| Err(anyhow!("ONNX Runtime crashed"))))
                     .collect()
             });
-            results.into_iter().try_for_each(|outputs| outputs.map(|outputs| visit(&outputs)))
+            results.into_iter().try_for_each(|result| result.and_then(|(index, outputs)| visit(index, outputs)))
         };
-        self.feed.read(session, |files| {
-            let mut batch = Vec::new();
+        Feed { limit, ..self.calibration()? }.read(session, |files| {
+            let (mut batch, mut indices) = (Vec::new(), 0..);
             files.for_each(&inputs, |sample| {
-                batch.push(sample);
+                batch.extend(indices.next().map(|index| (index, sample)));
                 if batch.len() == copies { run_all(&mut batch) } else { Ok(()) }
             })?;
             run_all(&mut batch)
         })
+    }
+
+    fn new_relay(&self) -> Result<Relay> {
+        Ok(Relay(scratch::folder_in(&self.content.session.store.scratch()?)?))
+    }
+
+    fn file_bytes(&self, model: &ModelProto) -> Result<u64> {
+        let layout = self.data_files();
+        // A candidate too large for the one file that the recipe demands is merely over its budget.
+        let layout = DataFiles { wanted: layout.wanted.filter(|wanted| *wanted), ..layout };
+        let (file, data) = lay_out(&model.encode_to_vec(), &layout)?;
+        Ok(data.iter().fold(file.length, |bytes, (_, plan)| bytes + plan.length))
+    }
+
+    fn passes_gate(&self, model: &ModelProto) -> Result<bool> {
+        let gate = self.step.verify.as_ref().context("the step has no `verify`")?;
+        let graph = self.content.session.store.put(&model.encode_to_vec())?;
+        Ok(gate::judge(self.content, graph, gate, self.inputs.held_out(self.step), &self.label())?.passed)
     }
 }

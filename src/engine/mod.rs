@@ -17,7 +17,9 @@ mod schedule;
 mod source;
 mod steps;
 
+use std::collections::HashSet;
 use std::path::PathBuf;
+use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use anyhow::Result;
@@ -63,6 +65,8 @@ struct Session<'a> {
     pool: ThreadPool,
     /// Set once the cache proved damaged: from then on, a hit counts only if all its blobs are sound.
     is_wary: AtomicBool,
+    /// What this run has measured, which `--force` need not measure again.
+    measured: Mutex<HashSet<Digest>>,
 }
 
 /// Fails if the build cannot start. Failures after that are in the report.
@@ -94,6 +98,7 @@ impl<'a> Session<'a> {
             hub: Hub::new(mode, |file, done, total| observer.notify(Event::Download { file, done, total })),
             pool: ThreadPoolBuilder::new().num_threads(options.jobs).build()?,
             is_wary: AtomicBool::new(false),
+            measured: Mutex::default(),
         })
     }
 

@@ -3,10 +3,11 @@
 use anyhow::{Context, Result};
 use serde::Serialize;
 
-use super::action::Action;
+use super::action::{self, Action};
 use super::content::Content;
 use super::dataset::Feed;
 use super::gate::{Deployed, compare};
+use super::lab::Bench;
 use super::report::Activity;
 use super::{Inputs, Observer, Options, Plan, Session, Steps};
 use crate::digest::Digest;
@@ -67,12 +68,11 @@ fn rank_step(session: &Session, inputs: &Inputs, steps: &Steps, index: usize, li
     let (total, mut nodes) = (candidates.len() as u64, Vec::new());
     for (done, candidate) in candidates.into_iter().enumerate() {
         let op = step.op.only(&candidate.name)?;
-        let action = Action::new(session, &op, input, inputs.calibration(step))?;
+        let bench = Bench { content, inputs, step, input };
+        let action = Action::new(bench, &op)?;
         let key = Digest::of_json(&("rank", action.key()?, feed.digest()?, session.runtime()?.digest()))?;
         let measurement: Measurement = session.remember_json(key, &format!("each node of {label}"), || {
-            let outcome = content.source.while_unchanged(session, || {
-                action.execute(&op, content, inputs.calibration(step), &label, &|_, _| ())
-            })?;
+            let outcome = content.source.while_unchanged(session, || action::execute(bench, &op, &|_, _| ()))?;
             compare(content, &mut reference, &mut Deployed::new(content, outcome.graph)?, feed, None)
         })?;
         if let Some(worst) = measurement.outputs.iter().max_by(|a, b| a.relative_error.total_cmp(&b.relative_error)) {

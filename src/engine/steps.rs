@@ -7,11 +7,13 @@ use std::time::Instant;
 use anyhow::{Context, Result};
 use rayon::prelude::*;
 
-use super::action::{Action, Outcome};
+use super::action::{self, Action, Outcome};
 use super::content::Content;
+use super::lab::Bench;
 use super::report::Activity;
 use super::{Event, Inputs, Plan, Report, Session, Status, StepReport, gate};
 use crate::digest::Digest;
+use crate::ops::Goal;
 use crate::recipe::Step;
 use crate::runtime::NotInstalled;
 use crate::store::{Damaged, Shelf};
@@ -58,7 +60,8 @@ impl<'a> Steps<'a> {
         let input = step.from.map_or(source.map(|source| source.digest()), |from| Some(self.result(from)?.1));
         let mut report = self.report(step, Status::Skipped, "");
         report.source_bytes = source.map(|source| source.bytes());
-        let has_samples = step.calibration.is_none() || self.inputs.calibration(step).is_some();
+        let has_samples = (step.calibration.is_none() || self.inputs.calibration(step).is_some())
+            && (step.op.op.goal() != Some(Goal::Gate) || self.inputs.held_out(step).is_some());
         let result = match source.zip(input).filter(|_| has_samples) {
             Some((source, input)) => self.obtain(step, Content { session, source }, input, &mut report),
             None => {
@@ -98,14 +101,12 @@ impl<'a> Steps<'a> {
         };
         let (label, feed) = (session.recipe.label(step), self.inputs.held_out(step));
         let chain = session.recipe.chain(index);
-        let seen: Vec<_> = chain
-            .filter_map(|step| self.inputs.calibration(step))
-            .flat_map(|feed| feed.files().fingerprints())
-            .collect();
+        let seen: Vec<_> =
+            chain.filter_map(|step| self.inputs.calibration(step)).flat_map(|feed| feed.fingerprints()).collect();
         // Either file may have more arrays, such as labels.
         let is_seen =
             |held_out: &BTreeSet<_>| seen.iter().any(|seen| seen.is_subset(held_out) || held_out.is_subset(seen));
-        if !seen.is_empty() && feed.is_some_and(|feed| feed.files().fingerprints().iter().any(is_seen)) {
+        if !seen.is_empty() && feed.is_some_and(|feed| feed.fingerprints().iter().any(is_seen)) {
             session.warn(format!(
                 "{label} is measured on the same data that it was calibrated on, so it will look better than it is"
             ));
@@ -150,8 +151,8 @@ impl<'a> Steps<'a> {
 
     fn obtain(&self, step: &Step, content: Content, input: Digest, report: &mut StepReport) -> Result<Option<Digest>> {
         let (session, label) = (self.session, self.session.recipe.label(step));
-        let calibration = self.inputs.calibration(step);
-        let action = match Action::new(session, &step.op, input, calibration) {
+        let bench = Bench { content, inputs: self.inputs, step, input };
+        let action = match Action::new(bench, &step.op) {
             Err(error) if session.options.dry_run && error.is::<NotInstalled>() => {
                 report.reason = "ONNX Runtime is not here yet".to_owned();
                 return Ok(None);
@@ -186,9 +187,7 @@ impl<'a> Steps<'a> {
             if outcome.is_none() {
                 let activity = Activity::start(session.observer, label.clone());
                 let progress = |done, total| activity.progress(done, total);
-                let built = content
-                    .source
-                    .while_unchanged(session, || action.execute(&step.op, content, calibration, &label, &progress))?;
+                let built = content.source.while_unchanged(session, || action::execute(bench, &step.op, &progress))?;
                 session.store.put_record(Shelf::Actions, key, &built)?;
                 (outcome, report.status) = (Some(built), Status::Built);
             }

@@ -1,13 +1,18 @@
-//! The arithmetic: slices in, slices out. Every kernel gives the same bytes on every CPU.
+//! The arithmetic: slices in, slices out. Every kernel gives the same bytes on every CPU, except the matrix
+//! products of `moments` and `guided`, which give the same on one kind of CPU.
 
 pub mod bnb4;
 pub mod distance;
 pub mod float16;
+mod grid;
+pub mod guided;
 pub mod histogram;
 pub mod int8;
+pub mod moments;
 pub mod nbits;
 pub mod range;
 mod simd;
+pub mod table;
 #[cfg(test)]
 mod tests;
 mod tile;

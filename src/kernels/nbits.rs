@@ -5,14 +5,13 @@
 use std::array::from_fn;
 use std::ops::Range;
 
-use half::f16;
-
+use super::grid::Grid;
 use super::{ROUNDER, Simd, Tile};
 
 /// One cache line of a row.
 const LANES: usize = 16;
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Format {
     /// 4 or 8.
     pub bits: usize,
@@ -47,10 +46,10 @@ impl Format {
                 ),
             )
         };
-        (if self.half_scales { scale.map(|scale| f16::from_f32(scale).to_f32()) } else { scale }, zero)
+        (if self.half_scales { scale.map(|scale| self.storable(scale)) } else { scale }, zero)
     }
 
-    fn top(self) -> f32 {
+    pub(super) fn top(self) -> f32 {
         ((1 << self.bits) - 1) as f32
     }
 }
@@ -78,6 +77,26 @@ impl Strip {
         let (codes, scales) = (vec![0; blocks * format.block_bytes()], vec![0.0; blocks]);
         let zero_points = vec![0; if format.symmetric { 0 } else { blocks }];
         Self { format, height, columns, codes, scales, zero_points, is_finite: true }
+    }
+
+    /// The first `columns` of codes that are chosen already, given row by row as steps from their zero points.
+    pub(super) fn of_steps(grid: &Grid, steps: &[f32], columns: usize) -> Self {
+        let (format, height) = (grid.format, steps.len() / grid.width);
+        let (mut strip, blocks) = (Self::new(format, height, 0..columns), height.div_ceil(format.block_size));
+        for (block, rows) in steps.chunks(format.block_size * grid.width).enumerate() {
+            for column in 0..columns {
+                let (place, zero) = (column * blocks + block, grid.zeros[block * grid.width + column]);
+                strip.scales[place] = grid.scales[block * grid.width + column];
+                if !format.symmetric {
+                    strip.zero_points[place] = zero as u8;
+                }
+                let codes = &mut strip.codes[place * format.block_bytes()..];
+                for (bit, steps) in (0..).step_by(format.bits).zip(rows[column..].iter().step_by(grid.width)) {
+                    codes[bit / 8] |= ((steps + zero) as u8) << (bit % 8);
+                }
+            }
+        }
+        strip
     }
 
     /// The tile holds whole blocks.

@@ -195,16 +195,6 @@ impl Graph {
         }
     }
 
-    /// A copy that computes only these tensors of the main graph.
-    pub fn with_outputs(&self, values: &[ValueId]) -> Self {
-        let mut graph = self.clone();
-        graph.unread.clear();
-        let main = &mut graph[ScopeId::MAIN];
-        main.outputs = values.to_vec();
-        main.declared_outputs = vec![ValueInfoProto::default(); values.len()];
-        graph
-    }
-
     /// Whether a node still produces its outputs, and has not been replaced.
     pub fn is_current(&self, node: NodeId) -> bool {
         self[node].outputs.iter().flatten().all(|output| self[*output].producer == Some(node))

@@ -9,6 +9,7 @@ mod matrix;
 mod node;
 mod opset;
 mod order;
+mod part;
 mod pieces;
 mod raise;
 mod read;

@@ -7,7 +7,7 @@ use super::{DataType, Graph, Matrix, PieceStore, ScopeId, TensorProto, Type, Val
 pub struct Weight {
     /// The initializer, or the output of the Constant node.
     pub source: ValueId,
-    /// Only a matrix is ever transposed.
+    /// The transpose of the matrix whose rows are the first axis.
     pub transposed: bool,
     /// The type that the node gets, which a Cast may have widened.
     pub element: DataType,
@@ -44,11 +44,10 @@ impl Weight {
     }
 
     pub fn shape(self, graph: &Graph) -> Vec<usize> {
-        let mut shape = self.tensor(graph).shape();
-        if self.transposed {
-            shape.reverse();
+        match &self.tensor(graph).shape()[..] {
+            [rows, rest @ ..] if self.transposed => vec![rest.iter().product(), *rows],
+            shape => shape.to_vec(),
         }
-        shape
     }
 
     pub fn transpose(self) -> Self {
@@ -58,8 +57,10 @@ impl Weight {
     /// The weight as a matrix with its last axis as columns.
     pub fn matrix<'a>(self, graph: &'a Graph, store: &'a dyn PieceStore) -> Matrix<'a> {
         let tensor = self.tensor(graph);
-        let matrix = Matrix::new(store, tensor, tensor.shape().iter().rev().skip(1).product());
-        if self.transposed { matrix.transposed() } else { matrix }
+        match &tensor.shape()[..] {
+            [rows, ..] if self.transposed => Matrix::new(store, tensor, *rows).transposed(),
+            shape => Matrix::new(store, tensor, shape.iter().rev().skip(1).product()),
+        }
     }
 
     /// The start of the names of tensors made from this weight, as ONNX Runtime spells it.

@@ -1,12 +1,13 @@
 //! `bnb4`: 4-bit weights in the code books of bitsandbytes, run by MatMulBnb4.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 
 use anyhow::Result;
 use rayon::prelude::*;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use super::products::Wanted;
 use super::rewrite::{Rewrite, is_any_float, require_finite};
 use super::selection::Globs;
 use super::{Context, Coverage, Op, OptionError, nbits, products};
@@ -46,7 +47,8 @@ impl Op for Bnb4 {
 
     fn apply(&self, model: ModelProto, context: &Context) -> Result<(ModelProto, Option<Coverage>)> {
         let mut rewrite = Rewrite::new(model, context, &self.exclude, &self.only)?;
-        let products = products::find(&mut rewrite, true, false)?;
+        let products =
+            products::find(&mut rewrite, Wanted { matmul: true, gemm: false, conv: false }, &HashSet::new())?;
         let weights = products.iter().map(|product| product.weight);
         let packed = rewrite.convert_each(weights, |weight| weight.source, |weight| self.pack(&rewrite, *weight))?;
 

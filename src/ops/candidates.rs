@@ -41,6 +41,7 @@ impl Configured {
     pub fn only(&self, node: &str) -> Result<Self, OptionError> {
         let mut options = self.options.clone();
         options["only"] = [pattern_for(node)].into();
+        options.get_mut("budget").map(serde_json::Value::take);
         self.kind.configure(options)
     }
 }

@@ -11,6 +11,9 @@ pub struct Coverage {
     pub kept: Vec<Kept>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub warnings: Vec<String>,
+    /// What a budget chose, as lines of a recipe that give the same bytes.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub choice: Option<String>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

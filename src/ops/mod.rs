@@ -11,6 +11,7 @@ mod hazards;
 mod int8_dynamic;
 mod int8_static;
 mod int8_weights;
+mod lab;
 mod metadata;
 mod nbits;
 mod observe;
@@ -18,6 +19,7 @@ mod products;
 mod rewrite;
 mod roles;
 mod selection;
+mod tables;
 
 use std::sync::Arc;
 
@@ -29,7 +31,8 @@ use serde_json::Value;
 
 pub use candidates::{candidates, pattern_for};
 pub use coverage::Coverage;
-pub use observe::Lab;
+pub use lab::{Lab, Measure};
+pub use selection::toml_list;
 
 use crate::onnx::{ModelProto, Node, PieceStore};
 
@@ -56,6 +59,11 @@ pub trait Op: Send + Sync {
         Calibration::Unused
     }
 
+    /// What the op tunes its result to meet.
+    fn goal(&self) -> Option<Goal> {
+        None
+    }
+
     /// What the op does to a model's metadata, which is known without running it.
     fn edit_metadata(&self, _model: &mut ModelProto) {}
 
@@ -74,6 +82,14 @@ pub enum Calibration {
     Unused,
     Optional,
     Required,
+}
+
+/// A part of the step, beyond the op's options, that decides the result.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Goal {
+    /// The size of the published files, and so their layout.
+    Size,
+    Gate,
 }
 
 pub struct Context<'a> {

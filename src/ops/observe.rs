@@ -7,22 +7,14 @@ use rayon::prelude::*;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
+use super::lab::Stages;
 use super::rewrite::Rewrite;
 use crate::kernels::range::{Channels, Ranges};
 use crate::kernels::{Region, Simd, Tile, histogram};
-use crate::onnx::{ModelProto, ScopeId, TensorProto, Type, ValueId};
-use crate::runtime::Output;
+use crate::onnx::{ScopeId, TensorProto, Type, ValueId};
 
-/// All watched values of a sample are in memory at once, so a model is watched in one pass for this much of its weights.
-const WEIGHT_BYTES_PER_PASS: u64 = 512 << 20;
-
-/// Runs models on a step's calibration data.
-pub trait Lab: Sync {
-    /// The cached answer to `question` about this step's model and data, or else that of `measure`.
-    fn remember(&self, question: &str, measure: &mut dyn FnMut() -> Result<Vec<u8>>) -> Result<Vec<u8>>;
-    /// Calls `visit` with the outputs of each sample, in order.
-    fn run(&self, model: ModelProto, visit: &mut dyn FnMut(&[Output])) -> Result<()>;
-}
+/// All watched values of a sample are in memory at once, so a model is watched in parts of about this size.
+const WEIGHT_BYTES_PER_PART: u64 = 512 << 20;
 
 /// The extremes of the finite values, widened to include zero.
 #[derive(Clone, Copy, Default, Serialize, Deserialize)]
@@ -74,7 +66,6 @@ pub fn histograms(rewrite: &Rewrite, extremes: &BTreeMap<ValueId, Extremes>) -> 
     })
 }
 
-/// `question` has a version in it, which rises when the answer would change.
 fn watch<S: Send + Serialize + DeserializeOwned>(
     rewrite: &Rewrite,
     question: &str,
@@ -84,11 +75,12 @@ fn watch<S: Send + Serialize + DeserializeOwned>(
     let (graph, lab) = (&rewrite.graph, rewrite.lab.context("the step has no `calibration`")?);
     let weight_bytes: u64 =
         graph.value_ids().filter_map(|value| graph[value].constant.as_ref()).map(TensorProto::byte_length).sum();
-    let group_size = states.len().div_ceil(weight_bytes.div_ceil(WEIGHT_BYTES_PER_PASS).max(1) as usize).max(1);
-    let answer = lab.remember(question, &mut || {
-        for group in states.chunks_mut(group_size) {
-            let values: Vec<ValueId> = group.iter().map(|(value, _)| *value).collect();
-            lab.run(graph.with_outputs(&values).into_model()?, &mut |outputs| {
+    let group_size = states.len().div_ceil(weight_bytes.div_ceil(WEIGHT_BYTES_PER_PART).max(1) as usize).max(1);
+    let answers = lab.remember(&[question.to_owned()], &mut |_| {
+        let (mut stages, values) = (Stages::new(graph, lab), Vec::from_iter(states.iter().map(|(value, _)| *value)));
+        for (index, group) in states.chunks_mut(group_size).enumerate() {
+            let (wanted, later) = values[index * group_size..].split_at(group.len());
+            stages.run(wanted, later, |outputs| {
                 let watched = group.par_iter_mut().zip(outputs);
                 rewrite
                     .pool
@@ -97,8 +89,8 @@ fn watch<S: Send + Serialize + DeserializeOwned>(
         }
         let named: BTreeMap<&str, &S> =
             states.iter().map(|(value, state)| (graph[*value].name.as_str(), state)).collect();
-        Ok(serde_json::to_vec(&named)?)
+        Ok(vec![serde_json::to_vec(&named)?])
     })?;
-    let mut named: BTreeMap<String, S> = serde_json::from_slice(&answer)?;
+    let mut named: BTreeMap<String, S> = serde_json::from_slice(&answers[0])?;
     Ok(states.into_iter().filter_map(|(value, _)| Some((value, named.remove(&graph[value].name)?))).collect())
 }

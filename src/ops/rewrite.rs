@@ -23,7 +23,7 @@ pub struct Rewrite<'a> {
     pub store: &'a dyn PieceStore,
     pub pool: &'a rayon::ThreadPool,
     pub lab: Option<&'a dyn Lab>,
-    progress: &'a (dyn Fn(u64, u64) + Sync),
+    pub progress: &'a (dyn Fn(u64, u64) + Sync),
     /// Why each of the input's nodes must stay as it is.
     vetoes: Vec<Option<&'static str>>,
     input_values: usize,

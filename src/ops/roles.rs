@@ -2,6 +2,8 @@
 
 use crate::onnx::{DataType, Flow, Graph, Rule, Signature, TensorProto, Unit, ValueId};
 
+pub const NOT_CONSTANT: &str = "another weight of its node is computed";
+pub const EXACT: &str = "feeds lengths, positions or scales";
 pub const FILTER_BANK: &str = "a filter bank before a logarithm";
 /// An additive constant this large before a Softmax is a mask.
 pub const MASK_MAGNITUDE: f32 = 1000.0;

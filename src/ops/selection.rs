@@ -50,13 +50,28 @@ impl Globs {
         )
     }
 
+    pub fn extend(&mut self, patterns: impl IntoIterator<Item = String>) {
+        self.patterns.extend(patterns);
+    }
+
     pub fn allow_unmatched(&mut self) {
         self.may_miss = true;
+    }
+
+    pub fn patterns(&self) -> impl Iterator<Item = &str> {
+        self.patterns.iter().map(String::as_str)
     }
 
     pub fn is_empty(&self) -> bool {
         self.patterns.is_empty()
     }
+}
+
+/// Patterns as a recipe spells them, one on each line.
+pub fn toml_list<'a>(patterns: impl IntoIterator<Item = &'a str>, indent: &str) -> String {
+    let quoted = |pattern: &str| toml::Value::from(pattern.replace('{', "{{").replace('}', "}}"));
+    let lines: String = patterns.into_iter().map(|pattern| format!("{indent}    {},\n", quoted(pattern))).collect();
+    format!("[\n{lines}{indent}]")
 }
 
 fn compile(pattern: &str) -> Result<Glob, globset::Error> {

@@ -8,7 +8,7 @@ use petgraph::graph::{DiGraph, NodeIndex};
 use super::item::{Item, Table, Value};
 use super::template::Variables;
 use super::{Gate, Input, Output, RecipeError, Result, Samples, Step, output};
-use crate::ops::{Calibration, KINDS, Kind};
+use crate::ops::{Calibration, Goal, KINDS, Kind};
 use crate::suggest;
 
 const KEYS: &[&str] = &["op", "from", "models", "for", "verify", "calibration"];
@@ -90,12 +90,16 @@ fn configure(item: &Item, model: usize, name: &str, known_keys: &[Vec<String>]) 
             return Err(item
                 .span
                 .error(format!("the step `{name}` needs `calibration`"))
-                .help("name a .npz file of sample inputs, or a folder of them"));
+                .help("name a .npz file of sample inputs, a folder of them, or `{ text = ..., tokenizer = ... }`"));
         }
         _ => {}
     }
     let calibration = calibration.as_ref().map(Samples::resolve).transpose()?;
     let verify = verify.as_ref().map(Gate::resolve).transpose()?.flatten();
+    if op.op.goal() == Some(Goal::Gate) && !verify.as_ref().is_some_and(Gate::has_limit) {
+        let error = item.span.error(format!("the step `{name}` has no gate for its budget to meet"));
+        return Err(error.help("give it a `verify` with `data` and a limit, such as `max_kl`"));
+    }
     Ok((Step { model, name: name.to_owned(), from: None, op, calibration, verify, output }, from))
 }
 

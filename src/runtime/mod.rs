@@ -3,12 +3,16 @@
 mod compare;
 mod library;
 mod npy;
+mod relay;
 mod samples;
 mod session;
+mod text;
 
 pub use compare::{Comparison, Measurement, OutputError};
 pub use library::{NotInstalled, Runtime};
 #[cfg(feature = "fuzzing")]
 pub use npy::Header;
-pub use samples::{Sample, SampleFiles};
+pub use relay::Relay;
+pub use samples::{Form, Sample, SampleFiles};
 pub use session::{Model, Output, Purpose};
+pub use text::Rows;

@@ -171,6 +171,11 @@ impl Element {
 }
 
 impl Array {
+    pub fn from_ints(shape: Vec<usize>, values: &[i64]) -> Self {
+        let element = Element { kind: b'i', size: 8, is_big_endian: false };
+        Self { element, shape, bytes: values.iter().flat_map(|value| value.to_le_bytes()).collect() }
+    }
+
     pub fn numbers(&self) -> impl Iterator<Item = Number> {
         self.bytes.chunks_exact(self.element.size).map(|item| self.element.decode(item))
     }

@@ -1,4 +1,4 @@
-//! Streams feeds for a model from `.npz` files.
+//! Streams feeds for a model from `.npz` files or from text.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::io::{BufReader, Read};
@@ -6,10 +6,12 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 use fs_err::File;
+use serde::Serialize;
 use zip::ZipArchive;
 
 use super::npy::{Array, Header};
 use super::session::InputSpec;
+use super::text::{self, Rows};
 
 /// Fortran order spreads each sample over the whole array, so one pass over it collects this much.
 const FORTRAN_BATCH_BYTES: usize = 32 << 20;
@@ -17,12 +19,21 @@ const MAX_SAMPLES: usize = 10_000_000;
 
 pub struct SampleFiles {
     pub paths: Vec<PathBuf>,
-    /// One file whose first axis counts samples, rather than one feed in each file.
-    pub is_stacked: bool,
+    pub form: Form,
     /// The array for each input that has another name.
     pub renames: BTreeMap<String, String>,
     pub labels: Option<String>,
     pub limit: usize,
+}
+
+#[derive(Clone, Copy, PartialEq, Serialize)]
+pub enum Form {
+    /// One `.npz` file whose first axis counts samples.
+    Stacked,
+    /// One feed in each `.npz` file.
+    Folder,
+    /// A text file, then a tokenizer.
+    Text(Rows),
 }
 
 pub struct Sample {
@@ -37,6 +48,10 @@ impl SampleFiles {
     pub fn for_each(&self, inputs: &[InputSpec], mut visit: impl FnMut(Sample) -> Result<()>) -> Result<()> {
         let arrays = inputs.iter().map(|input| self.renames.get(&input.name).unwrap_or(&input.name));
         let names: Vec<&str> = arrays.chain(&self.labels).map(String::as_str).collect();
+        if let Form::Text(rows) = self.form {
+            let read = self.for_each_row(rows, inputs, &names, visit);
+            return read.with_context(|| format!("with the samples in {}", self.paths[0].display()));
+        }
         for path in self.paths.iter().take(self.limit) {
             let mut read = || {
                 let headers = headers(path)?;
@@ -53,15 +68,42 @@ impl SampleFiles {
         Ok(())
     }
 
+    fn for_each_row(
+        &self,
+        rows: Rows,
+        inputs: &[InputSpec],
+        roles: &[&str],
+        mut visit: impl FnMut(Sample) -> Result<()>,
+    ) -> Result<()> {
+        if let Some(name) = self.unknown_input(inputs) {
+            bail!("`inputs` names `{name}`, which is not an input of the model");
+        }
+        let inputs: Vec<(&InputSpec, &str)> = inputs.iter().zip(roles.iter().copied()).collect();
+        let rows = Rows { length: text::fixed_length(&inputs).unwrap_or(rows.length), ..rows };
+        for ids in rows.read(&self.paths[0], &self.paths[1])?.iter().take(self.limit) {
+            let inputs = inputs.iter().map(|(input, role)| text::feed(input, role, ids)).collect::<Result<_>>()?;
+            visit(Sample { inputs, labels: None })?;
+        }
+        Ok(())
+    }
+
+    fn is_stacked(&self) -> bool {
+        self.form == Form::Stacked
+    }
+
+    fn unknown_input(&self, inputs: &[InputSpec]) -> Option<&String> {
+        self.renames.keys().find(|name| inputs.iter().all(|input| input.name != **name))
+    }
+
     /// The size and checksum of the input arrays of each file: equal for the same samples under any name.
-    pub fn fingerprints(&self) -> Vec<BTreeSet<(u64, u32)>> {
+    pub fn fingerprints(&self) -> Vec<BTreeSet<String>> {
         let arrays = |path: &PathBuf| {
             let mut archive = open(path).ok()?;
             let entries = (0..archive.len()).filter_map(|index| {
                 let entry = archive.by_index_raw(index).ok()?;
                 let name = array_name(entry.name_raw())?;
                 (self.renames.is_empty() || self.renames.values().any(|array| *array == name))
-                    .then(|| (entry.size(), entry.crc32()))
+                    .then(|| format!("{} {}", entry.size(), entry.crc32()))
             });
             Some(entries.collect())
         };
@@ -78,7 +120,7 @@ impl SampleFiles {
         let mismatch = |fault: String| {
             let wants: Vec<String> = inputs.iter().map(ToString::to_string).collect();
             let has: Vec<String> = headers.iter().map(|(name, header)| format!("{name}: {header}")).collect();
-            let form = if self.is_stacked {
+            let form = if self.is_stacked() {
                 "its first axis counts samples, each fed as a batch of one"
             } else {
                 "each file is one whole feed"
@@ -89,7 +131,7 @@ impl SampleFiles {
                 has.join(", ")
             )
         };
-        if let Some(name) = self.renames.keys().find(|name| inputs.iter().all(|input| input.name != **name)) {
+        if let Some(name) = self.unknown_input(inputs) {
             return Err(mismatch(format!("`inputs` names `{name}`, which is not an input of the model")));
         }
         for name in names {
@@ -98,7 +140,7 @@ impl SampleFiles {
             let header = headers.get(*name).ok_or_else(missing)?;
             header.numbers().with_context(|| format!("array `{name}`"))?;
             let count = header.shape.first().filter(|count| **count > 0);
-            if self.is_stacked && (count.is_none() || count != headers[names[0]].shape.first()) {
+            if self.is_stacked() && (count.is_none() || count != headers[names[0]].shape.first()) {
                 return Err(mismatch(format!(
                     "the array `{name}` must have as many samples as the others, and at least one"
                 )));
@@ -106,9 +148,9 @@ impl SampleFiles {
         }
         let shape = |(input, name): (&InputSpec, &&str)| {
             let stored = &headers[*name].shape;
-            let own = &stored[usize::from(self.is_stacked)..];
+            let own = &stored[usize::from(self.is_stacked())..];
             // Samples that carry their own batch axis, and scalars, are fed as they are.
-            let batched = (self.is_stacked && !(own.is_empty() && input.is_scalar())).then(|| [&[1], own].concat());
+            let batched = (self.is_stacked() && !(own.is_empty() && input.is_scalar())).then(|| [&[1], own].concat());
             let shape = batched.into_iter().chain([own.to_vec()]).find(|shape| input.accepts(shape));
             shape.ok_or_else(|| mismatch(format!("the array `{name}` does not fit the input `{}`", input.name)))
         };
@@ -122,7 +164,7 @@ impl SampleFiles {
         visit: &mut dyn FnMut(Vec<Array>) -> Result<()>,
     ) -> Result<()> {
         let about = |name: &str| format!("array `{name}` is damaged");
-        let Some(count) = wanted.first().filter(|_| self.is_stacked).map(|(_, header)| header.shape[0]) else {
+        let Some(count) = wanted.first().filter(|_| self.is_stacked()).map(|(_, header)| header.shape[0]) else {
             let mut archive = open(path)?;
             let read = |(name, header): &(&str, &Header)| {
                 let mut entry = data_of(&mut archive, name)?;

@@ -11,7 +11,7 @@ use ort::session::builder::GraphOptimizationLevel;
 use ort::value::{DynValue, PrimitiveTensorElementType, Tensor, TensorElementType, ValueType};
 
 use super::npy::{Array, Number};
-use super::{Runtime, Sample};
+use super::{Relay, Runtime, Sample};
 
 #[derive(Clone, Copy)]
 pub enum Purpose {
@@ -29,14 +29,14 @@ pub struct Model {
 #[derive(Clone)]
 pub struct InputSpec {
     pub name: String,
-    element: Option<TensorElementType>,
+    pub(super) element: Option<TensorElementType>,
     /// Negative where any size will do. Empty for a scalar, and for an input of unstated rank.
-    shape: Vec<i64>,
+    pub(super) shape: Vec<i64>,
 }
 
 pub struct Output {
     pub name: String,
-    value: DynValue,
+    pub(super) value: DynValue,
     /// An output that is also an input points into the feed's memory.
     _feeds: Arc<[(String, DynValue)]>,
 }
@@ -74,10 +74,17 @@ impl Runtime {
 
 impl Model {
     pub fn run(&mut self, sample: &Sample) -> Result<Vec<Output>> {
+        self.resume(sample, 0, &[])
+    }
+
+    /// Runs a part of a model, whose last inputs are values that earlier parts left for the sample at `index`.
+    pub fn resume(&mut self, sample: &Sample, index: usize, relays: &[&Relay]) -> Result<Vec<Output>> {
         let feed = |(input, array): (&InputSpec, &Array)| {
             Ok((input.name.clone(), input.tensor(array).with_context(|| format!("cannot feed the input {input}"))?))
         };
-        let feeds = self.inputs.iter().zip(&sample.inputs).map(feed).collect::<Result<Arc<[_]>>>()?;
+        let relayed = self.inputs[sample.inputs.len()..].iter().zip(relays);
+        let relayed = relayed.map(|(input, relay)| Ok((input.name.clone(), relay.get(index, input)?)));
+        let feeds = self.inputs.iter().zip(&sample.inputs).map(feed).chain(relayed).collect::<Result<Arc<[_]>>>()?;
         let views: Vec<(&str, &DynValue)> = feeds.iter().map(|(name, value)| (name.as_str(), value)).collect();
         let outputs = self.session.run(views).map_err(|error| anyhow!("ONNX Runtime cannot run the model: {error}"))?;
         Ok(outputs

@@ -11,6 +11,7 @@ use crate::onnx::{DataType, Flow, Graph, NodeId, ValueId, Weight};
 use crate::ops::products;
 use crate::ops::rewrite::Rewrite;
 use crate::ops::roles::{self, Roles};
+use crate::ops::tables::Tables;
 
 pub struct Site {
     pub node: NodeId,
@@ -24,17 +25,14 @@ pub struct Site {
 /// The weights that a node needs, or why it stays in float.
 type Verdict = Result<Vec<(usize, Request)>, &'static str>;
 
-const NOT_CONSTANT: &str = "another weight of its node is computed";
-const EXACT: &str = "feeds lengths, positions or scales";
-
 struct Planner<'a> {
     rewrite: &'a Rewrite<'a>,
     options: &'a Int8Dynamic,
     weight_scheme: Scheme,
     /// For tables and left operands, which take the unsigned type of activations.
     table_scheme: Scheme,
-    roles: Roles,
-    in_mask: Vec<bool>,
+    roles: &'a Roles,
+    tables: Tables<'a>,
     feeds_log: Vec<bool>,
     embeddings: HashSet<ValueId>,
     from_gemm: BTreeSet<NodeId>,
@@ -48,7 +46,7 @@ pub fn plan(rewrite: &mut Rewrite, options: &Int8Dynamic) -> Result<Vec<Site>> {
     let splits = |rewrite: &Rewrite, node| {
         options.ops.contains(&Target::Gemm) && (options.activation_matmuls || products::has_weight(rewrite, node))
     };
-    let [_, from_gemm] = products::matmuls(rewrite, false, splits);
+    let from_gemm: Vec<NodeId> = products::split_gemms(rewrite, splits).into_iter().map(|(_, matmul)| matmul).collect();
     nodes.extend(&from_gemm);
 
     let graph = &rewrite.graph;
@@ -60,10 +58,10 @@ pub fn plan(rewrite: &mut Rewrite, options: &Int8Dynamic) -> Result<Vec<Site>> {
         options,
         weight_scheme,
         table_scheme: Scheme { signed: false, symmetric: !signed && weight_scheme.symmetric, reduced: false },
-        in_mask: roles.with_sources(graph, &flow, roles.masks.iter().map(|(_, mask)| *mask)),
-        roles,
+        tables: Tables::new(rewrite, &flow, &roles),
+        roles: &roles,
         feeds_log: roles::feeds_log(graph, &flow),
-        embeddings: products::embeddings(graph),
+        embeddings: products::embeddings(graph, &HashSet::new()),
         from_gemm: from_gemm.into_iter().collect(),
     };
     let (mut sites, mut refusals) = (Vec::new(), Vec::new());
@@ -124,12 +122,11 @@ fn share_first_forms(sites: &mut [Site]) {
 impl Planner<'_> {
     fn judge(&self, node: NodeId, target: Target, output: ValueId, element: DataType) -> Result<Verdict> {
         Ok(match target {
-            _ if self.roles.exact[output.0] => Err(EXACT),
-            Target::Gather if self.is_mask_table(node, output)? => Err("a mask"),
-            Target::Gather => self.weight(node, 0, self.table_scheme).and_then(|request| {
-                let is_table = request.weight.shape(&self.rewrite.graph).len() >= 2;
-                if is_table { Ok(vec![(0, request)]) } else { Err("a list of single values") }
-            }),
+            _ if self.roles.exact[output.0] => Err(roles::EXACT),
+            Target::Gather => self
+                .tables
+                .of(node)?
+                .map(|weight| vec![(0, Request { weight, scheme: self.table_scheme, layout: Layout::PerTensor })]),
             Target::Transpose => Ok(Vec::new()),
             Target::MatMul | Target::Gemm => self.matmul(node, output),
             Target::Conv => self.weight(node, 1, self.weight_scheme).map(|request| vec![(1, request)]),
@@ -141,7 +138,7 @@ impl Planner<'_> {
     }
 
     fn weight(&self, node: NodeId, index: usize, scheme: Scheme) -> Result<Request, &'static str> {
-        let weight = self.rewrite.float_weight(node, index).ok_or(NOT_CONSTANT)?;
+        let weight = self.rewrite.float_weight(node, index).ok_or(roles::NOT_CONSTANT)?;
         Ok(Request { weight, scheme, layout: Layout::PerTensor })
     }
 
@@ -150,14 +147,6 @@ impl Planner<'_> {
         let request = self.weight(node, 1, self.weight_scheme)?;
         let per_column = self.options.per_channel && request.weight.shape(&self.rewrite.graph).len() == 2;
         Ok(if per_column { Request { layout: Layout::PerColumn, ..request } } else { request })
-    }
-
-    fn is_mask_table(&self, node: NodeId, output: ValueId) -> Result<bool> {
-        let Some(table) = self.rewrite.float_weight(node, 0).filter(|_| self.in_mask[output.0]) else {
-            return Ok(false);
-        };
-        let magnitude = self.rewrite.magnitude(table.source)?;
-        Ok(magnitude.has_non_finite || magnitude.largest >= roles::MASK_MAGNITUDE)
     }
 
     fn matmul(&self, node: NodeId, output: ValueId) -> Verdict {

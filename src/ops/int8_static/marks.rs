@@ -104,7 +104,7 @@ pub fn mark(
         options,
         ranges,
         protection,
-        embeddings: products::embeddings(graph),
+        embeddings: products::embeddings(graph, &HashSet::new()),
         read_counts,
         marks: Marks::default(),
     };

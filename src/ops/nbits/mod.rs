@@ -1,8 +1,12 @@
-//! `nbits`: block-wise 4-bit or 8-bit weights, run by MatMulNBits.
+//! `nbits`: block-wise 4-bit or 8-bit weights, run by MatMulNBits and GatherBlockQuantized.
 
+mod budget;
+mod calibrate;
+mod emit;
 mod pack;
+mod sites;
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 
 use anyhow::Result;
 use schemars::JsonSchema;
@@ -10,11 +14,12 @@ use serde::{Deserialize, Serialize};
 
 use super::rewrite::{Rewrite, is_any_float};
 use super::selection::Globs;
-use super::{Context, Coverage, Op, OptionError, products};
-use crate::kernels::nbits::Format;
-use crate::onnx::{DataType, ModelProto, Node, ValueId, Weight};
+use super::{Calibration, Context, Coverage, Goal, Op, OptionError};
+use crate::onnx::ModelProto;
+use budget::Budget;
+use pack::Packer;
 
-#[derive(Serialize, Deserialize, JsonSchema)]
+#[derive(Clone, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct NBits {
     /// 4 or 8.
@@ -29,21 +34,43 @@ pub struct NBits {
     ops: BTreeSet<Target>,
     /// How codes are chosen.
     method: Method,
+    /// Other values for some weights. Where several match, the last wins.
+    overrides: Vec<Override>,
+    /// Picks 4 bits, 8 bits or float for each weight, to meet a size such as "120 MB", or the step's gate: "verify".
+    budget: Option<Budget>,
+    /// How many calibration samples a budget measures each weight on.
+    budget_samples: usize,
     exclude: Globs,
     only: Globs,
 }
 
-#[derive(PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema)]
+#[derive(Clone, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+struct Override {
+    #[serde(rename = "match")]
+    patterns: Globs,
+    bits: Option<usize>,
+    block_size: Option<usize>,
+}
+
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema)]
 enum Target {
     MatMul,
     Gemm,
+    /// Those with a kernel of one.
+    Conv,
+    Gather,
 }
 
-#[derive(Serialize, Deserialize, JsonSchema)]
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 enum Method {
     /// Round to nearest.
     Rtn,
+    /// Search for the scales that suit the input channels which matter most.
+    Imatrix,
+    /// The same, and let channels make up for each other's rounding.
+    Gptq,
 }
 
 impl Default for NBits {
@@ -55,6 +82,9 @@ impl Default for NBits {
             accuracy_level: 0,
             ops: [Target::MatMul].into(),
             method: Method::Rtn,
+            overrides: Vec::new(),
+            budget: None,
+            budget_samples: 4,
             exclude: Globs::default(),
             only: Globs::default(),
         }
@@ -63,55 +93,54 @@ impl Default for NBits {
 
 impl Op for NBits {
     fn settle(&mut self) -> Result<(), OptionError> {
-        OptionError::unless(matches!(self.bits, 4 | 8), "bits", "expected 4 or 8")?;
         OptionError::unless(self.accuracy_level <= 4, "accuracy_level", "expected 0, 1, 2, 3 or 4")?;
         OptionError::unless(!self.ops.is_empty(), "ops", "expected at least one operator")?;
-        check_block_size(self.block_size)
+        OptionError::unless(self.budget_samples > 0, "budget_samples", "expected at least 1")?;
+        for (index, entry) in self.overrides.iter().enumerate() {
+            let check = || {
+                OptionError::unless(!entry.patterns.is_empty(), "match", "expected at least one pattern")?;
+                OptionError::unless(entry.bits.or(entry.block_size).is_some(), "match", "add `bits` or `block_size`")?;
+                entry.bits.map_or(Ok(()), check_bits).and(entry.block_size.map_or(Ok(()), check_block_size))
+            };
+            let within = |path| [vec!["overrides".to_owned(), index.to_string()], path].concat();
+            check().map_err(|error| OptionError { path: within(error.path), ..error })?;
+        }
+        check_bits(self.bits).and(check_block_size(self.block_size))
+    }
+
+    fn calibration(&self) -> Calibration {
+        if self.method == Method::Rtn && self.budget.is_none() { Calibration::Unused } else { Calibration::Required }
+    }
+
+    fn goal(&self) -> Option<Goal> {
+        self.budget.map(|budget| if budget == Budget::Gate { Goal::Gate } else { Goal::Size })
     }
 
     fn apply(&self, model: ModelProto, context: &Context) -> Result<(ModelProto, Option<Coverage>)> {
-        let mut rewrite = Rewrite::new(model, context, &self.exclude, &self.only)?;
-        let products =
-            products::find(&mut rewrite, self.ops.contains(&Target::MatMul), self.ops.contains(&Target::Gemm))?;
-        let packed = rewrite.convert_each(
-            products.iter().map(|product| product.weight),
-            |weight| weight.source,
-            |weight| pack::pack(&rewrite, *weight, self.format(*weight)),
-        )?;
-
-        let suffix = format!("_Q{}", self.bits);
-        let mut stored: BTreeMap<Weight, Vec<ValueId>> = BTreeMap::new();
-        for (weight, tensors) in packed {
-            rewrite.count_converted(weight.source);
-            let named = [suffix.as_str(), "_scales", "_zero_points"].into_iter().zip(tensors);
-            let add = |(name, tensor)| rewrite.graph.derive_initializer(weight.source, &weight.suffix(name), tensor);
-            stored.insert(weight, named.map(add).collect());
+        match self.budget {
+            Some(budget) => budget.meet(self, &model, context),
+            None => self.convert(model, context, &mut Packer::default()),
         }
-        for product in products {
-            let (original, (rows, columns)) = (rewrite.graph[product.node].clone(), product.size(&rewrite.graph));
-            product.replace(&mut rewrite.graph, |activation| {
-                let node = Node::microsoft("MatMulNBits", [&[activation][..], &stored[&product.weight]].concat())
-                    .named_after(&original, &suffix)
-                    .with_int("K", rows as i64)
-                    .with_int("N", columns as i64)
-                    .with_int("bits", self.bits as i64)
-                    .with_int("block_size", self.block_size as i64);
-                if self.accuracy_level == 0 {
-                    node
-                } else {
-                    node.with_int("accuracy_level", self.accuracy_level.into())
-                }
-            });
-        }
-        rewrite.finish(is_any_float)
     }
 }
 
 impl NBits {
-    fn format(&self, weight: Weight) -> Format {
-        let half_scales = weight.element == DataType::Float16;
-        Format { bits: self.bits, block_size: self.block_size, symmetric: self.symmetric, half_scales }
+    fn convert(
+        &self,
+        model: ModelProto,
+        context: &Context,
+        packer: &mut Packer,
+    ) -> Result<(ModelProto, Option<Coverage>)> {
+        let mut rewrite = Rewrite::new(model, context, &self.exclude, &self.only)?;
+        let sites = sites::find(&mut rewrite, self)?;
+        packer.pack(&mut rewrite, &sites, self.method)?;
+        emit::emit(&mut rewrite, &sites, packer, self.accuracy_level)?;
+        rewrite.finish(is_any_float)
     }
+}
+
+fn check_bits(bits: usize) -> Result<(), OptionError> {
+    OptionError::unless(matches!(bits, 4 | 8), "bits", "expected 4 or 8")
 }
 
 pub(super) fn check_block_size(size: usize) -> Result<(), OptionError> {

@@ -1,0 +1,272 @@
+//! Picks 4 bits, 8 bits or float for each weight, from the damage that quantizing it alone does to the outputs.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use anyhow::{Context as _, Result, ensure};
+use bytesize::ByteSize;
+use petgraph::unionfind::UnionFind;
+use prost::Message;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use super::pack::Packer;
+use super::sites::{self, Job};
+use super::{NBits, Override};
+use crate::digest::Digest;
+use crate::onnx::{Graph, ModelProto, ScopeId};
+use crate::ops::rewrite::Rewrite;
+use crate::ops::selection::Globs;
+use crate::ops::{Context, Coverage, Lab, pattern_for, toml_list};
+use crate::runtime::{Comparison, Output};
+
+/// Four more bits make the steps 16 times finer, and damage goes by their square.
+const DAMAGE_LEFT_AT_8_BITS: f64 = 1.0 / 256.0;
+/// Sizes are estimated by the weights alone, and corrected by a look at the real file.
+const CORRECTIONS: usize = 6;
+
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(try_from = "Value", into = "Value")]
+#[schemars(with = "Value", extend("type" = ["string", "integer"]))]
+pub enum Budget {
+    Bytes(u64),
+    Gate,
+}
+
+/// The nodes that share a weight or a name, and so get one precision.
+#[derive(Default)]
+struct Unit {
+    patterns: BTreeSet<String>,
+    /// At the step's own `bits`, at 8 bits, and in float.
+    bytes: [u64; 3],
+}
+
+/// Raises a unit's precision by one level.
+struct Upgrade {
+    unit: usize,
+    level: usize,
+    bytes: u64,
+}
+
+struct Search<'a> {
+    options: &'a NBits,
+    model: &'a ModelProto,
+    context: Context<'a>,
+    lab: &'a dyn Lab,
+    packer: Packer,
+    units: Vec<Unit>,
+}
+
+impl Budget {
+    pub(super) fn meet(
+        self,
+        options: &NBits,
+        model: &ModelProto,
+        context: &Context,
+    ) -> Result<(ModelProto, Option<Coverage>)> {
+        let (lab, mut packer) = (context.lab.context("the step has no `calibration`")?, Packer::default());
+        let (smallest, _) = options.convert(model.clone(), context, &mut packer)?;
+        let (least, units) = (lab.file_bytes(&smallest)?, units(options, model, context)?);
+        if let Self::Bytes(limit) = self {
+            ensure!(
+                least <= limit,
+                "its budget is {limit} bytes, and with every weight at {} bits it has {least}; raise `budget`, \
+                 add to `ops`, or take a larger `block_size`",
+                options.bits
+            );
+        }
+        let mut search =
+            Search { options, model, context: Context { progress: &|_, _| (), ..*context }, lab, packer, units };
+        let upgrades = search.upgrades(context.progress)?;
+        let levels = match self {
+            Self::Bytes(limit) => search.within(&upgrades, least, limit)?,
+            Self::Gate => search.passing(&upgrades)?,
+        };
+        let (model, mut coverage) = search.convert(&search.at(&levels))?;
+        coverage.iter_mut().for_each(|coverage| coverage.choice = Some(search.at(&levels).precision_lines()));
+        Ok((model, coverage))
+    }
+}
+
+impl Search<'_> {
+    /// Those that remove most damage for each byte come first.
+    fn upgrades(&mut self, progress: &(dyn Fn(u64, u64) + Sync)) -> Result<Vec<Upgrade>> {
+        let (mut reference, mut ranked) = (Vec::new(), Vec::new());
+        let left = if self.options.bits == 8 { 1.0 } else { DAMAGE_LEFT_AT_8_BITS };
+        for unit in 0..self.units.len() {
+            let (damage, bytes) = (self.damage(unit, &mut reference)?, self.units[unit].bytes);
+            let cost = |level: usize| bytes[level].saturating_sub(bytes[level - 1]);
+            let worth = |level, gain: f64| if cost(level) == 0 { f64::MAX } else { gain / cost(level) as f64 };
+            let first = worth(1, damage * (1.0 - left));
+            let worths = [(1, first), (2, worth(2, damage * left).min(first))];
+            ranked.extend(worths.map(|(level, worth)| (worth, Upgrade { unit, level, bytes: cost(level) })));
+            progress(unit as u64 + 1, self.units.len() as u64);
+        }
+        ranked.sort_by(|(one, _), (other, _)| other.total_cmp(one));
+        Ok(ranked.into_iter().map(|(_, upgrade)| upgrade).collect())
+    }
+
+    /// The KL divergence of logits, or for other models the sum of the outputs' squared relative errors.
+    fn damage(&mut self, unit: usize, reference: &mut Vec<Vec<Output>>) -> Result<f64> {
+        let mut alone = NBits { only: Globs::default(), ..self.options.clone() };
+        alone.only.extend(self.units[unit].patterns.clone());
+        let (candidate, samples) = (self.convert(&alone)?.0, self.options.budget_samples);
+        let question = format!("damage 1 {samples} {}", Digest::of(&candidate.encode_to_vec()));
+        let answers = self.lab.remember(&[question], &mut |_| {
+            if reference.is_empty() {
+                self.lab.run(&only_logits(self.model.clone())?.0, samples, &[], &mut |_, outputs| {
+                    reference.push(outputs);
+                    Ok(())
+                })?;
+            }
+            let ((candidate, has_logits), mut comparison) = (only_logits(candidate.clone())?, Comparison::default());
+            self.lab.run(&candidate, samples, &[], &mut |index, outputs| {
+                comparison.add(&reference[index], &outputs, None, None)
+            })?;
+            let outputs = comparison.finish().outputs.into_iter();
+            let damages = outputs
+                .filter_map(|output| output.kl.map(|kl| if has_logits { kl } else { output.relative_error.powi(2) }));
+            Ok(vec![serde_json::to_vec(&damages.sum::<f64>().min(f64::MAX))?])
+        })?;
+        Ok(serde_json::from_slice(&answers[0])?)
+    }
+
+    /// The levels of the largest file found that fits.
+    fn within(&mut self, upgrades: &[Upgrade], least: u64, limit: u64) -> Result<Vec<usize>> {
+        let (mut room, mut best) = (limit - least, (least, vec![0; self.units.len()]));
+        for _ in 0..CORRECTIONS {
+            let (levels, spent) = self.spend(upgrades, room);
+            let candidate = self.convert(&self.at(&levels))?.0;
+            let bytes = self.lab.file_bytes(&candidate)?;
+            room = (spent + limit).saturating_sub(bytes);
+            if (best.0..=limit).contains(&bytes) && std::mem::replace(&mut best, (bytes, levels)).0 == bytes {
+                break;
+            }
+        }
+        Ok(best.1)
+    }
+
+    /// The fewest upgrades with which the gate passes, by bisection. If it never does, the gate will say why.
+    fn passing(&mut self, upgrades: &[Upgrade]) -> Result<Vec<usize>> {
+        let (mut low, mut high) = (0, upgrades.len());
+        while low < high {
+            let middle = low.midpoint(high);
+            let candidate = self.convert(&self.at(&self.spend(&upgrades[..middle], u64::MAX).0))?.0;
+            (low, high) = if self.lab.passes_gate(&candidate)? { (low, middle) } else { (middle + 1, high) };
+        }
+        Ok(self.spend(&upgrades[..low], u64::MAX).0)
+    }
+
+    /// Each unit's level after all upgrades that fit, and their bytes.
+    fn spend(&self, upgrades: &[Upgrade], room: u64) -> (Vec<usize>, u64) {
+        let (mut levels, mut spent) = (vec![0; self.units.len()], 0);
+        for upgrade in upgrades {
+            if levels[upgrade.unit] + 1 == upgrade.level && upgrade.bytes <= room - spent {
+                (levels[upgrade.unit], spent) = (upgrade.level, spent + upgrade.bytes);
+            }
+        }
+        (levels, spent)
+    }
+
+    /// The options that a recipe would state for these levels.
+    fn at(&self, levels: &[usize]) -> NBits {
+        let patterns = |wanted| {
+            self.units
+                .iter()
+                .zip(levels)
+                .filter(move |(_, level)| **level == wanted)
+                .flat_map(|(unit, _)| unit.patterns.clone())
+        };
+        let (mut options, mut eight) =
+            (self.options.clone(), Override { patterns: Globs::default(), bits: Some(8), block_size: None });
+        eight.patterns.extend(patterns(1).filter(|_| options.bits != 8));
+        options.overrides.extend(Some(eight).filter(|entry| !entry.patterns.is_empty()));
+        options.exclude.extend(patterns(2));
+        options
+    }
+
+    fn convert(&mut self, options: &NBits) -> Result<(ModelProto, Option<Coverage>)> {
+        options.convert(self.model.clone(), &self.context, &mut self.packer)
+    }
+}
+
+/// Leaves out those whose bits an override states.
+fn units(options: &NBits, model: &ModelProto, context: &Context) -> Result<Vec<Unit>> {
+    let mut rewrite = Rewrite::new(model.clone(), context, &options.exclude, &options.only)?;
+    let sites = sites::find(&mut rewrite, options)?;
+    let graph = &rewrite.graph;
+    // A lookup may share the job of a layer that has a copy of its table.
+    let own_weight = |site: &sites::Site| match &site.product {
+        Some(product) => Some(product.weight),
+        None => graph.weight(graph[site.origin].input(0)?),
+    };
+    let (mut sets, mut by_label, mut by_source) = (UnionFind::new(sites.len()), BTreeMap::new(), BTreeMap::new());
+    for (index, site) in sites.iter().enumerate() {
+        sets.union(index, *by_label.entry(graph.label(site.origin)).or_insert(index));
+        for weight in own_weight(site).into_iter().chain([site.job.weight]) {
+            sets.union(index, *by_source.entry(weight.source).or_insert(index));
+        }
+    }
+    let mut units: BTreeMap<usize, Unit> = BTreeMap::new();
+    for (label, site) in by_label {
+        units.entry(sets.find(site)).or_default().patterns.insert(pattern_for(label));
+    }
+    for (source, site) in by_source {
+        units.entry(sets.find(site)).or_default().bytes[2] +=
+            graph[source].constant.as_ref().map_or(0, |tensor| tensor.byte_length());
+    }
+    let jobs: BTreeMap<Job, usize> = sites.iter().enumerate().map(|(index, site)| (site.job, index)).collect();
+    for (job, site) in jobs {
+        let (count, bytes) =
+            (job.weight.tensor(graph).element_count(), &mut units.entry(sets.find(site)).or_default().bytes);
+        for (bytes, bits) in bytes.iter_mut().zip([job.format.bits, 8]) {
+            let per_block = if job.format.half_scales { 16 } else { 32 } + if job.format.symmetric { 0 } else { bits };
+            *bytes += (count * bits + count / job.format.block_size * per_block) as u64 / 8;
+        }
+    }
+    (0..sites.len()).filter(|site| sites[*site].is_pinned).for_each(|site| _ = units.remove(&sets.find(site)));
+    Ok(units.into_values().collect())
+}
+
+/// The model with no other output than its logits, if it has any.
+fn only_logits(model: ModelProto) -> Result<(ModelProto, bool)> {
+    let graph = Graph::new(model)?;
+    let logits = graph[ScopeId::MAIN].outputs.iter().find(|output| graph[**output].name.ends_with("logits")).copied();
+    let part = logits.map(|logits| graph.part(&[], &[logits])).transpose()?;
+    Ok((part.map_or(graph, |(part, _)| part).into_model()?, logits.is_some()))
+}
+
+impl NBits {
+    fn precision_lines(&self) -> String {
+        let entry = |entry: &Override| {
+            let keys = [("bits", entry.bits), ("block_size", entry.block_size)];
+            let keys: String =
+                keys.iter().filter_map(|(key, value)| Some(format!("{key} = {}, ", (*value)?))).collect();
+            format!("    {{ {keys}match = {} }},\n", toml_list(entry.patterns.patterns(), "    "))
+        };
+        let overrides: String = self.overrides.iter().map(entry).collect();
+        format!("overrides = [\n{overrides}]\nexclude = {}\n", toml_list(self.exclude.patterns(), ""))
+            .replace("[\n]", "[]")
+    }
+}
+
+impl TryFrom<Value> for Budget {
+    type Error = &'static str;
+
+    fn try_from(value: Value) -> Result<Self, Self::Error> {
+        let bytes = value.as_u64().or_else(|| Some(value.as_str()?.parse::<ByteSize>().ok()?.as_u64()));
+        (value == "verify")
+            .then_some(Self::Gate)
+            .or(bytes.map(Self::Bytes))
+            .ok_or("expected a size such as \"120 MB\", or \"verify\"")
+    }
+}
+
+impl From<Budget> for Value {
+    fn from(budget: Budget) -> Self {
+        match budget {
+            Budget::Bytes(bytes) => bytes.into(),
+            Budget::Gate => "verify".into(),
+        }
+    }
+}

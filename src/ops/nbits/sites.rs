@@ -1,0 +1,111 @@
+//! Finds the nodes to convert, and the form in which each reads its weight.
+
+use anyhow::Result;
+
+use super::{NBits, Target};
+use crate::kernels::nbits::Format;
+use crate::onnx::{DataType, Flow, NodeId, ScopeId, Weight};
+use crate::ops::products::{self, Product, Wanted};
+use crate::ops::rewrite::Rewrite;
+use crate::ops::roles::Roles;
+use crate::ops::tables::Tables;
+
+pub struct Site {
+    /// The node as the model had it.
+    pub origin: NodeId,
+    /// `None` for a Gather.
+    pub product: Option<Product>,
+    pub job: Job,
+    /// Whether an override states the bits.
+    pub is_pinned: bool,
+}
+
+/// One quantized form of a weight. All sites with the same job share its tensors.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Job {
+    pub weight: Weight,
+    pub format: Format,
+    /// In GatherBlockQuantized's own 4-bit form, and not in that of MatMulNBits, which it can read too.
+    pub is_table: bool,
+}
+
+pub fn find(rewrite: &mut Rewrite, options: &NBits) -> Result<Vec<Site>> {
+    let matches = options.overrides.iter().map(|entry| entry.patterns.matching_nodes(&rewrite.graph, "overrides"));
+    let matches: Vec<Vec<bool>> = matches.collect::<Result<_>>()?;
+    let site = |origin: NodeId, weight: Weight, product| {
+        let entries = options.overrides.iter().zip(&matches).rev().filter(|(_, matches)| matches[origin.0]);
+        let bits = entries.clone().find_map(|(entry, _)| entry.bits);
+        let format = Format {
+            bits: bits.unwrap_or(options.bits),
+            block_size: { entries }.find_map(|(entry, _)| entry.block_size).unwrap_or(options.block_size),
+            symmetric: options.symmetric,
+            half_scales: weight.element == DataType::Float16,
+        };
+        Site { origin, product, job: Job { weight, format, is_table: false }, is_pinned: bits.is_some() }
+    };
+
+    let wants = |target| options.ops.contains(&target);
+    let lookups = if wants(Target::Gather) { lookups(rewrite)? } else { Vec::new() };
+    let wanted = Wanted { matmul: wants(Target::MatMul), gemm: wants(Target::Gemm), conv: wants(Target::Conv) };
+    let products = products::find(rewrite, wanted, &lookups.iter().map(|(node, _)| *node).collect())?;
+    let mut sites: Vec<Site> =
+        products.into_iter().map(|product| site(product.origin, product.weight, Some(product))).collect();
+    for (node, table) in lookups {
+        let mut lookup = site(node, table.transpose(), None);
+        match tied_job(rewrite, lookup.job, &sites)? {
+            Some(job) => lookup.job = job,
+            None if lookup.job.format.bits == 4 => (lookup.job.weight, lookup.job.is_table) = (table, true),
+            None => {}
+        }
+        sites.push(lookup);
+    }
+    Ok(sites)
+}
+
+fn lookups(rewrite: &mut Rewrite) -> Result<Vec<(NodeId, Weight)>> {
+    let gathers = rewrite.select(|graph, node| graph[node].standard_op() == "Gather");
+    let (graph, flow) = (&rewrite.graph, Flow::of(&rewrite.graph));
+    let roles = Roles::of(graph, &flow);
+    let tables = Tables::new(rewrite, &flow, &roles);
+    let judge = |node: NodeId| {
+        let by_rows = graph[node].int("axis").is_none_or(|axis| matches!(axis, 0 | -2));
+        let fits = |table: Weight| match table.shape(graph)[..] {
+            [_, width] if by_rows && width >= products::MIN_CHANNELS => Ok(table),
+            [_, _] if by_rows => Err("its rows are too short to fill a block"),
+            _ => Err("not a lookup of a matrix's rows"),
+        };
+        Ok((node, tables.of(node)?.and_then(fits)))
+    };
+    let verdicts: Vec<_> = gathers.into_iter().map(judge).collect::<Result<_>>()?;
+    let accept = |(node, verdict): (NodeId, Result<Weight, &str>)| {
+        Some((node, verdict.inspect_err(|reason| rewrite.leave_node(node, reason)).ok()?))
+    };
+    Ok(verdicts.into_iter().filter_map(accept).collect())
+}
+
+/// The job of an output layer that has a lookup's table as its weight. Exporters often store a transposed copy.
+fn tied_job(rewrite: &Rewrite, lookup: Job, sites: &[Site]) -> Result<Option<Job>> {
+    let (graph, table) = (&rewrite.graph, lookup.weight);
+    let is_in_reach = |other: Weight| [ScopeId::MAIN, graph[table.source].scope].contains(&graph[other.source].scope);
+    for job in sites.iter().filter(|site| site.product.is_some()).map(|site| site.job) {
+        let may_be = job.format == lookup.format && job.weight.element == table.element && is_in_reach(job.weight);
+        if may_be && (job.weight == table || has_same_values(rewrite, job.weight, table)?) {
+            return Ok(Some(job));
+        }
+    }
+    Ok(None)
+}
+
+fn has_same_values(rewrite: &Rewrite, one: Weight, other: Weight) -> Result<bool> {
+    let graph = &rewrite.graph;
+    if one.shape(graph) != other.shape(graph) {
+        return Ok(false);
+    }
+    let [one, other] = [one, other].map(|weight| weight.matrix(graph, rewrite.store));
+    for region in one.whole().split(one.rows, 1024) {
+        if one.read(&region)? != other.read(&region)? {
+            return Ok(false);
+        }
+    }
+    Ok(true)
+}
