@@ -1,8 +1,21 @@
-//! The blake3 digest that names content everywhere in qbuild.
+//! The blake3 digest that names content everywhere in qbuild, and SHA-256 for what other tools must check.
 
 use std::fmt;
+use std::io::{self, BufRead, BufReader};
+use std::path::Path;
 
 use serde::{Deserialize, Serialize};
+use sha2::{Digest as _, Sha256};
+
+pub fn sha256(path: &Path) -> io::Result<String> {
+    let (mut file, mut hasher) = (BufReader::with_capacity(1 << 18, fs_err::File::open(path)?), Sha256::new());
+    while let bytes @ [_, ..] = file.fill_buf()? {
+        hasher.update(bytes);
+        let count = bytes.len();
+        file.consume(count);
+    }
+    Ok(hex::encode(hasher.finalize()))
+}
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Digest(#[serde(with = "hex")] [u8; 32]);

@@ -11,8 +11,9 @@ use serde_json::json;
 use crate::digest::Digest;
 use crate::onnx::{DataFiles, Graph, ModelProto, Opset, Piece, PieceStore, SourceModel, lay_out};
 use crate::ops::{Calibration, Context, KINDS};
-use crate::recipe::Recipe;
+use crate::recipe::{Loading, Recipe};
 use crate::runtime::Header;
+use crate::source::Network;
 
 static POOL: LazyLock<ThreadPool> = LazyLock::new(|| {
     ThreadPoolBuilder::new().num_threads(1).use_current_thread().build().expect("a pool of one thread")
@@ -41,9 +42,15 @@ pub fn model(bytes: &[u8]) {
     let model = source.with_digests(&digests);
     let _ = Graph::new(model.clone())
         .and_then(|mut graph| graph.require_opset(Opset::V13).and_then(|()| graph.into_model()));
-    let context = Context { pool: &POOL, lab: None, store: &NoPieces, progress: &|_, _| () };
+    let context = Context {
+        pool: &POOL,
+        lab: None,
+        store: &NoPieces,
+        through_program: &|_, _| bail!("no program runs"),
+        progress: &|_, _| (),
+    };
     let is_odd = bytes.len() % 2 == 1;
-    for kind in KINDS {
+    for kind in KINDS.iter().filter(|kind| kind.name != "command") {
         let options = json!({
             "per_channel": is_odd, "activation_matmuls": is_odd, "keep_io_types": is_odd, "min_elements": 1, "ops": ["MatMul", "Gemm", "Conv", "Gather"],
         });
@@ -64,7 +71,11 @@ pub fn recipe(bytes: &[u8]) {
     let text = String::from_utf8_lossy(bytes);
     let (text, last) = text.rsplit_once('\n').unwrap_or((&text, ""));
     let overrides = Vec::from_iter(last.split_once('=').map(|(name, value)| (name.to_owned(), value.to_owned())));
-    if let Err(error) = Recipe::from_text("recipe.toml", text.to_owned(), &overrides) {
+    if let Err(error) = Recipe::from_text(
+        "recipe.toml",
+        text.to_owned(),
+        &Loading { overrides, network: Network::Offline, ..Loading::default() },
+    ) {
         error.render(false);
     }
 }

@@ -3,7 +3,8 @@
 use std::path::PathBuf;
 
 use bytesize::ByteSize;
-use clap::{Args, Parser, Subcommand};
+use clap::builder::BoolishValueParser;
+use clap::{Args, Parser, Subcommand, ValueEnum};
 
 const EXAMPLES: &str = "\
 Examples:
@@ -31,27 +32,36 @@ pub enum Command {
     Quantize(QuantizeArgs),
     /// Rank the nodes of a step by the error that converting each one adds
     Rank(RankArgs),
+    /// Pin a recipe's git includes and hub files, in a lock file beside it
+    Lock(LockArgs),
+    /// Compare a folder with its manifest
+    Check(CheckArgs),
     /// Measure, check or shrink the cache
     Cache(CacheArgs),
+    /// Do one step that `--executor slurm` has sent
+    #[command(hide = true)]
+    Job(JobArgs),
 }
 
 #[derive(Args)]
 pub struct BuildArgs {
-    /// The recipe
+    /// A recipe, or a folder of them
     #[arg(required = true)]
     pub recipe: Option<PathBuf>,
-    /// STEP or MODEL:STEP [default: everything published]
+    /// STEP, MODEL:STEP, or more recipes [default: everything published]
     #[arg(value_name = "TARGET")]
-    pub targets: Vec<String>,
-    /// The output folder [default: out/<recipe file stem>]
+    pub targets: Vec<PathBuf>,
+    /// The output folder [default: out/<recipe file stem>]. Several recipes get a folder each in it
     #[arg(short, long, value_name = "DIR")]
     pub out: Option<PathBuf>,
-    /// Override a variable of the recipe
-    #[arg(long, value_name = "NAME=VALUE", value_parser = assignment)]
-    pub set: Vec<(String, String)>,
-    /// Ask the Hugging Face Hub where its branches and tags are now
-    #[arg(long)]
+    #[command(flatten)]
+    pub load: LoadArgs,
+    /// Move the lock file's branches and tags on, as `qbuild lock --update` does
+    #[arg(long, conflicts_with_all = ["locked", "offline", "dry_run"])]
     pub refresh: bool,
+    /// Write qbuild-manifest.json beside the outputs
+    #[arg(long)]
+    pub manifest: bool,
     /// Write a report: FILE ends in .md, .html or .json. May be repeated
     #[arg(long, value_name = "FILE", value_parser = super::report::check_name)]
     pub report: Vec<PathBuf>,
@@ -60,6 +70,87 @@ pub struct BuildArgs {
     pub latency: bool,
     #[command(flatten)]
     pub run: RunArgs,
+}
+
+/// What decides how a recipe and its sources are read.
+#[derive(Args)]
+pub struct LoadArgs {
+    /// Override a variable of the recipe
+    #[arg(long, value_name = "NAME=VALUE", value_parser = assignment)]
+    pub set: Vec<(String, String)>,
+    /// Fail if the lock file would have to change
+    #[arg(long)]
+    pub locked: bool,
+    /// Use no network
+    #[arg(long)]
+    pub offline: bool,
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Sharing")]
+pub struct RemoteArgs {
+    /// A shared cache: s3://BUCKET/PREFIX, or a folder
+    #[arg(long, value_name = "URL", env = "QBUILD_REMOTE", hide_env_values = true)]
+    pub remote: Option<String>,
+    /// Take results from the remote, and give it none
+    #[arg(long, env = "QBUILD_REMOTE_READ_ONLY", value_parser = BoolishValueParser::new())]
+    pub remote_read_only: bool,
+    /// Give up on a remote that takes longer than this to answer, or to move 8 MiB
+    #[arg(long, value_name = "TIME", env = "QBUILD_REMOTE_TIMEOUT", default_value = "30s")]
+    pub remote_timeout: humantime::Duration,
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Slurm")]
+pub struct ExecutorArgs {
+    /// Where large steps run. Slurm needs a --remote
+    #[arg(long, value_enum, default_value_t = Executor::Local)]
+    pub executor: Executor,
+    /// Steps with a smaller input run on this machine
+    #[arg(long, value_name = "SIZE", default_value = "64MB")]
+    pub slurm_min_size: ByteSize,
+    /// One more argument for sbatch, such as --slurm-arg=--partition=cpu. May be repeated
+    #[arg(long, value_name = "ARG", allow_hyphen_values = true)]
+    pub slurm_arg: Vec<String>,
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+pub enum Executor {
+    Local,
+    Slurm,
+}
+
+#[derive(Args)]
+pub struct LockArgs {
+    /// Recipes, or folders of them
+    #[arg(required = true, value_name = "RECIPE")]
+    pub recipes: Vec<PathBuf>,
+    /// Move each branch and tag to where it is now
+    #[arg(long, conflicts_with = "offline")]
+    pub update: bool,
+    #[command(flatten)]
+    pub load: LoadArgs,
+    #[command(flatten)]
+    pub cache: CacheFolder,
+}
+
+#[derive(Args)]
+pub struct CheckArgs {
+    /// A folder that was built with --manifest
+    pub folder: PathBuf,
+    /// Also fail if the folder has files that the manifest does not list
+    #[arg(long)]
+    pub strict: bool,
+    /// Print the result as one JSON document
+    #[arg(long)]
+    pub json: bool,
+}
+
+#[derive(Args)]
+pub struct JobArgs {
+    pub ticket: String,
+    #[command(flatten)]
+    pub remote: RemoteArgs,
 }
 
 #[derive(Args)]
@@ -94,6 +185,13 @@ pub struct RunArgs {
     /// Print the result as one JSON document
     #[arg(long)]
     pub json: bool,
+    /// Run commands that come from a git include
+    #[arg(long, env = "QBUILD_ALLOW_COMMANDS", value_parser = BoolishValueParser::new())]
+    pub allow_commands: bool,
+    #[command(flatten)]
+    pub remote: RemoteArgs,
+    #[command(flatten)]
+    pub executor: ExecutorArgs,
 }
 
 #[derive(Args)]
@@ -154,9 +252,8 @@ pub struct RankArgs {
     /// How many nodes to print `exclude` lines for
     #[arg(long, value_name = "N", default_value_t = 3)]
     pub top: usize,
-    /// Override a variable of the recipe
-    #[arg(long, value_name = "NAME=VALUE", value_parser = assignment)]
-    pub set: Vec<(String, String)>,
+    #[command(flatten)]
+    pub load: LoadArgs,
     #[command(flatten)]
     pub run: RunArgs,
 }

@@ -1,6 +1,5 @@
 //! `qbuild RECIPE`: runs the engine, and prints its report.
 
-use std::path::Path;
 use std::time::Instant;
 
 use anyhow::Result;
@@ -9,60 +8,49 @@ use serde_json::json;
 use super::args::{BuildArgs, RunArgs};
 use super::progress::Progress;
 use super::report::Variant;
-use super::{print_error, report, summary, to_stdout};
-use crate::engine::{self, Options, Report};
-use crate::recipe::Recipe;
-
-pub fn from_recipe(args: BuildArgs) -> u8 {
-    let path = args.recipe.unwrap_or_default();
-    let out = args.out.unwrap_or_else(|| Path::new("out").join(path.file_stem().unwrap_or_default()));
-    let options = Options {
-        targets: args.targets,
-        refresh: args.refresh,
-        latency: args.latency,
-        reports: args.report,
-        ..options(&args.run, &out)
-    };
-    run(Recipe::load(&path, &args.set).map_err(Into::into), &options, &args.run)
-}
-
-pub fn options(args: &RunArgs, out: &Path) -> Options {
-    Options {
-        out: out.to_owned(),
-        cache: args.cache.path.clone(),
-        targets: Vec::new(),
-        jobs: args.jobs.map_or_else(|| std::thread::available_parallelism().map_or(1, usize::from), usize::from),
-        dry_run: args.dry_run,
-        keep_going: args.keep_going,
-        force: args.force,
-        refresh: false,
-        latency: false,
-        reports: Vec::new(),
-    }
-}
+use super::{print_error, report, settings, summary, to_stdout};
+use crate::engine::{self, Options, Order, Report};
 
 /// Returns the exit status.
-pub fn run(recipe: Result<Recipe>, options: &Options, args: &RunArgs) -> u8 {
+pub fn from_recipes(args: &BuildArgs) -> u8 {
+    let prepare = || {
+        let (paths, targets) = settings::recipes_and_targets(&args.recipe.clone().unwrap_or_default(), &args.targets);
+        let options = Options { targets, latency: args.latency, reports: args.report.clone(), ..args.run.options()? };
+        let (loading, options) = args.load.apply(options, args.refresh);
+        let mut orders = settings::orders(&paths, args.out.as_deref(), &loading)?;
+        orders.iter_mut().for_each(|order| order.recipe.publish.manifest |= args.manifest);
+        Ok((orders, options))
+    };
+    run(prepare(), &args.run).0
+}
+
+/// Returns the exit status, and a report for each recipe.
+pub fn run(prepared: Result<(Vec<Order>, Options)>, args: &RunArgs) -> (u8, Vec<Report>) {
     let started = Instant::now();
-    let title = recipe.as_ref().ok().and_then(|recipe| Some(recipe.paths.first()?.file_stem()?.display().to_string()));
-    let report = recipe.and_then(|recipe| engine::build(&recipe, options, &Progress::new(args)));
-    let mut report = report.unwrap_or_else(|error| Report { errors: vec![error], ..Report::default() });
-    let document = |report: &Report| {
-        let errors: Vec<String> = report.errors.iter().map(|error| format!("{error:#}")).collect();
-        let seconds = started.elapsed().as_secs_f64();
-        let document = json!({ "steps": report.steps, "outputs": report.outputs, "errors": errors, "dry_run": args.dry_run, "seconds": seconds });
+    let (orders, files) = prepared.as_ref().map_or((&[][..], &[][..]), |(orders, options)| (orders, &options.reports));
+    let (title, files) = (Vec::from_iter(orders.iter().map(|order| order.recipe.name())).join(", "), files.to_vec());
+    let reports = prepared.and_then(|(orders, options)| engine::build(&orders, &options, &Progress::new(args)));
+    let mut reports = reports.unwrap_or_else(|error| vec![Report { errors: vec![error], ..Report::default() }]);
+    let document = |reports: &[Report]| {
+        let errors = reports.iter().flat_map(|report| &report.errors).map(|error| format!("{error:#}"));
+        let document = json!({
+            "steps": Vec::from_iter(reports.iter().flat_map(|report| &report.steps)),
+            "outputs": Vec::from_iter(reports.iter().flat_map(|report| &report.outputs)),
+            "errors": Vec::from_iter(errors),
+            "dry_run": args.dry_run,
+            "seconds": started.elapsed().as_secs_f64(),
+        });
         format!("{document:#}")
     };
-    if !options.reports.is_empty() && !report.steps.is_empty() && !args.dry_run {
-        let (variants, title, json) =
-            (Variant::all(&report, &options.out), title.unwrap_or_default(), document(&report));
-        let failure = options.reports.iter().try_for_each(|path| report::write(path, &title, &variants, &json)).err();
-        report.errors.extend(failure);
+    if !files.is_empty() && reports.iter().any(|report| !report.steps.is_empty()) && !args.dry_run {
+        let (variants, json) = (Variant::all(&reports), document(&reports));
+        let failure = files.iter().try_for_each(|path| report::write(path, &title, &variants, &json)).err();
+        reports[0].errors.extend(failure);
     }
     if args.json {
-        to_stdout(&document(&report));
-    } else if !args.quiet && report.steps.len() + report.outputs.len() > 0 {
-        summary::print(&report, options, started.elapsed());
+        to_stdout(&document(&reports));
+    } else if !args.quiet && reports.iter().any(|report| report.steps.len() + report.outputs.len() > 0) {
+        summary::print(&reports, args.dry_run, started.elapsed());
     }
-    report.errors.iter().map(print_error).max().unwrap_or(0)
+    (reports.iter().flat_map(|report| &report.errors).map(print_error).max().unwrap_or(0), reports)
 }

@@ -7,8 +7,10 @@ mod progress;
 mod quantize;
 mod rank;
 mod report;
+mod settings;
 mod summary;
 mod table;
+mod team;
 
 use std::io::Write;
 use std::process::ExitCode;
@@ -24,12 +26,16 @@ const BAD_USAGE: u8 = 2;
 
 pub fn main() -> ExitCode {
     let cli = Cli::parse();
-    ExitCode::from(match cli.command {
-        None => build::from_recipe(cli.build),
-        Some(Command::Quantize(args)) => quantize::run(args),
-        Some(Command::Rank(args)) => rank::run(args).unwrap_or_else(|error| print_error(&error)),
-        Some(Command::Cache(args)) => cache::run(&args).unwrap_or_else(|error| print_error(&error)),
-    })
+    let status = match cli.command {
+        None => Ok(build::from_recipes(&cli.build)),
+        Some(Command::Quantize(args)) => Ok(quantize::run(args)),
+        Some(Command::Rank(args)) => rank::run(args),
+        Some(Command::Lock(args)) => team::lock(&args),
+        Some(Command::Check(args)) => team::check(&args),
+        Some(Command::Cache(args)) => cache::run(&args),
+        Some(Command::Job(args)) => team::job(&args),
+    };
+    ExitCode::from(status.unwrap_or_else(|error| print_error(&error)))
 }
 
 /// Returns the exit status that the error calls for.

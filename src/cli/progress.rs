@@ -26,14 +26,18 @@ pub struct Progress {
 
 impl Progress {
     pub fn new(args: &RunArgs) -> Self {
-        let target = if args.quiet { ProgressDrawTarget::hidden() } else { ProgressDrawTarget::stderr() };
+        Self { is_dry_run: args.dry_run, explains: args.explain, ..Self::plain(args.quiet) }
+    }
+
+    pub fn plain(is_quiet: bool) -> Self {
+        let target = if is_quiet { ProgressDrawTarget::hidden() } else { ProgressDrawTarget::stderr() };
         Self {
             bars: MultiProgress::with_draw_target(target),
             active: Mutex::default(),
             said: Mutex::default(),
-            is_quiet: args.quiet,
-            is_dry_run: args.dry_run,
-            explains: args.explain,
+            is_quiet,
+            is_dry_run: false,
+            explains: false,
         }
     }
 
@@ -70,7 +74,7 @@ impl Progress {
     }
 
     fn step(&self, step: &StepReport) {
-        let label = format!("{}:{}", step.model, step.step);
+        let label = &step.label;
         let because = if self.explains { format!(" ({})", step.reason) } else { String::new() };
         match step.status {
             Status::Built => {
@@ -79,7 +83,7 @@ impl Progress {
             }
             Status::Cached if self.explains => self.say("cached", Style::new().dim(), &format!("{label}{because}")),
             Status::Cached => {}
-            Status::Failed => self.say("failed", Style::new().red(), &label),
+            Status::Failed => self.say("failed", Style::new().red(), label),
             Status::Skipped => {
                 let verb = if self.is_dry_run { "would build" } else { "skipped" };
                 self.say(verb, Style::new().yellow(), &format!("{label} ({})", step.reason));
@@ -105,6 +109,10 @@ impl Observer for Progress {
             Event::Installing { version, folder } => {
                 self.say_once(format!("installing ONNX Runtime {version} from PyPI into {}, once", folder.display()))
             }
+            Event::Submitted { task, job } => {
+                self.say("submitted", Style::new().cyan(), &format!("{task} as Slurm job {job}"))
+            }
+            Event::Locked(change) => self.say("locked", Style::new().cyan(), change),
             Event::Step(step) => self.step(step),
             Event::Warning(text) => {
                 self.say_once(format!("{} {}", style("warning:").for_stderr().yellow().bold(), printable(text)))

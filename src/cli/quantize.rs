@@ -7,13 +7,16 @@ use anyhow::{Context, Result, bail, ensure};
 use super::args::QuantizeArgs;
 use super::build;
 use crate::conventions::optimum::{self, OrtConfig};
-use crate::recipe::{Recipe, RecipeError};
+use crate::engine::Order;
+use crate::recipe::{Loading, Recipe, RecipeError};
 
 pub fn run(args: QuantizeArgs) -> u8 {
     let usage = |error: anyhow::Error| {
         if error.is::<RecipeError>() { error } else { RecipeError::plain(format!("{error:#}")).into() }
     };
-    build::run(recipe(&args).map_err(usage), &build::options(&args.run, &args.output), &args.run)
+    let prepare =
+        || Ok((vec![Order { recipe: recipe(&args).map_err(usage)?, out: args.output.clone() }], args.run.options()?));
+    build::run(prepare(), &args.run).0
 }
 
 fn recipe(args: &QuantizeArgs) -> Result<Recipe> {
@@ -33,7 +36,8 @@ fn recipe(args: &QuantizeArgs) -> Result<Recipe> {
         }
         None => OrtConfig::preset(args.preset.avx2, args.per_channel),
     };
-    let mut recipe = Recipe::from_text("qbuild quantize", config.recipe(&models_in(&args.onnx_model)?)?, &[])?;
+    let mut recipe =
+        Recipe::from_text("qbuild quantize", config.recipe(&models_in(&args.onnx_model)?)?, &Loading::default())?;
     recipe.generated.push((optimum::CONFIG.to_owned(), config.to_json()?));
     Ok(recipe)
 }

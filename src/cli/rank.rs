@@ -9,8 +9,8 @@ use super::table::{
     self,
     Align::{Left, Right},
 };
-use super::{build, printable, size, to_stdout};
-use crate::engine::{self, Options, Ranking};
+use super::{printable, size, to_stdout};
+use crate::engine::{self, Options, Order, Ranking};
 use crate::ops::{pattern_for, toml_list};
 use crate::recipe::{Recipe, RecipeError, Samples};
 use crate::source::Location;
@@ -19,7 +19,8 @@ pub fn run(args: RankArgs) -> Result<u8> {
     if args.run.dry_run {
         return Err(RecipeError::plain("`rank` has no dry run: it learns only by running the model").into());
     }
-    let mut recipe = Recipe::load(&args.recipe, &args.set)?;
+    let (loading, options) = args.load.apply(Options { targets: vec![args.target], ..args.run.options()? }, false);
+    let mut recipe = Recipe::load(&args.recipe, &loading)?;
     if let Some(path) = args.data {
         let data = Samples {
             location: Location::Local(path),
@@ -29,12 +30,12 @@ pub fn run(args: RankArgs) -> Result<u8> {
         };
         recipe.steps.iter_mut().for_each(|step| step.verify.get_or_insert_default().data = Some(data.clone()));
     }
-    let options = Options { targets: vec![args.target], ..build::options(&args.run, "".as_ref()) };
-    let rankings = engine::rank(&recipe, &options, args.samples as usize, &Progress::new(&args.run))?;
+    let order = Order { recipe, out: Default::default() };
+    let rankings = engine::rank(&order, &options, args.samples as usize, &Progress::new(&args.run))?;
     if args.run.json {
         to_stdout(&format!("{:#}", json!({ "rankings": rankings })));
     } else {
-        rankings.iter().for_each(|ranking| print(ranking, &recipe, args.top));
+        rankings.iter().for_each(|ranking| print(ranking, &order.recipe, args.top));
     }
     Ok(0)
 }

@@ -7,14 +7,16 @@ use console::style;
 use super::report::{COLUMNS, Variant};
 use super::table::{self, Align};
 use super::{count, printable, size, to_stdout};
-use crate::engine::{Options, Report, Status};
+use crate::engine::{OutputReport, Report, Status, StepReport};
 
-pub fn print(report: &Report, options: &Options, elapsed: Duration) {
-    let variants = Variant::all(report, &options.out);
+pub fn print(reports: &[Report], is_dry_run: bool, elapsed: Duration) {
+    let variants = Variant::all(reports);
+    let all_steps: Vec<&StepReport> = reports.iter().flat_map(|report| &report.steps).collect();
+    let outputs: Vec<&OutputReport> = reports.iter().flat_map(|report| &report.outputs).collect();
     let models = variants.iter().map(|variant| {
         let status = match variant.step.status {
             Status::Failed => style("failed").red(),
-            _ if variant.is_written && options.dry_run => style("would be written").yellow(),
+            _ if variant.is_written && is_dry_run => style("would be written").yellow(),
             Status::Built => style("built").green(),
             _ if variant.is_written => style("cached, copied").cyan(),
             _ => style("cached").dim(),
@@ -27,9 +29,9 @@ pub fn print(report: &Report, options: &Options, elapsed: Duration) {
         let name = variant.path.map_or(variant.name.clone(), |path| path.display().to_string());
         [printable(&name) + &data].into_iter().chain(variant.cells()).chain([status.to_string()]).collect()
     });
-    let files = report.outputs.iter().filter(|output| output.origin.is_none()).map(|file| {
+    let files = outputs.iter().filter(|output| output.origin.is_none()).map(|file| {
         let status = match file.written {
-            true if options.dry_run => style("would be written").yellow(),
+            true if is_dry_run => style("would be written").yellow(),
             true => style("written").cyan(),
             false => style("unchanged").dim(),
         };
@@ -51,21 +53,21 @@ pub fn print(report: &Report, options: &Options, elapsed: Duration) {
         let [inputs, outputs] = variant.element_types();
         to_stdout(&printable(&format!("{}: {inputs} in, {outputs} out", variant.name)));
     }
-    for output in report.outputs.iter().filter(|output| output.origin.is_some()) {
+    for output in outputs.iter().filter(|output| output.origin.is_some()) {
         if let Some(sum) = &output.sha256 {
             to_stdout(&format!("{sum}  {} ({} bytes)", printable(&output.path.to_string_lossy()), output.bytes));
         }
     }
-    for step in &report.steps {
+    for step in &all_steps {
         if let Some(lines) = step.weights.as_ref().and_then(|weights| weights.choice.as_ref()) {
-            let label = printable(&format!("{}:{}", step.model, step.step));
+            let label = printable(&step.label);
             to_stdout(&format!(
                 "\n# What the budget of {label} chose. In its place, these lines give the same bytes:\n{lines}"
             ));
         }
     }
-    let steps = |status| report.steps.iter().filter(|step| step.status == status).count();
-    let skipped = if options.dry_run { "to build" } else { "skipped" };
+    let steps = |status| all_steps.iter().filter(|step| step.status == status).count();
+    let skipped = if is_dry_run { "to build" } else { "skipped" };
     let tallies =
         [(Status::Built, "built"), (Status::Cached, "cached"), (Status::Failed, "failed"), (Status::Skipped, skipped)];
     let tallies: Vec<String> = tallies
@@ -73,7 +75,6 @@ pub fn print(report: &Report, options: &Options, elapsed: Duration) {
         .filter(|(status, _)| steps(*status) > 0)
         .map(|(status, word)| format!("{} {word}", steps(*status)))
         .collect();
-    let line =
-        format!("{} in {:.2} s: {}", count(report.steps.len(), "step"), elapsed.as_secs_f64(), tallies.join(", "));
+    let line = format!("{} in {:.2} s: {}", count(all_steps.len(), "step"), elapsed.as_secs_f64(), tallies.join(", "));
     to_stdout(line.trim_end_matches(": "));
 }

@@ -7,10 +7,11 @@ use prost::Message;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
+use super::commands;
 use super::lab::Bench;
 use crate::digest::Digest;
-use crate::onnx::{Interface, pieces_of};
-use crate::ops::{Configured, Context, Coverage, Goal, Lab};
+use crate::onnx::{Interface, ModelProto, pieces_of};
+use crate::ops::{Command, Configured, Context, Coverage, Goal, Lab};
 
 #[derive(PartialEq, Serialize, Deserialize)]
 pub struct Action {
@@ -32,11 +33,14 @@ pub struct Outcome {
     pub blobs: Vec<Digest>,
 }
 
-pub fn execute(bench: Bench, op: &Configured, progress: &(dyn Fn(u64, u64) + Sync)) -> Result<Outcome> {
+/// Fails if a source changed meanwhile.
+pub fn execute(bench: &Bench, op: &Configured, progress: &(dyn Fn(u64, u64) + Sync)) -> Result<Outcome> {
     let content = bench.content;
-    let lab = bench.step.calibration.as_ref().map(|_| &bench as &dyn Lab);
-    let context = Context { pool: &content.session.pool, lab, store: &content, progress };
-    let (mut model, coverage) = op.op.apply(content.model(bench.input)?, &context)?;
+    let lab = bench.calibration.map(|_| bench as &dyn Lab);
+    let through_program = &|command: &Command, model: &ModelProto| commands::convert(bench, command, model);
+    let context = Context { pool: content.session.pool, lab, store: &content, through_program, progress };
+    let apply = || op.op.apply(content.model(bench.input)?, &context);
+    let (mut model, coverage) = content.source.while_unchanged(content.session, apply)?;
     let (encoded, pieces) = (model.encode_to_vec(), pieces_of(&mut model));
     let graph = content.session.store.put(&encoded)?;
     let bytes = encoded.len() as u64 + pieces.iter().map(|piece| piece.length).sum::<u64>();
@@ -48,21 +52,24 @@ pub fn execute(bench: Bench, op: &Configured, progress: &(dyn Fn(u64, u64) + Syn
 }
 
 impl Action {
-    pub fn new(bench: Bench, op: &Configured) -> Result<Self> {
-        let (Bench { content, step, .. }, mut inputs) = (bench, vec![("model", bench.input)]);
-        if let Some(feed) = bench.inputs.calibration(step) {
+    pub fn new(op: &Configured, inputs: impl IntoIterator<Item = (String, Digest)>) -> Self {
+        let inputs = inputs.into_iter().collect();
+        Self { op: op.kind.name.to_owned(), version: op.kind.version, options: op.options.clone(), inputs }
+    }
+
+    pub fn of_step(bench: &Bench, op: &Configured) -> Result<Self> {
+        let (content, mut inputs) = (bench.content, vec![("model", bench.input)]);
+        if let Some(feed) = bench.calibration {
             inputs.extend([("calibration", feed.digest()?), ("ONNX Runtime", content.session.runtime()?.digest())]);
         }
-        match op.op.goal() {
-            Some(Goal::Size) => inputs.push(("data layout", Digest::of_json(&bench.data_files())?)),
-            Some(Goal::Gate) => {
-                let data = bench.inputs.held_out(step).map(|feed| feed.digest()).transpose()?;
-                inputs.push(("gate", Digest::of_json(&(&step.verify, data, content.source.digest()))?));
-            }
-            None => {}
+        if op.op.goal() == Some(Goal::Size) {
+            inputs.push(("data layout", Digest::of_json(&bench.layout)?));
         }
-        let inputs = inputs.into_iter().map(|(name, digest)| (name.to_owned(), digest)).collect();
-        Ok(Self { op: op.kind.name.to_owned(), version: op.kind.version, options: op.options.clone(), inputs })
+        if let Some((gate, feed)) = bench.gate {
+            inputs.push(("gate", Digest::of_json(&(gate, feed.digest()?, content.source.digest()))?));
+        }
+        let inputs = inputs.into_iter().map(|(name, digest)| (name.to_owned(), digest));
+        Ok(Self::new(op, inputs.chain(commands::digests(&bench.files))))
     }
 
     pub fn key(&self) -> Result<Digest> {
@@ -80,7 +87,8 @@ impl Action {
         }
         compare("", &earlier.options, &self.options, &mut changes);
         let changed_inputs = self.inputs.iter().filter(|(name, digest)| earlier.inputs.get(*name) != Some(digest));
-        changes.extend(changed_inputs.map(|(name, _)| format!("its input {name} changed")));
+        let gone = earlier.inputs.iter().filter(|(name, _)| !self.inputs.contains_key(*name));
+        changes.extend(changed_inputs.chain(gone).map(|(name, _)| format!("its input {name} changed")));
         changes
     }
 }

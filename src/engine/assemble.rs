@@ -1,15 +1,14 @@
 //! Writes one planned file, or checks an existing file against its plan.
 
-use std::io::{BufReader, Read, Seek, Write};
+use std::io::{Read, Seek, Write};
 use std::path::Path;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use sha2::{Digest as _, Sha256};
 
 use super::content::Content;
 use crate::digest::Digest;
-use crate::onnx::{FilePlan, Segment};
+use crate::onnx::{DataFiles, FilePlan, Segment, lay_out};
 
 const BLOCK_BYTES: u64 = 2 << 20;
 
@@ -25,6 +24,27 @@ pub fn fingerprint(plan: &FilePlan) -> Digest {
     hasher.finalize().into()
 }
 
+/// Writes a model where only this build looks. Returns the size of its files.
+pub fn write_model(content: Content, graph: &[u8], layout: &DataFiles, path: &Path) -> Result<u64> {
+    let (model, data) = lay_out(graph, layout)?;
+    let files =
+        data.into_iter().map(|(name, plan)| (path.with_file_name(name), plan)).chain([(path.to_owned(), model)]);
+    let write = |(path, plan): (_, FilePlan)| {
+        write(&plan, Some(content), fs_err::File::create(path)?.file_mut(), |_| ()).map(|()| plan.length)
+    };
+    content.source.while_unchanged(content.session, || files.map(write).sum())
+}
+
+/// Frees the memory that holds a file which is about to be replaced, so that the new one can take it.
+pub fn release_memory(path: &Path) {
+    #[cfg(target_os = "linux")]
+    if let Some(file) = path.is_file().then(|| std::fs::File::open(path).ok()).flatten() {
+        let _ = rustix::fs::fadvise(file, 0, None, rustix::fs::Advice::DontNeed);
+    }
+    #[cfg(not(target_os = "linux"))]
+    let _ = path;
+}
+
 /// `progress` takes the length of each segment written.
 pub fn write(
     plan: &FilePlan,
@@ -35,6 +55,7 @@ pub fn write(
     // Without its blocks allocated, ext4 flushes a file when it is renamed over another. A refusal does no harm.
     #[cfg(target_os = "linux")]
     let _ = rustix::fs::fallocate(&*file, rustix::fs::FallocateFlags::KEEP_SIZE, 0, plan.length);
+    content.iter().for_each(|content| content.prefetch(plan));
     let mut writer = BlockWriter { file, block: vec![0; plan.length.clamp(1, BLOCK_BYTES) as usize], filled: 0 };
     for segment in &plan.segments {
         match segment {
@@ -95,14 +116,4 @@ pub fn is_same(plan: &FilePlan, path: &Path) -> bool {
         Ok(file.stream_position()? == plan.length)
     };
     compare().unwrap_or(false)
-}
-
-pub fn sha256(path: &Path) -> Result<String> {
-    let (mut file, mut hasher) = (BufReader::with_capacity(1 << 18, fs_err::File::open(path)?), Sha256::new());
-    while let bytes @ [_, ..] = std::io::BufRead::fill_buf(&mut file)? {
-        hasher.update(bytes);
-        let count = bytes.len();
-        std::io::BufRead::consume(&mut file, count);
-    }
-    Ok(hex::encode(hasher.finalize()))
 }

@@ -9,7 +9,7 @@ use prost::Message;
 use super::Session;
 use super::source::Source;
 use crate::digest::Digest;
-use crate::onnx::{ModelProto, Piece, PieceStore};
+use crate::onnx::{FilePlan, ModelProto, Piece, PieceStore, Segment};
 
 #[derive(Clone, Copy)]
 pub struct Content<'a> {
@@ -28,6 +28,27 @@ impl Content<'_> {
             self.session.store.open_blob(digest)?;
         }
         Ok(())
+    }
+
+    /// Downloads side by side the pieces that only the remote has.
+    pub fn prefetch(&self, plan: &FilePlan) {
+        let digests = plan.segments.iter().filter_map(|segment| match segment {
+            Segment::Piece(piece) => piece.id().ok(),
+            Segment::Bytes(_) => None,
+        });
+        self.session
+            .store
+            .prefetch(digests.filter(|piece| matches!(self.source.locate(self.session, *piece), Ok(None))));
+    }
+
+    /// Whether the remote has a piece, after uploading it if need be.
+    pub fn share(&self, piece: &Piece) -> bool {
+        let open = || {
+            let (mut file, offset) = self.open(piece).ok()?;
+            file.seek(SeekFrom::Start(offset)).ok()?;
+            Some(Box::new(file.take(piece.length)) as Box<dyn Read>)
+        };
+        piece.id().is_ok_and(|digest| self.session.store.share_blob(digest, open))
     }
 
     /// Hands a piece to `consume` as a reader. A blob that is not known to be sound is checked on the way.

@@ -136,7 +136,7 @@ pub fn latency(content: Content, result: Digest, feed: Feed) -> Result<Latency> 
     let time = |graph| {
         let Deployed { mut model, _files } = Deployed::new(content, graph)?;
         let mut times = Vec::new();
-        Feed { limit: 1, labels: None, ..feed }.files().for_each(&model.inputs.clone(), |sample| {
+        Feed { limit: 1, labels: None, ..feed }.files(content.session)?.for_each(&model.inputs.clone(), |sample| {
             model.run(&sample)?;
             let started = Instant::now();
             while times.len() < 3 || times.len() < RUNS && started.elapsed().as_secs() < PATIENCE_SECONDS {

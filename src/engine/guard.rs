@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::path::{Component, Path, PathBuf};
 
-use super::{Inputs, Options};
+use super::{Inputs, Options, Order, manifest};
 use crate::conventions::transformers_js;
 use crate::onnx::data_locations;
 use crate::recipe::{Consumer, Recipe, RecipeError, Span};
@@ -20,8 +20,8 @@ struct Claim<'a> {
 }
 
 /// Runs first without `inputs`, and again once companions and data files are known.
-pub fn check(recipe: &Recipe, options: &Options, inputs: Option<&Inputs>) -> Result<(), RecipeError> {
-    let Options { out, cache, reports, .. } = options;
+pub fn check(order: &Order, all: &[Order], options: &Options, inputs: Option<&Inputs>) -> Result<(), RecipeError> {
+    let (Order { recipe, out }, Options { cache, reports, .. }) = (order, options);
     let claims = claims(recipe, inputs);
     let mut resolver = Resolver::default();
     let (real_out, real_cache) = (resolver.folder(out), resolver.folder(&cache.join("v1")));
@@ -30,7 +30,8 @@ pub fn check(recipe: &Recipe, options: &Options, inputs: Option<&Inputs>) -> Res
     }
     // What each path, in lower case, is taken by: macOS and Windows ignore case.
     let mut taken: BTreeMap<String, String> = BTreeMap::new();
-    let declared = recipe.models.iter().chain(&recipe.files).filter_map(|input| input.location.local());
+    let declared = all.iter().flat_map(|order| order.recipe.models.iter().chain(&order.recipe.files));
+    let declared = declared.filter_map(|input| input.location.local()).chain(recipe.lock.path.as_deref());
     let read = inputs.into_iter().flat_map(Inputs::sources).flat_map(|source| &source.paths);
     // The targets may leave out a model whose data files lie among the outputs.
     let unread = recipe
@@ -147,6 +148,7 @@ fn claims<'a>(recipe: &'a Recipe, inputs: Option<&'a Inputs>) -> Vec<Claim<'a>> 
         });
     }
     claims.extend(recipe.publish.checksums.iter().map(|name| claim(name, "[publish]", recipe.publish.span.as_ref())));
+    claims.extend(recipe.publish.manifest.then(|| claim(manifest::NAME, "[publish]", recipe.publish.span.as_ref())));
     claims.extend(recipe.generated.iter().map(|(name, _)| claim(name, "this command", None)));
     claims
 }

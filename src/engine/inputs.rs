@@ -1,60 +1,89 @@
-//! Finds and hashes everything that a build reads, before any step runs.
+//! Finds and hashes everything that a build reads, before any step runs. That includes running the exports.
 
 use std::collections::HashMap;
-use std::sync::OnceLock;
+use std::path::Path;
+use std::sync::{Mutex, OnceLock};
 
-use anyhow::Result;
+use anyhow::{Error, Result, ensure};
+use glob::{MatchOptions, Pattern};
 use petgraph::graph::DiGraph;
 
+use super::commands::{self, Files, Made};
 use super::dataset::{Dataset, Feed};
+use super::session::lock;
 use super::source::{Kind, Source};
-use super::{Plan, Session, schedule};
-use crate::recipe::{Input, Samples, Step};
+use super::{Plan, Session, StepReport, schedule};
+use crate::recipe::{Input, Setup, Step};
 use crate::source::{Location, NotDownloaded};
 
+/// An output of a command that has not run: because this is a dry run, or because it failed.
+#[derive(Debug, thiserror::Error)]
+#[error("{0} has not been made")]
+struct NotMade(String);
+
+/// What cannot be read, or is still awaited in a dry run, stays absent.
+#[derive(Default)]
 pub struct Inputs {
-    /// Empty where a model is not needed, could not be read, or awaits a download in a dry run.
     models: Vec<OnceLock<Source>>,
     /// What is published as it is, by name.
     pub files: Vec<(Input, Source)>,
     datasets: HashMap<Vec<Location>, Option<Dataset>>,
+    /// What commands read: a file with an empty name, or the files of a folder.
+    command_inputs: HashMap<Location, OnceLock<Vec<(String, Source)>>>,
+    exports: HashMap<String, OnceLock<Made>>,
+    export_reports: Vec<Mutex<StepReport>>,
 }
 
 impl Inputs {
-    pub fn read(session: &Session, plan: &Plan) -> (Self, Vec<anyhow::Error>) {
-        let recipe = session.recipe;
+    pub fn read(session: &Session, plan: &Plan) -> (Self, Vec<Error>) {
+        let (recipe, options) = (session.recipe, session.options);
+        let steps = || plan.steps.iter().map(|step| &recipe.steps[*step]);
+        let exports = || plan.exports.iter().map(|export| &recipe.exports[*export]);
+        let setups = exports().map(|export| &export.setup).chain(steps().map(|step| &step.setup));
         let mut inputs = Self {
             models: recipe.models.iter().map(|_| OnceLock::new()).collect(),
-            files: Vec::new(),
-            datasets: HashMap::new(),
+            command_inputs: setups
+                .flat_map(|setup| &setup.inputs)
+                .map(|input| (input.location.clone(), OnceLock::new()))
+                .collect(),
+            exports: exports().map(|export| (export.name.clone(), OnceLock::new())).collect(),
+            export_reports: exports()
+                .map(|export| StepReport::new(recipe, "", &export.name, export.op.kind.name).into())
+                .collect(),
+            ..Self::default()
         };
-        let mut tasks = DiGraph::new();
-        plan.models.iter().for_each(|model| _ = tasks.add_node(*model));
-        let mut errors = schedule::run(
-            &tasks,
-            session.options.jobs,
-            session.options.keep_going,
-            |_| 0,
-            |model| {
-                let source = required(session, &recipe.models[*model], Kind::Model)?;
-                source.into_iter().for_each(|source| _ = inputs.models[*model].set(source));
-                Ok(())
-            },
-        );
-        if errors.is_empty() || session.options.keep_going {
+        let mut errors = inputs.run_exports(session, plan);
+        let goes_on = |errors: &[Error]| errors.is_empty() || options.keep_going;
+        if goes_on(&errors) {
+            let mut tasks = DiGraph::new();
+            plan.models.iter().for_each(|model| _ = tasks.add_node(*model));
+            let failures = schedule::run(
+                &tasks,
+                options.jobs,
+                options.keep_going,
+                |_| 0,
+                |model, _| {
+                    let source =
+                        unless_awaited(session, inputs.required(session, &recipe.models[*model], Kind::Model))?;
+                    source.into_iter().for_each(|source| _ = inputs.models[*model].set(source));
+                    Ok(())
+                },
+            );
+            errors.extend(failures.into_iter().map(|(_, error)| error));
+        }
+        if goes_on(&errors) {
             for file in &recipe.files {
-                match required(session, file, Kind::Plain) {
+                match unless_awaited(session, inputs.required(session, file, Kind::Plain)) {
                     Ok(source) => inputs.files.extend(source.map(|source| (file.clone(), source))),
                     Err(error) => errors.push(error),
                 }
             }
             errors.extend(inputs.add_companions(session).err());
-            for step in plan.steps.iter().map(|step| &recipe.steps[*step]) {
-                for samples in step.calibration.iter().chain(step.verify.iter().flat_map(|gate| &gate.data)) {
-                    inputs.datasets.entry(samples.files()).or_insert_with(|| {
-                        let dataset = unless_awaited(session, Dataset::open(session, samples));
-                        dataset.map_err(|error| errors.push(error)).ok().flatten()
-                    });
+            errors.extend(steps().try_for_each(|step| inputs.read_command_inputs(session, &step.setup)).err());
+            for samples in steps().flat_map(Step::samples) {
+                if !inputs.datasets.contains_key(&samples.files()) {
+                    let dataset = unless_awaited(session, Dataset::open(session, &inputs, samples));
+                    inputs.datasets.insert(samples.files(), dataset.map_err(|error| errors.push(error)).ok().flatten());
                 }
             }
         }
@@ -62,6 +91,27 @@ impl Inputs {
             errors.extend(session.hub.keep_revisions().err());
         }
         (inputs, errors)
+    }
+
+    /// Fetches every file that the recipe takes from the hub, and reads no other.
+    pub fn download_all(session: &Session) -> Result<()> {
+        let (recipe, mut inputs) = (session.recipe, Self::default());
+        let is_on_hub = |location: &Location| matches!(location, Location::Hub(_));
+        let setups =
+            recipe.exports.iter().map(|export| &export.setup).chain(recipe.steps.iter().map(|step| &step.setup));
+        let files = recipe.files.iter().chain(setups.flat_map(|setup| &setup.inputs)).map(|file| (file, Kind::Plain));
+        for (input, kind) in recipe.models.iter().map(|model| (model, Kind::Model)).chain(files) {
+            if is_on_hub(&input.location) {
+                inputs.required(session, input, kind)?;
+            }
+        }
+        for location in recipe.steps.iter().flat_map(Step::samples).flat_map(|data| data.files()).filter(is_on_hub) {
+            ensure!(location.fetch(&session.hub)?.is_some(), "{location} does not exist");
+        }
+        if recipe.models.first().is_some_and(|model| is_on_hub(&model.location)) {
+            inputs.add_companions(session)?;
+        }
+        session.hub.keep_revisions()
     }
 
     pub fn model(&self, index: usize) -> Option<&Source> {
@@ -74,24 +124,131 @@ impl Inputs {
 
     pub fn sources(&self) -> impl Iterator<Item = &Source> {
         let samples = self.datasets.values().flatten().flat_map(|dataset| &dataset.sources);
-        self.models.iter().filter_map(OnceLock::get).chain(self.files.iter().map(|(_, source)| source)).chain(samples)
+        let for_commands = self.command_inputs.values().filter_map(OnceLock::get).flatten().map(|(_, source)| source);
+        let files = self.files.iter().map(|(_, source)| source).chain(samples).chain(for_commands);
+        self.models.iter().filter_map(OnceLock::get).chain(files)
     }
 
     pub fn calibration<'a>(&'a self, step: &'a Step) -> Option<Feed<'a>> {
-        self.feed(step.calibration.as_ref()?, None)
+        let samples = step.calibration.as_ref()?;
+        Some(self.datasets.get(&samples.files())?.as_ref()?.feed(samples, None))
     }
 
     pub fn held_out<'a>(&'a self, step: &'a Step) -> Option<Feed<'a>> {
-        let gate = step.verify.as_ref()?;
-        self.feed(gate.data.as_ref()?, gate.labels.as_deref())
+        let (gate, samples) = step.verify.as_ref().and_then(|gate| Some((gate, gate.data.as_ref()?)))?;
+        Some(self.datasets.get(&samples.files())?.as_ref()?.feed(samples, gate.labels.as_deref()))
     }
 
     pub fn any_feed<'a>(&'a self, step: &'a Step) -> Option<Feed<'a>> {
         self.held_out(step).or_else(|| self.calibration(step))
     }
 
-    fn feed<'a>(&'a self, samples: &'a Samples, labels: Option<&'a str>) -> Option<Feed<'a>> {
-        Some(Feed { dataset: self.datasets.get(&samples.files())?.as_ref()?, samples, labels, limit: usize::MAX })
+    pub fn command_files(&self, setup: &Setup) -> Option<Files<'_>> {
+        let mut files = Files::new();
+        for input in &setup.inputs {
+            let name = |inner: &str| format!("{}/{inner}", input.name).trim_end_matches('/').to_owned();
+            files.extend(
+                self.command_inputs.get(&input.location)?.get()?.iter().map(|(inner, source)| (name(inner), source)),
+            );
+        }
+        Some(files)
+    }
+
+    pub fn export_reports(&self) -> Vec<StepReport> {
+        self.export_reports.iter().map(|report| lock(report).clone()).collect()
+    }
+
+    /// `None` if there is no such file.
+    pub fn find(&self, session: &Session, location: &Location, kind: Kind) -> Result<Option<Source>> {
+        let Location::Made { step, path } = location else {
+            return location.fetch(&session.hub)?.map(|path| Source::open(session, location, path, kind)).transpose();
+        };
+        let Some(stored) = self.made(step, location)?.files.get(path) else { return Ok(None) };
+        ensure!(
+            kind == stored.kind || kind == Kind::Model,
+            "{location} is a model; name it in [models], and publish it with a `copy` step"
+        );
+        ensure!(kind == stored.kind, "{location} is no model: its name must end in .onnx");
+        Ok(Some(Source::stored(location, *stored)))
+    }
+
+    /// The files that match a glob, by name, or `None` if this is not a folder. Hidden ones are left out.
+    pub fn list(&self, location: &Location, pattern: &str) -> Result<Option<Vec<(String, Location)>>> {
+        let options =
+            MatchOptions { case_sensitive: false, require_literal_separator: true, require_literal_leading_dot: true };
+        let mut files = match location {
+            Location::Local(folder) if folder.is_dir() => commands::files_in(folder, pattern, options)?
+                .into_iter()
+                .map(|name| (name.clone(), Location::Local(folder.join(name))))
+                .collect(),
+            Location::Made { step, path } if !self.made(step, location)?.files.contains_key(path) => {
+                let (pattern, names) = (Pattern::new(pattern)?, self.made(step, location)?.files.keys());
+                let inner = |name: &String| Some(Path::new(name).strip_prefix(path).ok()?.to_str()?.to_owned());
+                let inside: Vec<_> = names
+                    .filter_map(|name| Some((inner(name)?, Location::Made { step: step.clone(), path: name.clone() })))
+                    .collect();
+                if inside.is_empty() {
+                    return Ok(None);
+                }
+                inside.into_iter().filter(|(name, _)| pattern.matches_with(name, options)).collect::<Vec<_>>()
+            }
+            _ => return Ok(None),
+        };
+        files.sort_by(|(one, _), (other, _)| one.cmp(other));
+        Ok(Some(files))
+    }
+
+    fn made(&self, step: &str, location: &Location) -> Result<&Made> {
+        Ok(self.exports.get(step).and_then(OnceLock::get).ok_or_else(|| NotMade(location.to_string()))?)
+    }
+
+    fn run_exports(&self, session: &Session, plan: &Plan) -> Vec<Error> {
+        let (recipe, mut tasks, mut nodes) = (session.recipe, DiGraph::new(), HashMap::new());
+        for (index, report) in plan.exports.iter().zip(&self.export_reports) {
+            let (export, node) = (&recipe.exports[*index], tasks.add_node((&recipe.exports[*index], report)));
+            let earlier = export.setup.inputs.iter().filter_map(|input| recipe.export_of(&input.location));
+            earlier.for_each(|earlier| _ = tasks.add_edge(nodes[&earlier], node, ()));
+            nodes.insert(*index, node);
+        }
+        let failures = schedule::run(
+            &tasks,
+            session.options.jobs,
+            session.options.keep_going,
+            |_| 0,
+            |(export, report), _| {
+                session.attend(&mut lock(report), |report| {
+                    self.read_command_inputs(session, &export.setup)?;
+                    report.reason = "its inputs are not here yet".to_owned();
+                    let made = self
+                        .command_files(&export.setup)
+                        .map(|files| commands::export(session, export, &files, report));
+                    made.transpose()?.flatten().into_iter().for_each(|made| _ = self.exports[&export.name].set(made));
+                    Ok(())
+                })
+            },
+        );
+        failures.into_iter().map(|(_, error)| error).collect()
+    }
+
+    fn read_command_inputs(&self, session: &Session, setup: &Setup) -> Result<()> {
+        for input in setup.inputs.iter().filter(|input| self.command_inputs[&input.location].get().is_none()) {
+            let open = |(name, location): (String, Location)| {
+                // A model that an export made has no file until it is laid out again.
+                let is_model = location.step().is_some() && commands::is_model(&location.to_string());
+                let input = Input { location, ..input.clone() };
+                Ok((name, self.required(session, &input, if is_model { Kind::Model } else { Kind::Plain })?))
+            };
+            let read = || {
+                let files = self
+                    .list(&input.location, "**/*")?
+                    .unwrap_or_else(|| vec![(String::new(), input.location.clone())]);
+                files.into_iter().map(open).collect()
+            };
+            unless_awaited(session, read())?
+                .into_iter()
+                .for_each(|files| _ = self.command_inputs[&input.location].set(files));
+        }
+        Ok(())
     }
 
     fn add_companions(&mut self, session: &Session) -> Result<()> {
@@ -102,12 +259,12 @@ impl Inputs {
         for name in recipe.publish.companions.iter().filter(|name| !recipe.files.iter().any(|file| file.name == **name))
         {
             for location in places.iter().map(|place| place.sibling(name)) {
-                // Offline, a companion that was never downloaded counts as absent.
-                let path = location
-                    .fetch(&session.hub)
-                    .or_else(|error| if error.is::<NotDownloaded>() { Ok(None) } else { Err(error) })?;
-                if let Some(path) = path {
-                    let source = Source::open(session, &location, path, Kind::Plain)?;
+                // Offline, a companion that was never downloaded counts as absent, unless the lock file has it.
+                let found = match self.find(session, &location, Kind::Plain) {
+                    Err(error) if error.is::<NotDownloaded>() && !recipe.lock.has(&location) => None,
+                    found => unless_awaited(session, found)?.flatten(),
+                };
+                if let Some(source) = found {
                     let span = recipe.publish.span.clone().unwrap_or_else(|| model.span.clone());
                     self.files.push((Input { name: name.clone(), location, span }, source));
                     break;
@@ -116,30 +273,24 @@ impl Inputs {
         }
         Ok(())
     }
-}
 
-/// `None` only in a dry run, for what would have to be downloaded.
-fn required(session: &Session, input: &Input, kind: Kind) -> Result<Option<Source>> {
-    let read = || match input.location.fetch(&session.hub) {
-        Ok(Some(path)) => Source::open(session, &input.location, path, kind),
-        Ok(None) => {
-            let help = match input.location {
-                Location::Local(_) => {
-                    "a relative path starts at the recipe's folder or, after `--set`, at the working directory"
-                }
-                Location::Hub(_) => "check the repository and the path; if the file is new, pass `--refresh`",
-            };
-            Err(input.span.error(format!("{} does not exist", input.location)).help(help).into())
-        }
-        Err(error) if matches!(input.location, Location::Local(_)) => Err(input.span.error(error.to_string()).into()),
-        Err(error) => Err(error),
-    };
-    unless_awaited(session, read())
+    fn required(&self, session: &Session, input: &Input, kind: Kind) -> Result<Source> {
+        let help = match &input.location {
+            Location::Local(_) => {
+                input.location.fetch(&session.hub).map_err(|error| input.span.error(error.to_string()))?;
+                "a relative path starts at the recipe's folder or, after `--set`, at the working directory"
+            }
+            Location::Hub(_) => "check the repository and the path; if the file is new, pass `--refresh`",
+            Location::Made { .. } => "add it to that step's `outputs`",
+        };
+        let missing = || input.span.error(format!("{} does not exist", input.location)).help(help);
+        Ok(self.find(session, &input.location, kind)?.ok_or_else(missing)?)
+    }
 }
 
 fn unless_awaited<T>(session: &Session, read: Result<T>) -> Result<Option<T>> {
     match read {
-        Err(error) if session.options.dry_run && error.is::<NotDownloaded>() => Ok(None),
+        Err(error) if error.is::<NotMade>() || session.options.dry_run && error.is::<NotDownloaded>() => Ok(None),
         result => result.map(Some),
     }
 }

@@ -1,7 +1,6 @@
 //! Runs models that exist only in the cache, and remembers what was measured.
 
 use std::path::PathBuf;
-use std::sync::PoisonError;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use prost::Message;
@@ -11,13 +10,14 @@ use tempfile::TempDir;
 
 use super::content::Content;
 use super::dataset::Feed;
-use super::{Event, Inputs, Session, assemble, gate};
+use super::{Event, Session, assemble, commands, gate};
 use crate::digest::Digest;
 use crate::onnx::{DataFiles, ModelProto, lay_out};
 use crate::ops::{Lab, Measure};
-use crate::recipe::Step;
+use crate::recipe::Gate;
 use crate::runtime::{Model, NotInstalled, Output, Purpose, Relay, Runtime, Sample};
 use crate::scratch;
+use crate::source::Network;
 use crate::store::Shelf;
 
 /// Each copy of a model that runs beside another holds all of a sample's activations.
@@ -32,18 +32,25 @@ struct Answer {
 impl Session<'_> {
     pub fn runtime(&self) -> Result<Runtime> {
         Runtime::load(&self.store.runtimes(), |version| {
-            ensure!(!self.options.dry_run, NotInstalled::in_dry_run());
+            ensure!(!self.options.dry_run, NotInstalled("a dry run does not install it".to_owned()));
+            ensure!(
+                self.options.network != Network::Offline,
+                NotInstalled("`--offline` does not install it".to_owned())
+            );
             self.observer.notify(Event::Installing { version, folder: &self.store.runtimes() });
             self.store.scratch()
         })
     }
 
     /// The cached answers under `keys`. `measure` gives those that are missing, in only one build at a time.
-    fn remember(&self, keys: &[Digest], task: &str, measure: Measure) -> Result<Vec<Vec<u8>>> {
-        let measured = || self.measured.lock().unwrap_or_else(PoisonError::into_inner);
+    /// Statistics of activations are large and only feed a step, so they are not worth sharing.
+    fn remember(&self, keys: &[Digest], task: &str, is_shared: bool, measure: Measure) -> Result<Vec<Vec<u8>>> {
         let recall = |key: &Digest| {
-            let is_forced = self.options.force && !measured().contains(key);
-            let answer: Answer = self.record(Shelf::Measurements, *key).filter(|_| !is_forced)?;
+            let answer: Answer = match is_shared {
+                _ if self.is_forced(*key) => None,
+                true => self.shared_record(Shelf::Measurements, *key, task).map(|(answer, _)| answer),
+                false => self.record(Shelf::Measurements, *key),
+            }?;
             self.store.read(answer.blobs[0]).inspect_err(|error| self.warn(format!("{error}; measuring again"))).ok()
         };
         let mut answers: Vec<Option<Vec<u8>>> = keys.iter().map(recall).collect();
@@ -56,8 +63,10 @@ impl Session<'_> {
                 self.observer.notify(Event::Measuring { task });
                 for (index, answer) in missing.iter().zip(measure(&missing)?) {
                     let record = Answer { blobs: [self.store.put(&answer)?] };
-                    self.store.put_record(Shelf::Measurements, keys[*index], &record)?;
-                    measured().insert(keys[*index]);
+                    self.keep(Shelf::Measurements, keys[*index], &record)?;
+                    if is_shared {
+                        self.offer(Shelf::Measurements, keys[*index], task);
+                    }
                     answers[*index] = Some(answer);
                 }
             }
@@ -71,7 +80,7 @@ impl Session<'_> {
         task: &str,
         mut measure: impl FnMut() -> Result<T>,
     ) -> Result<T> {
-        let answers = self.remember(&[key], task, &mut |_| Ok(vec![serde_json::to_vec(&measure()?)?]))?;
+        let answers = self.remember(&[key], task, true, &mut |_| Ok(vec![serde_json::to_vec(&measure()?)?]))?;
         Ok(serde_json::from_slice(&answers[0])?)
     }
 }
@@ -94,16 +103,10 @@ pub struct Staged {
 impl Staged {
     pub fn new(content: Content, graph: &[u8]) -> Result<Self> {
         let folder = scratch::folder_in(&content.session.store.scratch()?)?;
-        let (model, data) =
-            lay_out(graph, &DataFiles { wanted: Some(true), name: "data".to_owned(), chunk_bytes: None })?;
-        let bytes = data.iter().map(|(_, plan)| plan.length).sum();
-        let write = |(name, plan): (String, _)| {
-            assemble::write(&plan, Some(content), fs_err::File::create(folder.path().join(name))?.file_mut(), |_| ())
-        };
-        content.source.while_unchanged(content.session, || {
-            data.into_iter().chain([("model.onnx".to_owned(), model)]).try_for_each(write)
-        })?;
-        Ok(Self { path: folder.path().join("model.onnx"), _folder: folder, bytes, runtime: content.session.runtime()? })
+        let layout = DataFiles { wanted: Some(true), name: "data".to_owned(), chunk_bytes: None };
+        let path = folder.path().join("model.onnx");
+        let bytes = assemble::write_model(content, graph, &layout, &path)?;
+        Ok(Self { path, _folder: folder, bytes, runtime: content.session.runtime()? })
     }
 
     pub fn of_result(content: Content, graph: Digest) -> Result<Self> {
@@ -116,28 +119,22 @@ impl Staged {
 }
 
 /// One step with all that it reads. It is the lab of the step's op.
-#[derive(Clone, Copy)]
 pub struct Bench<'a> {
     pub content: Content<'a>,
-    pub inputs: &'a Inputs,
-    pub step: &'a Step,
     /// The graph that the step starts from.
     pub input: Digest,
+    pub label: String,
+    pub calibration: Option<Feed<'a>>,
+    /// The step's gate, if the op aims to meet it.
+    pub gate: Option<(&'a Gate, Feed<'a>)>,
+    /// How the result will be published.
+    pub layout: DataFiles,
+    pub files: commands::Files<'a>,
 }
 
 impl<'a> Bench<'a> {
-    /// The layout in which the result will be published.
-    pub fn data_files(&self) -> DataFiles {
-        let own = self.step.output.as_ref().map(|output| output.data.clone());
-        own.unwrap_or_else(|| DataFiles { wanted: None, name: "data".to_owned(), chunk_bytes: None })
-    }
-
     fn calibration(&self) -> Result<Feed<'a>> {
-        self.inputs.calibration(self.step).context("the step has no `calibration`")
-    }
-
-    fn label(&self) -> String {
-        self.content.session.recipe.label(self.step)
+        self.calibration.context("the step has no `calibration`")
     }
 }
 
@@ -146,8 +143,8 @@ impl Lab for Bench<'_> {
         let session = self.content.session;
         let subject = (self.input, self.calibration()?.digest()?, session.runtime()?.digest());
         let keys = questions.iter().map(|question| Digest::of_json(&(subject, question)));
-        let task = format!("the activations for {}", self.label());
-        session.remember(&keys.collect::<Result<Vec<_>, _>>()?, &task, measure)
+        let task = format!("the activations for {}", self.label);
+        session.remember(&keys.collect::<Result<Vec<_>, _>>()?, &task, false, measure)
     }
 
     fn run(
@@ -196,16 +193,15 @@ impl Lab for Bench<'_> {
     }
 
     fn file_bytes(&self, model: &ModelProto) -> Result<u64> {
-        let layout = self.data_files();
         // A candidate too large for the one file that the recipe demands is merely over its budget.
-        let layout = DataFiles { wanted: layout.wanted.filter(|wanted| *wanted), ..layout };
+        let layout = DataFiles { wanted: self.layout.wanted.filter(|wanted| *wanted), ..self.layout.clone() };
         let (file, data) = lay_out(&model.encode_to_vec(), &layout)?;
         Ok(data.iter().fold(file.length, |bytes, (_, plan)| bytes + plan.length))
     }
 
     fn passes_gate(&self, model: &ModelProto) -> Result<bool> {
-        let gate = self.step.verify.as_ref().context("the step has no `verify`")?;
+        let (gate, feed) = self.gate.context("the step has no `verify`")?;
         let graph = self.content.session.store.put(&model.encode_to_vec())?;
-        Ok(gate::judge(self.content, graph, gate, self.inputs.held_out(self.step), &self.label())?.passed)
+        Ok(gate::judge(self.content, graph, gate, Some(feed), &self.label)?.passed)
     }
 }

@@ -1,45 +1,53 @@
-//! Runs a recipe: reads the sources, builds the steps whose inputs changed, and publishes the results.
+//! Runs recipes: reads the sources, builds the steps whose inputs changed, and publishes the results.
 
 mod action;
 mod assemble;
+mod commands;
 mod content;
 mod dataset;
 mod gate;
 mod guard;
 mod inputs;
+mod job;
 mod lab;
+mod manifest;
+mod memo;
 mod outputs;
+mod pins;
 mod plan;
 mod publish;
 mod rank;
 mod report;
 mod schedule;
+mod session;
+mod slurm;
 mod source;
 mod steps;
 
-use std::collections::HashSet;
-use std::path::PathBuf;
-use std::sync::Mutex;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::path::{Path, PathBuf};
 
 use anyhow::Result;
-use rayon::{ThreadPool, ThreadPoolBuilder};
-use serde::de::DeserializeOwned;
+use petgraph::graph::DiGraph;
 
+pub use job::{Unreachable, work};
+pub use manifest::{Fault, check_folder};
+pub use pins::lock;
 pub use rank::{Ranking, rank};
 pub use report::{Event, Observer, OutputReport, Report, Status, StepReport};
+pub use slurm::SlurmOptions;
 
-use crate::digest::Digest;
 use crate::recipe::Recipe;
-use crate::source::{Hub, HubMode};
-use crate::store::{Damaged, Shelf, Store};
+use crate::source::Network;
+use crate::store::{Damaged, RemoteOptions};
 use inputs::Inputs;
 use outputs::Outputs;
 use plan::{Plan, Task};
+use schedule::Slot;
+use session::{Session, Shared};
 use steps::Steps;
 
+#[derive(Clone, Default)]
 pub struct Options {
-    pub out: PathBuf,
     pub cache: PathBuf,
     /// Each is `STEP` or `MODEL:STEP`. None means everything that is published.
     pub targets: Vec<String>,
@@ -47,109 +55,109 @@ pub struct Options {
     pub dry_run: bool,
     pub keep_going: bool,
     pub force: bool,
-    /// Looks up hub branches and tags again.
-    pub refresh: bool,
+    pub network: Network,
+    /// Fails rather than change a lock file.
+    pub is_locked: bool,
+    /// Runs commands that come from a git include.
+    pub allows_commands: bool,
+    pub remote: Option<RemoteOptions>,
+    pub slurm: Option<SlurmOptions>,
     /// Times each result that has sample data.
     pub latency: bool,
     /// Files that the caller will write, and which must not be sources or outputs.
     pub reports: Vec<PathBuf>,
 }
 
-/// What every part of one build shares.
-struct Session<'a> {
-    recipe: &'a Recipe,
-    options: &'a Options,
-    observer: &'a dyn Observer,
-    store: Store,
-    hub: Hub<'a>,
-    pool: ThreadPool,
-    /// Set once the cache proved damaged: from then on, a hit counts only if all its blobs are sound.
-    is_wary: AtomicBool,
-    /// What this run has measured, which `--force` need not measure again.
-    measured: Mutex<HashSet<Digest>>,
-}
-
-/// Fails if the build cannot start. Failures after that are in the report.
-pub fn build(recipe: &Recipe, options: &Options, observer: &dyn Observer) -> Result<Report> {
-    let plan = Plan::new(recipe, &options.targets)?;
-    guard::check(recipe, options, None)?;
-    let session = Session::new(recipe, options, observer)?;
-    let mut report = session.pass(&plan, None)?;
-    if let Some(damage) = report.errors.iter().find_map(|error| error.downcast_ref::<Damaged>()) {
-        session.warn(format!("{damage}; building it again"));
-        session.is_wary.store(true, Ordering::Relaxed);
-        report = session.pass(&plan, Some(&report))?;
-    }
-    Ok(report)
-}
-
-impl<'a> Session<'a> {
-    fn new(recipe: &'a Recipe, options: &'a Options, observer: &'a dyn Observer) -> Result<Self> {
-        let mode = match options {
-            Options { dry_run: true, .. } => HubMode::Offline,
-            Options { refresh: true, .. } => HubMode::Refresh,
-            _ => HubMode::Cached,
-        };
-        Ok(Self {
-            recipe,
-            options,
-            observer,
-            store: Store::open(&options.cache, options.dry_run),
-            hub: Hub::new(mode, |file, done, total| observer.notify(Event::Download { file, done, total })),
-            pool: ThreadPoolBuilder::new().num_threads(options.jobs).build()?,
-            is_wary: AtomicBool::new(false),
-            measured: Mutex::default(),
-        })
+impl Options {
+    pub fn new(cache: &Path) -> Self {
+        Self { cache: cache.to_owned(), jobs: Self::all_cores(), ..Self::default() }
     }
 
-    /// `earlier` is the report of a pass that met a damaged cache.
-    fn pass(&self, plan: &Plan, earlier: Option<&Report>) -> Result<Report> {
-        let (inputs, mut errors) = Inputs::read(self, plan);
-        guard::check(self.recipe, self.options, Some(&inputs))?;
-        let steps = Steps::new(self, &inputs, earlier);
-        let outputs = Outputs::new(self, &inputs, &steps);
-        let unsuitable = errors.is_empty().then(|| outputs.check(&plan.checked).err()).flatten();
-        let may_run = unsuitable.is_none() && (errors.is_empty() || self.options.keep_going && plan.checked.is_empty());
+    pub fn all_cores() -> usize {
+        std::thread::available_parallelism().map_or(1, usize::from)
+    }
+}
+
+/// A recipe, and the folder for its outputs.
+pub struct Order {
+    pub recipe: Recipe,
+    pub out: PathBuf,
+}
+
+/// Builds all orders as one graph, and reports on each. Fails if the build cannot start.
+pub fn build(orders: &[Order], options: &Options, observer: &dyn Observer) -> Result<Vec<Report>> {
+    let planned = Plan::for_each(orders, &options.targets)?;
+    planned.iter().try_for_each(|(order, _)| guard::check(order, orders, options, None))?;
+    let shared = Shared::new(options, observer)?;
+    let jobs: Vec<(Session, Plan)> = planned.into_iter().map(|(order, plan)| (shared.session(order), plan)).collect();
+    let mut reports = pass(&shared, &jobs, orders)?;
+    let errors = reports.iter().flat_map(|report| &report.errors);
+    if let Some(damage) = { errors }.find_map(|error| error.downcast_ref::<Damaged>()) {
+        shared.warn(format!("{damage}; building it again"));
+        shared.become_wary();
+        let earlier = std::mem::replace(&mut reports, pass(&shared, &jobs, orders)?);
+        reports.iter_mut().zip(&earlier).for_each(|(report, earlier)| report.credit(earlier));
+    }
+    shared.share();
+    Ok(reports)
+}
+
+fn pass(shared: &Shared, jobs: &[(Session, Plan)], orders: &[Order]) -> Result<Vec<Report>> {
+    let options = shared.options;
+    let (inputs, mut errors): (Vec<Inputs>, Vec<Vec<anyhow::Error>>) =
+        jobs.iter().map(|(session, plan)| Inputs::read(session, plan)).unzip();
+    let mut parts = Vec::new();
+    for (((session, plan), inputs), errors) in jobs.iter().zip(&inputs).zip(&errors) {
+        guard::check(session.order, orders, options, Some(inputs))?;
+        pins::keep(session, errors.is_empty())?;
+        parts.push((session, plan, inputs, Steps::new(session, inputs)));
+    }
+    let outputs: Vec<Outputs> =
+        parts.iter().map(|(session, _, inputs, steps)| Outputs::new(session, inputs, steps)).collect();
+    let mut runnable = Vec::new();
+    for (index, ((_, plan), errors)) in jobs.iter().zip(&mut errors).enumerate() {
+        let unsuitable = errors.is_empty().then(|| outputs[index].check(&plan.checked).err()).flatten();
+        runnable.extend((unsuitable.is_none() && (errors.is_empty() || plan.checked.is_empty())).then_some(index));
         errors.extend(unsuitable);
-        if may_run {
-            let run = |task: &Task| match *task {
-                Task::Step(step) => steps.run(step),
-                Task::Verify(step) => steps.verify(step),
+    }
+    runnable.retain(|_| options.keep_going || errors.iter().all(Vec::is_empty));
 
-                Task::Publish(step) => outputs.publish_model(step),
-                Task::Files => outputs.publish_files(),
-            };
-            // A step can use every core, and a file only one. So steps go first, then files from the largest down.
-            let urgency = |task: &Task| match *task {
-                Task::Step(_) | Task::Verify(_) => u64::MAX,
-                Task::Publish(step) => steps.bytes(step),
-                Task::Files => 0,
-            };
-            let tasks = plan.tasks(self.recipe, &inputs, self.options.keep_going);
-            errors.extend(schedule::run(&tasks, self.options.jobs, self.options.keep_going, urgency, run));
-            errors.extend(outputs.finish().err());
-        }
+    let mut tasks = DiGraph::new();
+    for index in runnable.iter().copied() {
+        let (session, plan, inputs, _) = &parts[index];
+        plan.add_tasks(&mut tasks, index, session.recipe, inputs, options.keep_going);
+    }
+    let run = |&(index, task): &(usize, Task), slot: &Slot| match task {
+        Task::Step(step) => parts[index].3.run(step, Some(slot)),
+        Task::Verify(step) => parts[index].3.verify(step),
+        Task::Publish(step) => outputs[index].publish_model(step),
+        Task::Files => outputs[index].publish_files(),
+    };
+    // A step can use every core, and a file only one. So steps go first, then files from the largest down.
+    let urgency = |&(index, task): &(usize, Task)| match task {
+        Task::Step(_) | Task::Verify(_) => u64::MAX,
+        Task::Publish(step) => parts[index].3.bytes(step),
+        Task::Files => 0,
+    };
+    for ((index, _), error) in schedule::run(&tasks, options.jobs, options.keep_going, urgency, run) {
+        errors[*index].push(error);
+    }
+    runnable.iter().for_each(|index| errors[*index].extend(outputs[*index].finish().err()));
+
+    let mut reports = Vec::new();
+    for (((session, plan, inputs, steps), outputs), mut errors) in parts.iter().zip(&outputs).zip(errors) {
         // Timing comes last, when nothing else runs.
-        if self.options.latency && errors.is_empty() && !self.options.dry_run {
+        if options.latency && errors.is_empty() && !options.dry_run {
             errors.extend(plan.wanted.iter().try_for_each(|step| steps.time(*step)).err());
         }
-        Ok(Report { steps: steps.reports(plan), outputs: outputs.reports(earlier), errors })
-    }
-
-    fn is_wary(&self) -> bool {
-        self.is_wary.load(Ordering::Relaxed)
-    }
-
-    fn warn(&self, message: String) {
-        self.observer.notify(Event::Warning(&message));
-    }
-
-    /// A damaged record is a warning and a miss.
-    fn record<T: DeserializeOwned>(&self, shelf: Shelf, key: Digest) -> Option<T> {
-        let record = self.store.record(shelf, key).unwrap_or_else(|error| {
-            self.warn(format!("{error}; doing that work again"));
-            None
+        let sources = inputs.sources().flat_map(|source| &source.paths);
+        reports.push(Report {
+            out: session.out.to_owned(),
+            read: session.recipe.paths.iter().chain(&session.recipe.lock.path).chain(sources).cloned().collect(),
+            steps: inputs.export_reports().into_iter().chain(steps.reports(plan)).collect(),
+            outputs: outputs.reports(),
+            errors,
         });
-        record.inspect(|_| self.store.touch(shelf, key))
     }
+    Ok(reports)
 }

@@ -1,17 +1,19 @@
 //! Everything that a recipe publishes: models, files as they are, and the files that describe those.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::sync::{Mutex, PoisonError};
+use std::sync::Mutex;
 
 use anyhow::{Context, Result};
 
 use super::content::Content;
+use super::manifest::{self, Describer};
 use super::publish::{Publisher, Receipt};
 use super::report::Origin;
+use super::session::lock;
 use super::source::Source;
-use super::{Inputs, OutputReport, Report, Session, Steps, assemble, guard};
+use super::{Inputs, OutputReport, Session, Steps, guard};
 use crate::conventions::{sherpa, transformers_js};
-use crate::digest::Digest;
+use crate::digest::{Digest, sha256};
 use crate::onnx::{FilePlan, ModelProto, data_locations, lay_out};
 use crate::recipe::{Consumer, Output};
 use crate::store::Shelf;
@@ -111,7 +113,7 @@ impl<'a> Outputs<'a> {
     pub fn publish_files(&self) -> Result<()> {
         let session = self.session;
         for (file, source) in self.inputs.files.iter().filter(|(file, _)| !self.is_edited_config(&file.name)) {
-            if guard::is_same_place(&source.paths[0], &session.options.out.join(&file.name)) {
+            if source.paths.iter().any(|path| guard::is_same_place(path, &session.out.join(&file.name))) {
                 continue;
             }
             let mut plan = FilePlan::default();
@@ -130,7 +132,7 @@ impl<'a> Outputs<'a> {
     pub fn finish(&self) -> Result<()> {
         let recipe = self.session.recipe;
         let wants_config = self.is_edited_config(transformers_js::CONFIG);
-        let has_work = wants_config || recipe.publish.checksums.is_some();
+        let has_work = wants_config || recipe.publish.needs_sums();
         if self.session.options.dry_run || !has_work || self.receipts().is_empty() {
             return Ok(());
         }
@@ -150,19 +152,21 @@ impl<'a> Outputs<'a> {
             let mut sums: BTreeMap<String, Option<String>> = models.into_iter().flatten().collect();
             sums.extend(self.receipts().values().flat_map(|(receipt, _)| receipt.sums()));
             let line = |(name, sum): (String, Option<String>)| {
-                Ok(format!(
-                    "{}  {name}\n",
-                    sum.map_or_else(|| assemble::sha256(&self.session.options.out.join(&name)), Ok)?
-                ))
+                Ok(format!("{}  {name}\n", sum.map_or_else(|| sha256(&self.session.out.join(&name)), Ok)?))
             };
             self.publish_bytes(list, sums.into_iter().map(line).collect::<Result<String>>()?.as_bytes())?;
+        }
+        if recipe.publish.manifest {
+            let published: Vec<_> = self.receipts().values().cloned().collect();
+            let describer = Describer::new(self.session, self.inputs)?;
+            self.publish_bytes(manifest::NAME, &describer.manifest(&published, |name| self.publisher.intact(name))?)?;
         }
         Ok(())
     }
 
     /// The files that an output has in the folder now, each with its SHA-256 if that is known.
     fn files_of(&self, output: &Output) -> Vec<(String, Option<String>)> {
-        let (out, name) = (&self.session.options.out, &output.name);
+        let (out, name) = (&self.session.out, &output.name);
         match self.publisher.intact(name) {
             Some(receipt) => receipt.sums().collect(),
             None => {
@@ -178,7 +182,7 @@ impl<'a> Outputs<'a> {
     }
 
     /// Models in the order of their steps, then the other files.
-    pub fn reports(&self, earlier: Option<&Report>) -> Vec<OutputReport> {
+    pub fn reports(&self) -> Vec<OutputReport> {
         let recipe = self.session.recipe;
         let mut receipts: Vec<(Receipt, Option<usize>)> = self.receipts().values().cloned().collect();
         receipts.sort_by_key(|(_, step)| step.map_or((usize::MAX, 0), |step| (recipe.steps[step].model, step)));
@@ -195,16 +199,11 @@ impl<'a> Outputs<'a> {
             .into_iter()
             .flat_map(|(receipt, step)| receipt.files.into_iter().enumerate().map(move |file| (file, step)));
         let report = |((position, file), step): ((usize, super::publish::Delivered), Option<usize>)| {
-            let path = self.session.options.out.join(&file.name);
-            let written = file.is_new
-                || earlier
-                    .iter()
-                    .flat_map(|report| &report.outputs)
-                    .any(|output| output.written && output.path == path);
+            let path = self.session.out.join(&file.name);
             OutputReport {
                 path,
                 bytes: file.bytes,
-                written,
+                written: file.is_new,
                 sha256: file.sha256,
                 origin: step.and_then(|step| origin(step, position > 0)),
             }
@@ -224,7 +223,7 @@ impl<'a> Outputs<'a> {
     }
 
     fn read(&self, file: &Source) -> Result<Vec<u8>> {
-        file.while_unchanged(self.session, || Ok(fs_err::read(&file.paths[0])?))
+        file.while_unchanged(self.session, || Ok(fs_err::read(file.path(self.session)?)?))
     }
 
     fn keep(&self, receipt: Receipt, step: Option<usize>) {
@@ -232,6 +231,6 @@ impl<'a> Outputs<'a> {
     }
 
     fn receipts(&self) -> std::sync::MutexGuard<'_, BTreeMap<String, (Receipt, Option<usize>)>> {
-        self.receipts.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.receipts)
     }
 }

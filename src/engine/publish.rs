@@ -12,7 +12,7 @@ use tempfile::NamedTempFile;
 use super::content::Content;
 use super::report::Activity;
 use super::{Event, Inputs, Session, assemble, guard};
-use crate::digest::Digest;
+use crate::digest::{Digest, sha256};
 use crate::onnx::FilePlan;
 use crate::scratch;
 use crate::store::{Shelf, Stamp, boot_id};
@@ -59,12 +59,12 @@ pub struct Publisher<'a> {
 impl<'a> Publisher<'a> {
     /// Clears what killed builds left beside the outputs called `names`.
     pub fn new(session: &'a Session, inputs: &'a Inputs, names: impl Iterator<Item = String>) -> Self {
-        let out = &session.options.out;
+        let out = session.out;
         if !session.options.dry_run
             && let Some(_folder) = lock_folder(out)
         {
             let folders: BTreeSet<PathBuf> =
-                names.map(|name| out.join(name).with_file_name("")).chain([out.clone()]).collect();
+                names.map(|name| out.join(name).with_file_name("")).chain([out.to_path_buf()]).collect();
             folders.iter().for_each(|folder| scratch::sweep(folder));
         }
         Self { session, inputs }
@@ -83,7 +83,7 @@ impl<'a> Publisher<'a> {
         content: Option<Content>,
         plan: impl FnOnce() -> Result<Vec<(String, FilePlan)>>,
     ) -> Result<Receipt> {
-        let (session, wants_sums) = (self.session, self.session.recipe.publish.checksums.is_some());
+        let (session, wants_sums) = (self.session, self.session.recipe.publish.needs_sums());
         let is_current = |receipt: &Receipt| {
             receipt.subject == subject
                 && receipt.boot == boot_id()
@@ -119,7 +119,7 @@ impl<'a> Publisher<'a> {
                 );
             }
             for file in files.iter_mut().filter(|file| wants_sums && file.sha256.is_none()) {
-                file.sha256 = Some(assemble::sha256(&self.path(&file.name))?);
+                file.sha256 = Some(sha256(&self.path(&file.name))?);
             }
             let receipt = Receipt { subject, boot: boot_id().to_owned(), files };
             let _ = session.store.put_record(Shelf::Outputs, key, &receipt);
@@ -154,7 +154,10 @@ impl<'a> Publisher<'a> {
         let write = || self.write_new(plans, files, content);
         let written = content.map_or_else(write, |content| content.source.while_unchanged(self.session, write))?;
 
-        let _folder = lock_folder(&self.session.options.out);
+        // Freeing a large file takes time. Held open, it is freed after the folder's lock is.
+        let paths = files.iter().filter(|file| file.is_new && cfg!(unix)).map(|file| self.path(&file.name));
+        let _old: Vec<File> = paths.filter(|path| path.is_file()).flat_map(File::open).collect();
+        let _folder = lock_folder(self.session.out);
         if !files.iter().all(|file| file.is_new || self.is_untouched(file)) {
             return Ok(false);
         }
@@ -185,9 +188,10 @@ impl<'a> Publisher<'a> {
         for (index, (name, plan)) in plans.iter().enumerate().filter(|(index, _)| files[*index].is_new) {
             let folder = self.path(name).with_file_name("");
             fs_err::create_dir_all(&folder)?;
+            assemble::release_memory(&self.path(name));
             // Its lock tells other builds that the file is no leftover. None of them sweeps before it is taken.
             let mut temporary = {
-                let _folder = lock_folder(&self.session.options.out);
+                let _folder = lock_folder(self.session.out);
                 scratch::file_in(&folder).inspect(|temporary| _ = temporary.as_file().try_lock())?
             };
             assemble::write(plan, content, temporary.as_file_mut(), |bytes| {
@@ -238,12 +242,12 @@ impl<'a> Publisher<'a> {
 
     /// The same for every spelling of the output folder.
     fn key(&self, name: &str) -> Result<Digest> {
-        let folder = guard::real_folder(&self.session.options.out);
+        let folder = guard::real_folder(self.session.out);
         Ok(Digest::of_json(&(folder.to_string_lossy(), name))?)
     }
 
     fn path(&self, name: &str) -> PathBuf {
-        Path::join(&self.session.options.out, name)
+        self.session.out.join(name)
     }
 }
 

@@ -1,18 +1,18 @@
 //! Finds where a step's error comes from, by converting one node at a time.
 
+use std::slice;
+
 use anyhow::{Context, Result};
 use serde::Serialize;
 
 use super::action::{self, Action};
-use super::content::Content;
 use super::dataset::Feed;
 use super::gate::{Deployed, compare};
-use super::lab::Bench;
 use super::report::Activity;
-use super::{Inputs, Observer, Options, Plan, Session, Steps};
+use super::{Inputs, Observer, Options, Order, Plan, Session, Shared, Steps};
 use crate::digest::Digest;
 use crate::ops;
-use crate::recipe::{Recipe, RecipeError};
+use crate::recipe::RecipeError;
 use crate::runtime::Measurement;
 
 #[derive(Serialize)]
@@ -35,32 +35,37 @@ pub struct Damage {
 }
 
 /// Ranks the nodes of each target, on at most `limit` samples.
-pub fn rank(recipe: &Recipe, options: &Options, limit: usize, observer: &dyn Observer) -> Result<Vec<Ranking>> {
-    let plan = Plan::new(recipe, &options.targets)?;
-    let session = Session::new(recipe, options, observer)?;
+pub fn rank(order: &Order, options: &Options, limit: usize, observer: &dyn Observer) -> Result<Vec<Ranking>> {
+    let (recipe, (_, plan)) = (&order.recipe, Plan::for_each(slice::from_ref(order), &options.targets)?.remove(0));
+    let shared = Shared::new(options, observer)?;
+    let session = shared.session(order);
     let (inputs, errors) = Inputs::read(&session, &plan);
     errors.into_iter().next().map_or(Ok(()), Err)?;
-    let steps = Steps::new(&session, &inputs, None);
+    let steps = Steps::new(&session, &inputs);
     let is_input = |step: &usize| plan.steps.iter().any(|other| recipe.steps[*other].from == Some(*step));
-    plan.steps.iter().copied().filter(is_input).try_for_each(|step| steps.run(step))?;
+    plan.steps.iter().copied().filter(is_input).try_for_each(|step| steps.run(step, None))?;
     plan.wanted.iter().map(|step| rank_step(&session, &inputs, &steps, *step, limit)).collect()
 }
 
-fn rank_step(session: &Session, inputs: &Inputs, steps: &Steps, index: usize, limit: usize) -> Result<Ranking> {
+fn rank_step<'a>(
+    session: &Session<'a>,
+    inputs: &Inputs,
+    steps: &Steps<'a>,
+    index: usize,
+    limit: usize,
+) -> Result<Ranking> {
     let (step, label) = (&session.recipe.steps[index], session.recipe.label(&session.recipe.steps[index]));
     let refuse = |message: &str, help: &str| RecipeError::plain(format!("{label} {message}")).help(help);
-    if step.op.options.get("only").is_none() {
+    if !step.op.converts_weights() {
         return Err(refuse("converts no weights", "name the step before it that does").into());
     }
     let feed = inputs
         .any_feed(step)
         .ok_or_else(|| refuse("has no sample data", "pass `--data`, or give the step a `verify` with `data`"))?;
     let feed = Feed { labels: None, limit, ..feed };
-    let content = Content { session, source: inputs.model(step.model).context("its model could not be read")? };
-    let input = step
-        .from
-        .map_or(Some(content.source.digest()), |from| Some(steps.result(from)?.1))
-        .context("its input was not built")?;
+    let mut bench = steps.bench(step).context("its input could not be read")?;
+    let (content, input) = (bench.content, bench.input);
+    bench.gate = None;
 
     let candidates = ops::candidates(content.model(input)?, &step.op)?;
     let (activity, mut reference) =
@@ -68,11 +73,10 @@ fn rank_step(session: &Session, inputs: &Inputs, steps: &Steps, index: usize, li
     let (total, mut nodes) = (candidates.len() as u64, Vec::new());
     for (done, candidate) in candidates.into_iter().enumerate() {
         let op = step.op.only(&candidate.name)?;
-        let bench = Bench { content, inputs, step, input };
-        let action = Action::new(bench, &op)?;
+        let action = Action::of_step(&bench, &op)?;
         let key = Digest::of_json(&("rank", action.key()?, feed.digest()?, session.runtime()?.digest()))?;
         let measurement: Measurement = session.remember_json(key, &format!("each node of {label}"), || {
-            let outcome = content.source.while_unchanged(session, || action::execute(bench, &op, &|_, _| ()))?;
+            let outcome = action::execute(&bench, &op, &|_, _| ())?;
             compare(content, &mut reference, &mut Deployed::new(content, outcome.graph)?, feed, None)
         })?;
         if let Some(worst) = measurement.outputs.iter().max_by(|a, b| a.relative_error.total_cmp(&b.relative_error)) {

@@ -1,11 +1,13 @@
 //! What a build tells its caller, as it runs and when it ends.
 
+use std::collections::HashSet;
 use std::path::PathBuf;
 
 use serde::Serialize;
 
 use crate::onnx::Interface;
 use crate::ops::Coverage;
+use crate::recipe::Recipe;
 use crate::runtime::Measurement;
 
 pub trait Observer: Sync {
@@ -39,15 +41,42 @@ pub enum Event<'a> {
         version: &'a str,
         folder: &'a std::path::Path,
     },
+    Submitted {
+        task: &'a str,
+        job: &'a str,
+    },
+    /// The lock file has changed in this way.
+    Locked(&'a str),
     Step(&'a StepReport),
     Warning(&'a str),
 }
 
 #[derive(Default)]
 pub struct Report {
+    pub out: PathBuf,
+    /// The files that decided the outputs, and where a lock file would be.
+    pub read: Vec<PathBuf>,
     pub steps: Vec<StepReport>,
     pub outputs: Vec<OutputReport>,
     pub errors: Vec<anyhow::Error>,
+}
+
+impl Report {
+    /// Counts as this pass's work what an earlier one did before it met a damaged cache.
+    pub(super) fn credit(&mut self, earlier: &Self) {
+        let built: HashSet<&str> =
+            earlier.steps.iter().filter(|step| step.status == Status::Built).map(|step| &*step.label).collect();
+        for step in self.steps.iter_mut().filter(|step| step.status == Status::Cached && built.contains(&*step.label)) {
+            step.status = Status::Built;
+            let origins = self.outputs.iter_mut().filter_map(|output| output.origin.as_mut());
+            origins
+                .filter(|origin| origin.model == step.model && origin.step == step.step)
+                .for_each(|origin| origin.status = Status::Built);
+        }
+        for output in &mut self.outputs {
+            output.written |= earlier.outputs.iter().any(|other| other.written && other.path == output.path);
+        }
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]
@@ -62,6 +91,10 @@ pub enum Status {
 
 #[derive(Clone, Serialize)]
 pub struct StepReport {
+    #[serde(skip)]
+    pub label: String,
+    pub recipe: String,
+    /// Empty for a command with `outputs`.
     pub model: String,
     pub step: String,
     pub op: &'static str,
@@ -80,6 +113,28 @@ pub struct StepReport {
     pub verify: Option<Verdict>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub latency: Option<Latency>,
+}
+
+impl StepReport {
+    /// Of a step that has not run.
+    pub(super) fn new(recipe: &Recipe, model: &str, step: &str, op: &'static str) -> Self {
+        Self {
+            label: format!("{}{model}{}{step}", recipe.prefix, if model.is_empty() { "" } else { ":" }),
+            recipe: recipe.name(),
+            model: model.to_owned(),
+            step: step.to_owned(),
+            op,
+            status: Status::Skipped,
+            reason: "the build stopped at a failure".to_owned(),
+            seconds: 0.0,
+            weights: None,
+            bytes: None,
+            source_bytes: None,
+            interface: None,
+            verify: None,
+            latency: None,
+        }
+    }
 }
 
 #[derive(Clone, Serialize)]

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::io::{Read, Seek, SeekFrom};
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Mutex, OnceLock, PoisonError};
+use std::sync::{Mutex, OnceLock};
 
 use anyhow::{Context, Result, ensure};
 use fs_err::File;
@@ -14,24 +14,34 @@ use serde::{Deserialize, Serialize};
 
 use super::Session;
 use super::report::Activity;
+use super::session::lock;
 use crate::digest::Digest;
-use crate::onnx::{Extent, Piece, SourceModel};
+use crate::onnx::{Extent, ModelProto, Piece, SourceModel};
 use crate::source::Location;
 use crate::store::{Shelf, Stamp};
 
 /// Raise this when the canonical form of a model changes.
 const READER_VERSION: u32 = 1;
 
-#[derive(Clone, Copy, PartialEq, Serialize)]
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
 pub enum Kind {
     Model,
     Plain,
 }
 
+/// A model or file that lies in the cache.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub struct Stored {
+    pub kind: Kind,
+    pub digest: Digest,
+    pub bytes: u64,
+}
+
 pub struct Source {
-    location: Location,
-    kind: Kind,
-    /// The model's own file, then its data files.
+    pub location: Location,
+    pub kind: Kind,
+    bytes: u64,
+    /// The model's own file, then its data files. Empty for what lies in the cache.
     pub paths: Vec<PathBuf>,
     record: Record,
     extents: OnceLock<HashMap<Digest, Extent>>,
@@ -75,6 +85,7 @@ impl Source {
             return Ok(Self {
                 location: location.clone(),
                 kind,
+                bytes: record.bytes(),
                 paths,
                 record,
                 extents: OnceLock::new(),
@@ -87,6 +98,28 @@ impl Source {
         // The record only saves hashing again, so a cache that cannot be written may refuse it.
         let _ = session.store.put_record(Shelf::Sources, key, &source.record);
         Ok(source)
+    }
+
+    pub fn stored(location: &Location, Stored { kind, digest, bytes }: Stored) -> Self {
+        let record = Record { files: Vec::new(), digest, extents: digest, blobs: Vec::new() };
+        let (extents, is_settled) = (OnceLock::from(HashMap::new()), Mutex::new(true));
+        Self { location: location.clone(), kind, bytes, paths: Vec::new(), record, extents, is_settled }
+    }
+
+    /// Copies a model that is about to vanish into the cache. Returns its graph and its size.
+    pub fn absorb(session: &Session, path: &Path, has: impl Fn(Digest) -> bool + Sync) -> Result<(ModelProto, u64)> {
+        let source = Self::import(session, &Location::Local(path.to_owned()), path.to_owned(), Kind::Model, None)?;
+        let copy = |(digest, extent): (&Digest, &Extent)| {
+            if !has(*digest) {
+                let (mut file, mut bytes) = (File::open(&source.paths[extent.file])?, vec![0; extent.length as usize]);
+                file.seek(SeekFrom::Start(extent.offset))?;
+                file.read_exact(&mut bytes)?;
+                ensure!(session.store.put(&bytes)? == *digest, changed(path));
+            }
+            Ok(())
+        };
+        session.pool.install(|| source.extents.get().into_par_iter().flatten().try_for_each(copy))?;
+        Ok((ModelProto::decode(&session.store.read(source.digest())?[..])?, source.bytes))
     }
 
     fn import(
@@ -131,6 +164,7 @@ impl Source {
         let source = Self {
             location: location.clone(),
             kind,
+            bytes: record.bytes(),
             paths,
             record,
             extents: OnceLock::from(HashMap::from_iter(located)),
@@ -144,7 +178,21 @@ impl Source {
     }
 
     pub fn bytes(&self) -> u64 {
-        self.record.files.iter().map(|file| file.stamp.size).sum()
+        self.bytes
+    }
+
+    /// Where a plain file can be read.
+    pub fn path(&self, session: &Session) -> Result<PathBuf> {
+        self.paths.first().cloned().map_or_else(|| Ok(session.store.open_blob(self.digest())?.path().to_owned()), Ok)
+    }
+
+    pub fn as_stored(&self) -> Stored {
+        Stored { kind: self.kind, digest: self.digest(), bytes: self.bytes }
+    }
+
+    /// The name of each of its files, from the model's folder.
+    pub fn file_names(&self) -> impl Iterator<Item = &str> {
+        self.record.files.iter().map(|file| file.location.as_str())
     }
 
     /// A plain file is one piece.
@@ -187,6 +235,10 @@ impl Source {
 }
 
 impl Record {
+    fn bytes(&self) -> u64 {
+        self.files.iter().map(|file| file.stamp.size).sum()
+    }
+
     /// The paths of the files, if this record is still true of them all.
     fn unchanged_paths(&self, session: &Session, location: &Location, path: &Path) -> Option<Vec<PathBuf>> {
         if session.is_wary() && !self.blobs.iter().all(|blob| session.store.open_blob(*blob).is_ok()) {
@@ -196,7 +248,7 @@ impl Record {
             let found = match location {
                 _ if file.location.is_empty() => path.to_owned(),
                 Location::Local(_) => path.with_file_name(&file.location),
-                Location::Hub(_) => location.sibling(&file.location).fetch(&session.hub).ok()??,
+                _ => location.sibling(&file.location).fetch(&session.hub).ok()??,
             };
             (file.is_settled && Stamp::of(&found).ok()? == file.stamp).then_some(found)
         };
@@ -256,8 +308,4 @@ fn hash(path: &Path, extent: &Extent, buffer: &mut Vec<u8>) -> Result<Digest> {
 
 fn changed(path: &Path) -> String {
     format!("{} changed during the build; run qbuild again once it is written", path.display())
-}
-
-fn lock<T>(mutex: &Mutex<T>) -> std::sync::MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

@@ -1,8 +1,7 @@
 //! Gives each step a result: from the cache, or by running its action.
 
-use std::collections::{BTreeSet, HashSet};
-use std::sync::{Mutex, MutexGuard, PoisonError};
-use std::time::Instant;
+use std::collections::BTreeSet;
+use std::sync::{Mutex, MutexGuard};
 
 use anyhow::{Context, Result};
 use rayon::prelude::*;
@@ -11,8 +10,10 @@ use super::action::{self, Action, Outcome};
 use super::content::Content;
 use super::lab::Bench;
 use super::report::Activity;
-use super::{Event, Inputs, Plan, Report, Session, Status, StepReport, gate};
+use super::session::lock;
+use super::{Inputs, Plan, Session, Slot, Status, StepReport, commands, gate, slurm};
 use crate::digest::Digest;
+use crate::onnx::DataFiles;
 use crate::ops::Goal;
 use crate::recipe::Step;
 use crate::runtime::NotInstalled;
@@ -25,17 +26,11 @@ pub struct Steps<'a> {
     inputs: &'a Inputs,
     /// The report and, if there is one, the result of each step that has run.
     done: Vec<Mutex<Done>>,
-    /// The steps that an earlier pass of this run built.
-    built_earlier: HashSet<(String, String)>,
-    is_retry: bool,
 }
 
 impl<'a> Steps<'a> {
-    pub fn new(session: &'a Session, inputs: &'a Inputs, earlier: Option<&Report>) -> Self {
-        let built = earlier.iter().flat_map(|report| &report.steps).filter(|step| step.status == Status::Built);
-        let built_earlier = built.map(|step| (step.model.clone(), step.step.clone())).collect();
-        let done = session.recipe.steps.iter().map(|_| Mutex::default()).collect();
-        Self { session, inputs, done, built_earlier, is_retry: earlier.is_some() }
+    pub fn new(session: &'a Session, inputs: &'a Inputs) -> Self {
+        Self { session, inputs, done: session.recipe.steps.iter().map(|_| Mutex::default()).collect() }
     }
 
     pub fn result(&self, index: usize) -> Option<(Status, Digest)> {
@@ -49,46 +44,52 @@ impl<'a> Steps<'a> {
     pub fn reports(&self, plan: &Plan) -> Vec<StepReport> {
         let report = |index: &usize| match (&*self.done(*index), &self.session.recipe.steps[*index]) {
             (Some((report, _)), _) => report.clone(),
-            (None, step) => self.report(step, Status::Skipped, "the build stopped at a failure"),
+            (None, step) => self.report(step),
         };
         plan.steps.iter().map(report).collect()
     }
 
-    pub fn run(&self, index: usize) -> Result<()> {
-        let (session, step, started) = (self.session, &self.session.recipe.steps[index], Instant::now());
-        let source = self.inputs.model(step.model);
-        let input = step.from.map_or(source.map(|source| source.digest()), |from| Some(self.result(from)?.1));
-        let mut report = self.report(step, Status::Skipped, "");
-        report.source_bytes = source.map(|source| source.bytes());
-        let has_samples = (step.calibration.is_none() || self.inputs.calibration(step).is_some())
-            && (step.op.op.goal() != Some(Goal::Gate) || self.inputs.held_out(step).is_some());
-        let result = match source.zip(input).filter(|_| has_samples) {
-            Some((source, input)) => self.obtain(step, Content { session, source }, input, &mut report),
-            None => {
-                report.reason = match (session.options.dry_run, step.from) {
+    /// With a `slot`, the step may go to another machine.
+    pub fn run(&self, index: usize, slot: Option<&Slot>) -> Result<()> {
+        let (session, step) = (self.session, &self.session.recipe.steps[index]);
+        let mut report = self.report(step);
+        report.source_bytes = self.inputs.model(step.model).map(|source| source.bytes());
+        let result = session.attend(&mut report, |report| {
+            let Some(bench) = self.bench(step) else {
+                report.reason = match (session.options.dry_run, step.from.filter(|from| self.result(*from).is_none())) {
                     (true, Some(from)) => {
                         format!("its input comes from {}, which would run", session.recipe.steps[from].name)
                     }
                     (true, None) => "its model or samples are not here yet".to_owned(),
                     (false, _) => "its model or samples could not be read".to_owned(),
                 };
-                Ok(None)
-            }
-        };
-        if let Err(error) = &result {
-            (report.status, report.reason) = (Status::Failed, format!("{error:#}"));
-        }
-        report.seconds = started.elapsed().as_secs_f64();
-        let is_news = !(self.is_retry && report.status == Status::Cached
-            || result.as_ref().is_err_and(|error| error.is::<Damaged>()));
-        if is_news {
-            session.observer.notify(Event::Step(&report));
-        }
-        if report.status == Status::Cached && self.was_built_earlier(&report) {
-            report.status = Status::Built;
-        }
+                return Ok(None);
+            };
+            self.obtain(step, &bench, slot, report)
+        });
         *self.done(index) = Some((report, *result.as_ref().unwrap_or(&None)));
-        result.map(drop).with_context(|| format!("{} failed", session.recipe.label(step)))
+        result.map(drop)
+    }
+
+    /// `None` if something that the step reads is missing.
+    pub fn bench(&self, step: &'a Step) -> Option<Bench<'a>> {
+        let (session, source) = (self.session, self.inputs.model(step.model)?);
+        let unless_missing = |is_wanted: bool, feed: Option<_>| (!is_wanted || feed.is_some()).then_some(feed);
+        let gate = step.verify.as_ref().filter(|_| step.op.op.goal() == Some(Goal::Gate));
+        let own_layout = step.output.as_ref().map(|output| output.data.clone());
+        Some(Bench {
+            content: Content { session, source },
+            input: step.from.map_or(Some(source.digest()), |from| Some(self.result(from)?.1))?,
+            label: session.recipe.label(step),
+            calibration: unless_missing(step.calibration.is_some(), self.inputs.calibration(step))?,
+            gate: gate.zip(unless_missing(gate.is_some(), self.inputs.held_out(step))?),
+            layout: own_layout.unwrap_or_else(|| DataFiles {
+                wanted: None,
+                name: "data".to_owned(),
+                chunk_bytes: None,
+            }),
+            files: self.inputs.command_files(&step.setup)?,
+        })
     }
 
     /// Runs a step's gate. If that fails, so has the step, though its result stays in the cache.
@@ -101,12 +102,14 @@ impl<'a> Steps<'a> {
         };
         let (label, feed) = (session.recipe.label(step), self.inputs.held_out(step));
         let chain = session.recipe.chain(index);
-        let seen: Vec<_> =
-            chain.filter_map(|step| self.inputs.calibration(step)).flat_map(|feed| feed.fingerprints()).collect();
+        let seen: Vec<_> = chain
+            .filter_map(|step| self.inputs.calibration(step))
+            .flat_map(|feed| feed.fingerprints(session))
+            .collect();
         // Either file may have more arrays, such as labels.
         let is_seen =
             |held_out: &BTreeSet<_>| seen.iter().any(|seen| seen.is_subset(held_out) || held_out.is_subset(seen));
-        if !seen.is_empty() && feed.is_some_and(|feed| feed.fingerprints().iter().any(is_seen)) {
+        if !seen.is_empty() && feed.is_some_and(|feed| feed.fingerprints(session).iter().any(is_seen)) {
             session.warn(format!(
                 "{label} is measured on the same data that it was calibrated on, so it will look better than it is"
             ));
@@ -146,58 +149,41 @@ impl<'a> Steps<'a> {
     }
 
     fn done(&self, index: usize) -> MutexGuard<'_, Done> {
-        self.done[index].lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.done[index])
     }
 
-    fn obtain(&self, step: &Step, content: Content, input: Digest, report: &mut StepReport) -> Result<Option<Digest>> {
-        let (session, label) = (self.session, self.session.recipe.label(step));
-        let bench = Bench { content, inputs: self.inputs, step, input };
-        let action = match Action::new(bench, &step.op) {
+    fn obtain(
+        &self,
+        step: &Step,
+        bench: &Bench,
+        slot: Option<&Slot>,
+        report: &mut StepReport,
+    ) -> Result<Option<Digest>> {
+        let (session, content) = (self.session, bench.content);
+        let action = match Action::of_step(bench, &step.op) {
             Err(error) if session.options.dry_run && error.is::<NotInstalled>() => {
                 report.reason = "ONNX Runtime is not here yet".to_owned();
                 return Ok(None);
             }
             action => action?,
         };
-        let key = action.key()?;
-        let recipe_path = session.recipe.paths.first().and_then(|path| std::path::absolute(path).ok());
-        let history_key = Digest::of_json(&(recipe_path.unwrap_or_default().to_string_lossy(), &label))?;
-        let earlier: Option<Action> = session.record(Shelf::History, history_key);
-        let changes = earlier.as_ref().map(|earlier| action.changes_since(earlier).join(", "));
-        let is_forced = session.options.force && !self.was_built_earlier(report);
-        let look_up = || (!is_forced).then(|| self.cached(key, content)).flatten();
-
-        let mut outcome = look_up();
-        report.status = Status::Cached;
-        report.reason = match (&outcome, changes) {
-            _ if is_forced => "--force was given".to_owned(),
-            (Some(_), Some(changes)) if !changes.is_empty() => format!("{changes}, and the cache has that result"),
-            (Some(_), _) => "nothing changed".to_owned(),
-            (None, Some(changes)) if !changes.is_empty() => changes,
-            (None, Some(_)) => "its result is no longer in the cache".to_owned(),
-            (None, None) => "it was never built with this cache".to_owned(),
+        // Every blob is checked, not only up to the first bad one, so that the rebuild replaces them all.
+        let is_sound = |outcome: &Outcome| {
+            session.pool.install(|| outcome.blobs.par_iter().filter(|blob| content.verify(**blob).is_err()).count())
+                == 0
         };
-        if outcome.is_none() && session.options.dry_run {
-            report.status = Status::Skipped;
-            return Ok(None);
-        }
-        if outcome.is_none() {
-            let _lock = session.store.lock(key, || session.observer.notify(Event::Waiting { task: &label }))?;
-            outcome = look_up().inspect(|_| report.reason = "the same work was just done elsewhere".to_owned());
-            if outcome.is_none() {
-                let activity = Activity::start(session.observer, label.clone());
-                let progress = |done, total| activity.progress(done, total);
-                let built = content.source.while_unchanged(session, || action::execute(bench, &step.op, &progress))?;
-                session.store.put_record(Shelf::Actions, key, &built)?;
-                (outcome, report.status) = (Some(built), Status::Built);
+        let outcome = session.obtain(&action, report, is_sound, |key| {
+            commands::require_consent(session, &bench.label, &step.op, &step.setup)?;
+            let input_bytes = step.from.map_or(content.source.bytes(), |from| self.bytes(from));
+            if let Some(outcome) = slot.map_or(Ok(None), |slot| slurm::run(bench, &step.op, key, input_bytes, slot))? {
+                return Ok(outcome);
             }
-        }
+            let activity = Activity::start(session.observer, bench.label.clone());
+            let outcome = action::execute(bench, &step.op, &|done, total| activity.progress(done, total))?;
+            session.keep(Shelf::Actions, key, &outcome).map(|()| outcome)
+        })?;
         let warnings = outcome.iter().flat_map(|outcome| &outcome.coverage).flat_map(|coverage| &coverage.warnings);
-        warnings.for_each(|warning| session.warn(format!("{label}: {warning}")));
-        if earlier.as_ref() != Some(&action) {
-            // Only explanations depend on this, so a read-only cache may refuse it.
-            let _ = session.store.put_record(Shelf::History, history_key, &action);
-        }
+        warnings.for_each(|warning| session.warn(format!("{}: {warning}", bench.label)));
         Ok(outcome.map(|outcome| {
             (report.weights, report.bytes, report.interface) =
                 (outcome.coverage, Some(outcome.bytes), Some(outcome.interface));
@@ -205,36 +191,8 @@ impl<'a> Steps<'a> {
         }))
     }
 
-    fn cached(&self, key: Digest, content: Content) -> Option<Outcome> {
-        let outcome: Outcome = self.session.record(Shelf::Actions, key)?;
-        // Every blob is checked, not only up to the first bad one, so that the rebuild replaces them all.
-        let faults = || {
-            self.session
-                .pool
-                .install(|| outcome.blobs.par_iter().filter(|blob| content.verify(**blob).is_err()).count())
-        };
-        (!self.session.is_wary() || faults() == 0).then_some(outcome)
-    }
-
-    fn was_built_earlier(&self, report: &StepReport) -> bool {
-        self.is_retry && self.built_earlier.contains(&(report.model.clone(), report.step.clone()))
-    }
-
-    fn report(&self, step: &Step, status: Status, reason: &str) -> StepReport {
-        let (model, op) = (self.session.recipe.models[step.model].name.clone(), step.op.kind.name);
-        StepReport {
-            model,
-            step: step.name.clone(),
-            op,
-            status,
-            reason: reason.to_owned(),
-            seconds: 0.0,
-            weights: None,
-            bytes: None,
-            source_bytes: None,
-            interface: None,
-            verify: None,
-            latency: None,
-        }
+    fn report(&self, step: &Step) -> StepReport {
+        let recipe = self.session.recipe;
+        StepReport::new(recipe, &recipe.models[step.model].name, &step.name, step.op.kind.name)
     }
 }

@@ -11,7 +11,7 @@ use super::{ROUNDER, Simd};
 pub const LANES: usize = 16;
 type Lanes = [f32; LANES];
 
-/// How many more steps than there are codes a block's range may span. More steps clip the extremes.
+/// How many step sizes are tried, from one that leaves a code unused to one that clips the extremes by two.
 const STRETCHES: usize = 24;
 
 /// One row for each block.

@@ -10,11 +10,16 @@ use faer::{Accum, Mat, MatMut, MatRef, Par};
 
 use super::Simd;
 use super::grid::{Grid, LANES};
-use super::moments::{Moments, knob, positive_median};
+use super::moments::Moments;
 use super::nbits::{Format, Packed, Strip};
 
 /// How many channels take the feedback of those before them in one matrix product.
 const BATCH: usize = 32;
+/// The share by which each channel's own moment is raised. On language models, this much beats GPTQ's usual 1%.
+const DAMPING: f32 = 0.1;
+/// The least importance of a channel, as a share of the typical one.
+const FLOOR: f32 = 0.01;
+const SWEEPS: usize = 2;
 
 pub struct Guide {
     importance: Vec<f32>,
@@ -40,12 +45,14 @@ struct Work {
 impl Guide {
     /// `None` if the samples gave the layer nothing, only zeros, or values that are not finite.
     pub fn new(moments: &Moments) -> Option<Self> {
-        let diagonal = moments.diagonal();
-        let typical = positive_median(&diagonal).filter(|_| moments.is_usable())?;
+        let diagonal = moments.is_usable().then(|| moments.diagonal())?;
+        // A mean would follow the few channels that transformers make a thousand times louder than the rest.
+        let mut live: Vec<f32> = diagonal.iter().copied().filter(|sum| *sum > 0.0).collect();
+        live.sort_by(f32::total_cmp);
+        let typical = *live.get(live.len() / 2)?;
         // The fewer the rows, the more of what they show is chance. A channel that was dead in them may yet be used.
         let (rows, width) = (moments.rows as f32, moments.width as f32);
-        let (damping, floor) =
-            (knob("DAMP", 0.01) + knob("SHRINK", 0.4) * width / rows, knob("FLOOR", 0.01) + 1.0 / rows);
+        let (damping, floor) = (DAMPING + 1.5 * width / rows, FLOOR + 1.0 / rows);
         let mut importance: Vec<f32> = diagonal.iter().map(|sum| sum / typical + floor).collect();
         let feedback = moments.matrix().and_then(|matrix| Feedback::new(matrix, typical, damping, &mut importance));
         Some(Self { importance, feedback })
@@ -68,7 +75,7 @@ impl Guide {
             || match &self.feedback {
                 Some(feedback) => {
                     let mut errors = feedback.round(&mut work);
-                    for _ in 0..knob("SWEEPS", 2.0) as usize {
+                    for _ in 0..SWEEPS {
                         feedback.polish(&mut work, &mut errors);
                     }
                 }

@@ -32,14 +32,14 @@ impl Moments {
             return;
         }
         self.rows += rows as u64;
-        let values = without_loud_rows(&values[..rows * width], width);
+        let values = &values[..rows * width];
         if !self.is_full {
             for row in values.chunks_exact(width) {
                 self.sums.iter_mut().zip(row).for_each(|(sum, value)| *sum += value * value);
             }
             return;
         }
-        let (input, mut rest) = (MatRef::from_row_major_slice(&values, rows, width), &mut self.sums[..]);
+        let (input, mut rest) = (MatRef::from_row_major_slice(values, rows, width), &mut self.sums[..]);
         let targets = panels(width).filter_map(|(first, height, columns)| {
             Some((first, MatMut::from_column_major_slice_mut(rest.split_off_mut(..height * columns)?, height, columns)))
         });
@@ -84,29 +84,4 @@ impl Moments {
 /// Each panel's first column, height and number of columns.
 fn panels(width: usize) -> impl Iterator<Item = (usize, usize, usize)> {
     (0..width).step_by(PANEL).map(move |first| (first, width - first, PANEL.min(width - first)))
-}
-
-/// Transformers give a few tokens, such as the first, activations a thousand times the others'. Left as they are,
-/// those would decide everything.
-fn without_loud_rows(values: &[f32], width: usize) -> Vec<f32> {
-    let loudest: f32 = knob("LOUD", 16.0);
-    let energies: Vec<f32> =
-        values.chunks_exact(width).map(|row| row.iter().map(|value| value * value).sum()).collect();
-    let limit = loudest * positive_median(&energies).unwrap_or(0.0);
-    let mut quiet = values.to_vec();
-    for (row, energy) in quiet.chunks_exact_mut(width).zip(energies).filter(|(_, energy)| *energy > limit) {
-        let factor = (limit / energy).sqrt();
-        row.iter_mut().for_each(|value| *value *= factor);
-    }
-    quiet
-}
-
-pub fn knob(name: &str, default: f32) -> f32 {
-    std::env::var(name).map_or(default, |text| text.parse().unwrap())
-}
-
-pub(super) fn positive_median(values: &[f32]) -> Option<f32> {
-    let mut positive: Vec<f32> = values.iter().copied().filter(|value| *value > 0.0).collect();
-    positive.sort_by(f32::total_cmp);
-    positive.get(positive.len() / 2).copied()
 }

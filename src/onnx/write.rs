@@ -3,7 +3,7 @@
 use anyhow::{Context, Result, ensure};
 use prost::Message as _;
 use prost::encoding::{WireType, decode_key, decode_varint, encode_key, encode_varint};
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 use super::proto::StringStringEntryProto;
 use super::proto::tensor_proto::DataLocation;
@@ -15,7 +15,7 @@ const MAX_FILE_BYTES: u64 = i32::MAX as u64 - 16;
 /// onnx's own threshold for external data.
 const EXTERNAL_FROM_BYTES: u64 = 1024;
 
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct DataFiles {
     /// `None` uses data files only when one file would be too large.
     pub wanted: Option<bool>,

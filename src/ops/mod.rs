@@ -3,6 +3,7 @@
 mod bnb4;
 mod candidates;
 mod codes;
+mod command;
 mod copy;
 mod coverage;
 mod fp16;
@@ -30,6 +31,7 @@ use serde::de::DeserializeOwned;
 use serde_json::Value;
 
 pub use candidates::{candidates, pattern_for};
+pub use command::{Command, end_of_log};
 pub use coverage::Coverage;
 pub use lab::{Lab, Measure};
 pub use selection::toml_list;
@@ -46,6 +48,7 @@ pub const KINDS: &[Kind] = &[
     Kind::of::<bnb4::Bnb4>("bnb4", 1),
     Kind::of::<metadata::Metadata>("metadata", 1),
     Kind::of::<copy::Copy>("copy", 1),
+    Kind::of::<command::Command>("command", 1),
 ];
 
 /// An op with its options.
@@ -97,6 +100,8 @@ pub struct Context<'a> {
     pub pool: &'a rayon::ThreadPool,
     pub lab: Option<&'a dyn Lab>,
     pub store: &'a dyn PieceStore,
+    /// Writes a model out for a program, runs that, and reads what it wrote.
+    pub through_program: &'a (dyn Fn(&Command, &ModelProto) -> Result<ModelProto> + Sync),
     /// Takes the bytes converted so far, and their total.
     pub progress: &'a (dyn Fn(u64, u64) + Sync),
 }
@@ -129,6 +134,10 @@ impl Kind {
         Self { name, version, schema: || schemars::schema_for!(T), configure: configure::<T> }
     }
 
+    pub fn named(name: &str) -> Option<&'static Self> {
+        KINDS.iter().find(|kind| kind.name == name)
+    }
+
     pub fn keys(&self) -> Vec<String> {
         let schema = (self.schema)();
         schema.get("properties").and_then(Value::as_object).into_iter().flat_map(|keys| keys.keys().cloned()).collect()
@@ -136,6 +145,12 @@ impl Kind {
 
     pub fn configure(&'static self, options: Value) -> Result<Configured, OptionError> {
         (self.configure)(self, options)
+    }
+}
+
+impl Configured {
+    pub fn converts_weights(&self) -> bool {
+        self.options.get("only").is_some()
     }
 }
 

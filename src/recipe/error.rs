@@ -14,6 +14,8 @@ pub struct Document {
     pub text: String,
     /// Where its relative paths start.
     pub folder: PathBuf,
+    /// The git include that it is, or came through.
+    pub include: Option<String>,
 }
 
 #[derive(Clone, Debug)]

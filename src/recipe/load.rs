@@ -5,8 +5,10 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use super::error::Document;
-use super::item::{Item, Table};
-use super::{KEYS, RecipeError, Result};
+use super::item::{Item, Table, Value};
+use super::{KEYS, Loading, RecipeError, Result, output};
+use crate::digest::sha256;
+use crate::source::{GitSource, Lock, Network, Pin, Pins};
 use crate::suggest;
 
 const VERSION: i64 = 1;
@@ -20,24 +22,40 @@ const STANDARD: &[(&str, &str)] = &[
     ("std:transformers-files", include_str!("../../recipes/std/transformers-files.toml")),
 ];
 
+/// A recipe with its includes merged in.
 #[derive(Default)]
-struct Loader {
-    paths: Vec<PathBuf>,
+pub struct Loaded {
+    pub root: Table,
+    pub paths: Vec<PathBuf>,
+    pub lock: Lock,
+    pub git: Vec<Pin>,
+}
+
+struct Loader<'a> {
+    loading: &'a Loading,
+    loaded: Loaded,
     /// The files that are being read, each as its real path and its name.
     open: Vec<(PathBuf, String)>,
+    /// The git include that is being read.
+    include: Option<String>,
 }
 
-pub fn from_file(path: &Path) -> Result<(Table, Vec<PathBuf>)> {
-    let mut loader = Loader::default();
-    Ok((loader.file(path, &RecipeError::plain)?, loader.paths))
+pub fn from_file(path: &Path, loading: &Loading) -> Result<Loaded> {
+    let lock = Lock::beside(path).map_err(|error| RecipeError::plain(format!("{error:#}")))?;
+    let mut loader = Loader::new(loading, lock);
+    Ok(Loaded { root: loader.file(path, &RecipeError::plain)?, ..loader.loaded })
 }
 
-pub fn from_text(name: &str, text: String) -> Result<(Table, Vec<PathBuf>)> {
-    let mut loader = Loader::default();
-    Ok((loader.document(Document { name: name.to_owned(), text, folder: PathBuf::new() })?, loader.paths))
+pub fn from_text(name: &str, text: String, loading: &Loading) -> Result<Loaded> {
+    let mut loader = Loader::new(loading, Lock::default());
+    Ok(Loaded { root: loader.document(name, text, Path::new(""))?, ..loader.loaded })
 }
 
-impl Loader {
+impl<'a> Loader<'a> {
+    fn new(loading: &'a Loading, lock: Lock) -> Self {
+        Self { loading, loaded: Loaded { lock, ..Loaded::default() }, open: Vec::new(), include: None }
+    }
+
     /// `blame` places errors about the file as a whole.
     fn file(&mut self, path: &Path, blame: &dyn Fn(String) -> RecipeError) -> Result<Table> {
         let name = path.display().to_string();
@@ -56,20 +74,25 @@ impl Loader {
             let names: Vec<&str> = self.open[first..].iter().map(|(_, name)| name.as_str()).collect();
             return Err(blame(format!("includes form a cycle: {} -> {name}", names.join(" -> "))));
         }
-        if self.paths.len() > MAX_INCLUDES {
+        if self.loaded.paths.len() > MAX_INCLUDES {
             return Err(blame(format!("a recipe can include at most {MAX_INCLUDES} files")));
         }
         // Line ends must not reach multi-line strings, and through them keys and metadata.
         let text = std::fs::read_to_string(path).map_err(unreadable)?.replace("\r\n", "\n");
-        self.paths.push(path.to_owned());
+        self.loaded.paths.push(path.to_owned());
         self.open.push((real_path, name.clone()));
-        let table = self.document(Document { name, text, folder: path.parent().unwrap_or(path).to_owned() });
+        let table = self.document(&name, text, path.parent().unwrap_or(path));
         self.open.pop();
         table
     }
 
-    fn document(&mut self, document: Document) -> Result<Table> {
-        let document = Arc::new(document);
+    fn document(&mut self, name: &str, text: String, folder: &Path) -> Result<Table> {
+        let document = Arc::new(Document {
+            name: name.to_owned(),
+            text,
+            folder: folder.to_owned(),
+            include: self.include.clone(),
+        });
         let mut own = Table::parse(&document)?;
         if let Some(version) = own.get("version").filter(|version| version.to_json() != VERSION) {
             let is_later = version.to_json().as_i64().is_some_and(|number| number > VERSION);
@@ -89,6 +112,9 @@ impl Loader {
     }
 
     fn include(&mut self, item: &Item, folder: &Path) -> Result<Table> {
+        if let Value::Table(table) = &item.value {
+            return self.include_from_git(item, table, folder);
+        }
         let name = item.text()?;
         if !name.starts_with("std:") {
             // A device or a pipe could hold the build up for ever.
@@ -105,6 +131,43 @@ impl Loader {
             item.span.error(format!("there is no built-in recipe `{name}`")).help(help)
         })?;
         // A built-in recipe has no folder, so its paths start at the file that includes it.
-        self.document(Document { name: name.to_owned(), text: (*text).to_owned(), folder: folder.to_owned() })
+        self.document(name, (*text).to_owned(), folder)
+    }
+
+    fn include_from_git(&mut self, item: &Item, table: &Table, base: &Path) -> Result<Table> {
+        table.reject_unknown(&["git", "rev", "path"], "an include")?;
+        let required =
+            |key| table.get(key).ok_or_else(|| item.span.error(format!("an include from git needs `{key}`")));
+        let revision = table.get("rev").map_or(Ok("HEAD"), Item::text)?;
+        let (source, name) = (GitSource { url: required("git")?.text()?, revision, base }, required("path")?);
+        let (repository, Loading { checkouts, network, is_locked, .. }) = (source.repository(), self.loading);
+        let name = output::inner_name(name, "repository", "give a name such as `recipes/base.toml`")?;
+        // The recipe's line would show a token that is in the address.
+        let blame = |message: String| {
+            if repository == source.url { item.span.error(message) } else { RecipeError::plain(message) }
+        };
+        let failed =
+            |error: anyhow::Error| blame(format!("cannot include {name} from {repository} at {revision}: {error:#}"));
+
+        let locked =
+            Pin::find(&self.loaded.lock.pins.git, &repository, revision).filter(|_| *network != Network::Refresh);
+        if *is_locked && locked.is_none() {
+            return Err(blame(format!("the lock file does not pin {repository}@{revision}"))
+                .help("run `qbuild lock`, and commit its file"));
+        }
+        let pinned = Pin::find(&self.loaded.git, &repository, revision).or(locked).map(|pin| pin.commit.clone());
+        let (commit, folder) = source.check_out(checkouts, pinned.as_deref(), *network).map_err(failed)?;
+        let path = Some(folder.join(&name)).filter(|path| path.is_file());
+        let path = path.ok_or_else(|| failed(anyhow::anyhow!("its commit {commit:.12} has no such file")))?;
+        let sha256 = [(name.clone(), sha256(&path).map_err(|error| failed(error.into()))?)].into();
+        let pin = Pin { repository: repository.clone(), revision: revision.to_owned(), commit, sha256 };
+        let checked = self.loaded.lock.pins.clone().absorb(&Pins { git: vec![pin.clone()], hub: Vec::new() });
+        checked.map_err(|error| failed(error.context(format!("in {}", folder.display()))))?;
+        self.loaded.git.push(pin);
+
+        let outer = self.include.replace(format!("{repository}@{revision}"));
+        let table = self.file(&path, &blame);
+        self.include = outer;
+        table
     }
 }

@@ -1,8 +1,10 @@
 //! From TOML to a checked description of what to build.
 
+mod commands;
 mod error;
 mod item;
 mod load;
+mod models;
 mod output;
 mod samples;
 mod steps;
@@ -13,27 +15,48 @@ use std::path::{Path, PathBuf};
 use schemars::JsonSchema;
 use serde::Deserialize;
 
+pub use commands::{Export, MODEL_IN, MODEL_OUT, Setup};
 pub use error::{RecipeError, Span};
 pub use output::Output;
 pub use samples::{Gate, Samples};
 
 use crate::ops::Configured;
-use crate::source::Location;
-use item::{Item, Table};
+use crate::source::{Location, Lock, Network, Pin};
+use item::Item;
+use load::Loaded;
 use template::Variables;
 
 type Result<T, E = RecipeError> = std::result::Result<T, E>;
 
 const KEYS: &[&str] = &["version", "include", "vars", "models", "files", "steps", "publish"];
 
+/// What decides how a recipe is read.
+#[derive(Clone, Default)]
+pub struct Loading {
+    /// The `--set` options, as names and values.
+    pub overrides: Vec<(String, String)>,
+    /// Where recipe repositories are kept.
+    pub checkouts: PathBuf,
+    pub network: Network,
+    /// Refuses what the lock file does not pin.
+    pub is_locked: bool,
+}
+
+#[derive(Default)]
 pub struct Recipe {
+    /// What labels start with, when several recipes are built together.
+    pub prefix: String,
     /// The recipe's own file, then those that it includes.
     pub paths: Vec<PathBuf>,
     pub models: Vec<Input>,
     pub files: Vec<Input>,
     /// One entry for each step and model. A step comes after the one that it starts from.
     pub steps: Vec<Step>,
+    pub exports: Vec<Export>,
     pub publish: Publish,
+    pub lock: Lock,
+    /// The git includes that were read.
+    pub git: Vec<Pin>,
     /// Files whose content a command supplies, by name.
     pub generated: Vec<(String, Vec<u8>)>,
 }
@@ -55,6 +78,13 @@ pub struct Step {
     pub calibration: Option<Samples>,
     pub verify: Option<Gate>,
     pub output: Option<Output>,
+    pub setup: Setup,
+}
+
+impl Step {
+    pub fn samples(&self) -> impl Iterator<Item = &Samples> {
+        self.calibration.iter().chain(self.verify.iter().flat_map(|gate| &gate.data))
+    }
 }
 
 /// What goes with the models.
@@ -65,6 +95,8 @@ pub struct Publish {
     pub companions: Vec<String>,
     /// The name of a file of SHA-256 sums, as `sha256sum -c` reads it.
     pub checksums: Option<String>,
+    /// Writes `qbuild-manifest.json`, which `qbuild check` reads.
+    pub manifest: bool,
     /// The program that will load the files. qbuild checks or writes what that program needs.
     pub consumer: Option<Consumer>,
     #[serde(skip)]
@@ -80,29 +112,47 @@ pub enum Consumer {
 }
 
 impl Recipe {
-    /// `overrides` are the `--set` options, as names and values.
-    pub fn load(path: &Path, overrides: &[(String, String)]) -> Result<Self> {
-        let (root, paths) = load::from_file(path)?;
-        Self::resolve(root, paths, overrides)
+    pub fn load(path: &Path, loading: &Loading) -> Result<Self> {
+        Self::resolve(load::from_file(path, loading)?, &loading.overrides)
+    }
+
+    /// Several recipes, with each override applied to those that have its variable. Where a path is flagged as
+    /// optional, a file without models is a part of other recipes, and is passed over.
+    pub fn load_all(paths: &[(PathBuf, bool)], loading: &Loading) -> Result<Vec<Self>> {
+        let mut all = Vec::new();
+        for (path, is_optional) in paths {
+            let loaded = load::from_file(path, loading)?;
+            if !is_optional || loaded.root.get("models").or(loaded.root.get("files")).is_some() {
+                all.push((loaded.root.table("vars")?, loaded));
+            }
+        }
+        let is_known: Vec<bool> = loading
+            .overrides
+            .iter()
+            .map(|(name, _)| all.iter().any(|(vars, _)| template::defines(vars, name)))
+            .collect();
+        let resolve = |(vars, loaded)| {
+            let applies =
+                |((name, _), is_known): &(&(String, String), &bool)| !**is_known || template::defines(&vars, name);
+            let overrides = loading.overrides.iter().zip(&is_known).filter(applies).map(|(pair, _)| pair.clone());
+            Self::resolve(loaded, &Vec::from_iter(overrides))
+        };
+        all.into_iter().map(resolve).collect()
     }
 
     /// A recipe that no file holds. Its relative paths start at the working directory.
-    pub fn from_text(name: &str, text: String, overrides: &[(String, String)]) -> Result<Self> {
-        let (root, paths) = load::from_text(name, text)?;
-        Self::resolve(root, paths, overrides)
+    pub fn from_text(name: &str, text: String, loading: &Loading) -> Result<Self> {
+        Self::resolve(load::from_text(name, text, loading)?, &loading.overrides)
     }
 
-    fn resolve(root: Table, paths: Vec<PathBuf>, overrides: &[(String, String)]) -> Result<Self> {
+    fn resolve(Loaded { root, paths, lock, git }: Loaded, overrides: &[(String, String)]) -> Result<Self> {
         let variables = Variables::new(root.table("vars")?, overrides)?;
-        let inputs = |key, name: &dyn Fn(&Item) -> Result<String>| -> Result<Vec<Input>> {
-            let input = |(key, value): &(Item, Item)| {
-                let value = variables.expand(value, &[])?;
-                Ok(Input { name: name(key)?, location: value.location()?, span: value.span })
-            };
-            root.table(key)?.entries().map(input).collect()
+        let models = models::resolve(&root.table("models")?, &variables)?;
+        let file = |(key, value): &(Item, Item)| {
+            let (name, value) = (output::relative_name(&variables.expand(key, &[])?)?, variables.expand(value, &[])?);
+            Ok(Input { name, location: value.location()?, span: value.span })
         };
-        let models = inputs("models", &|key| Ok(key.text()?.to_owned()))?;
-        let files = inputs("files", &|key| output::relative_name(&variables.expand(key, &[])?))?;
+        let files: Vec<Input> = root.table("files")?.entries().map(file).collect::<Result<_>>()?;
         if models.is_empty() && files.is_empty() {
             let error = RecipeError::plain(format!(
                 "{} has no models",
@@ -110,9 +160,16 @@ impl Recipe {
             ));
             return Err(error.help("add a [models] table with a line such as `model = \"model.onnx\"`"));
         }
-        let steps = steps::resolve(&root.table("steps")?, &models, &variables)?;
+        let (steps, exports) = steps::resolve(&root.table("steps")?, &models, &variables)?;
         let publish = root.get("publish").map(|table| Publish::resolve(&variables.expand(table, &[])?)).transpose()?;
-        Ok(Self { paths, models, files, steps, publish: publish.unwrap_or_default(), generated: Vec::new() })
+        let publish = publish.unwrap_or_default();
+        let recipe = Self { paths, models, files, steps, exports, publish, lock, git, ..Self::default() };
+        recipe.check_exports().map(|()| recipe)
+    }
+
+    /// The stem of its file.
+    pub fn name(&self) -> String {
+        self.paths.first().and_then(|path| path.file_stem()).unwrap_or_default().display().to_string()
     }
 
     /// A step, then the one that it starts from, and so on.
@@ -120,16 +177,24 @@ impl Recipe {
         std::iter::successors(Some(&self.steps[step]), |step| step.from.map(|from| &self.steps[from]))
     }
 
-    /// `MODEL:STEP`
     pub fn label(&self, step: &Step) -> String {
+        format!("{}{}", self.prefix, self.target(step))
+    }
+
+    /// `MODEL:STEP`
+    pub fn target(&self, step: &Step) -> String {
         format!("{}:{}", self.models[step.model].name, step.name)
     }
 }
 
 impl Publish {
+    pub fn needs_sums(&self) -> bool {
+        self.checksums.is_some() || self.manifest
+    }
+
     fn resolve(item: &Item) -> Result<Self> {
         let table = item.table()?;
-        table.reject_unknown(&["companions", "checksums", "consumer"], "[publish]")?;
+        table.reject_unknown(&["companions", "checksums", "manifest", "consumer"], "[publish]")?;
         let mut publish: Self = item.deserialize()?;
         let companions = table.get("companions").map(Item::array).transpose()?.unwrap_or_default();
         publish.companions = companions.iter().map(output::relative_name).collect::<Result<_>>()?;

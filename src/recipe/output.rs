@@ -49,13 +49,17 @@ fn size(item: &Item) -> Result<u64> {
     bytes.filter(|bytes| *bytes > 0).ok_or_else(|| item.expected("a size such as \"2 GB\""))
 }
 
-/// A file name that stays inside its folder, with `/` between its parts.
 pub fn relative_name(item: &Item) -> Result<String> {
+    inner_name(item, "output folder", "give a name such as `onnx/model.onnx`; `--out` moves the folder")
+}
+
+/// A file name that stays inside its folder, with `/` between its parts.
+pub fn inner_name(item: &Item, folder: &str, help: &str) -> Result<String> {
     let text = item.text()?;
     let parts: Vec<&str> = text.split('/').filter(|part| !matches!(*part, "" | ".")).collect();
     let fault = match () {
         _ if std::path::Path::new(text).is_absolute() || text.starts_with('/') || parts.contains(&"..") => {
-            "would leave the output folder"
+            &format!("would leave the {folder}")
         }
         _ if text.contains(|character: char| character == '\\' || character.is_control()) => {
             "has a backslash or a control character"
@@ -63,8 +67,5 @@ pub fn relative_name(item: &Item) -> Result<String> {
         _ if parts.is_empty() || text.ends_with('/') => "names no file",
         _ => return Ok(parts.join("/")),
     };
-    Err(item
-        .span
-        .error(format!("`{}` {fault}", text.escape_debug()))
-        .help("give a name such as `onnx/model.onnx`; `--out` moves the folder"))
+    Err(item.span.error(format!("`{}` {fault}", text.escape_debug())).help(help))
 }

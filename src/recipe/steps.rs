@@ -7,7 +7,7 @@ use petgraph::graph::{DiGraph, NodeIndex};
 
 use super::item::{Item, Table, Value};
 use super::template::Variables;
-use super::{Gate, Input, Output, RecipeError, Result, Samples, Step, output};
+use super::{Export, Gate, Input, Output, RecipeError, Result, Samples, Setup, Step, commands, output};
 use crate::ops::{Calibration, Goal, KINDS, Kind};
 use crate::suggest;
 
@@ -21,15 +21,21 @@ struct Draft {
     is_named: bool,
 }
 
-pub fn resolve(table: &Table, models: &[Input], variables: &Variables) -> Result<Vec<Step>> {
+pub fn resolve(table: &Table, models: &[Input], variables: &Variables) -> Result<(Vec<Step>, Vec<Export>)> {
     let known_keys: Vec<Vec<String>> = KINDS.iter().map(Kind::keys).collect();
-    let mut drafts = Vec::new();
+    let (mut drafts, mut exports) = (Vec::new(), Vec::new());
     for (key, item) in table.entries() {
         let name = key.text()?;
         if name.is_empty() || name.contains(':') {
             return Err(key.span.error("a step needs a name without `:`, which targets use"));
         }
         let mut shared = item.table()?.clone();
+        if shared.get("outputs").is_some() && shared.get("op").is_some_and(|op| op.to_json() == commands::OP) {
+            let (item, include) =
+                variables.trace(&Item { span: key.span.clone(), ..item.clone() }, &[("step", name)])?;
+            exports.push(export(&item, name, include)?);
+            continue;
+        }
         let (named, overrides) = (shared.remove("models"), shared.remove("for"));
         let overrides = overrides.as_ref().map(Item::table).transpose()?.cloned().unwrap_or_default();
         overrides.entries().try_for_each(|(model, _)| model_index(model, models).map(drop))?;
@@ -43,12 +49,30 @@ pub fn resolve(table: &Table, models: &[Input], variables: &Variables) -> Result
             let mut keys = shared.clone();
             keys.merge(overrides.table(&input.name)?);
             let item = Item { value: Value::Table(keys), span: key.span.clone() };
-            let item = variables.expand(&item, &[("model", &input.name), ("step", name)])?;
-            let (step, from) = configure(&item, model, name, &known_keys)?;
+            let (item, include) = variables.trace(&item, &[("model", &input.name), ("step", name)])?;
+            let (step, from) = configure(&item, model, name, &known_keys, include)?;
             drafts.push(Draft { step, from, is_named: named.is_some() });
         }
     }
-    link(drafts, table, models)
+    let is_export = |from: &&Item| exports.iter().any(|export| from.to_json() == export.name);
+    if let Some(from) = drafts.iter().filter_map(|draft| draft.from.as_ref()).find(is_export) {
+        let help = format!("name one of its files in [models], as in `model = \"step://{}/model.onnx\"`", from.text()?);
+        return Err(from.span.error("a command with `outputs` makes files, and no step starts from it").help(help));
+    }
+    Ok((link(drafts, table, models)?, exports))
+}
+
+fn export(item: &Item, name: &str, include: Option<String>) -> Result<Export> {
+    let mut table = item.table()?.clone();
+    let kind = Kind::named(commands::OP).expect("the op is registered");
+    let keys = kind.keys();
+    let known: Vec<&str> = keys.iter().map(String::as_str).chain(["op", commands::KEY]).collect();
+    table.reject_unknown(&known, "a `command` step with `outputs`")?;
+    table.get("outputs").map_or(Ok(()), commands::check_outputs)?;
+    let setup = Setup::take(&mut table, include)?;
+    let options = Item { value: Value::Table(table), span: item.span.clone() };
+    let op = kind.configure(options.to_json()).map_err(|error| options.locate(error))?;
+    Ok(Export { name: name.to_owned(), op, command: options.deserialize()?, setup, span: item.span.clone() })
 }
 
 fn model_index(item: &Item, models: &[Input]) -> Result<usize> {
@@ -60,7 +84,13 @@ fn model_index(item: &Item, models: &[Input]) -> Result<usize> {
     })
 }
 
-fn configure(item: &Item, model: usize, name: &str, known_keys: &[Vec<String>]) -> Result<(Step, Option<Item>)> {
+fn configure(
+    item: &Item,
+    model: usize,
+    name: &str,
+    known_keys: &[Vec<String>],
+    include: Option<String>,
+) -> Result<(Step, Option<Item>)> {
     let mut table = item.table()?.clone();
     let op_names = || KINDS.iter().map(|kind| kind.name);
     let Some(op) = table.remove("op") else {
@@ -75,10 +105,16 @@ fn configure(item: &Item, model: usize, name: &str, known_keys: &[Vec<String>]) 
     if let Some(nested) = table.get("models").or(table.get("for")) {
         return Err(nested.span.error("`models` and `for` belong to the step, not to one of its models"));
     }
-    let known: Vec<&str> = known_keys[index].iter().map(String::as_str).chain([KEYS, output::KEYS].concat()).collect();
+    let mut known: Vec<&str> =
+        known_keys[index].iter().map(String::as_str).chain([KEYS, output::KEYS].concat()).collect();
+    known.extend((op_name == commands::OP).then_some(commands::KEY));
+    if let Some(outputs) = table.get("outputs").filter(|_| op_name == commands::OP) {
+        return Err(outputs.span.error("`outputs` belongs to a step that says `op = \"command\"` for all models"));
+    }
     table.reject_unknown(&known, &format!("a `{op_name}` step"))?;
 
     let (from, output) = (table.remove("from"), Output::take(&mut table)?);
+    let setup = Setup::take(&mut table, include)?;
     let (calibration, verify) = (table.remove("calibration"), table.remove("verify"));
     let options = Item { value: Value::Table(table), span: item.span.clone() };
     let op = KINDS[index].configure(options.to_json()).map_err(|error| options.locate(error))?;
@@ -100,7 +136,7 @@ fn configure(item: &Item, model: usize, name: &str, known_keys: &[Vec<String>]) 
         let error = item.span.error(format!("the step `{name}` has no gate for its budget to meet"));
         return Err(error.help("give it a `verify` with `data` and a limit, such as `max_kl`"));
     }
-    Ok((Step { model, name: name.to_owned(), from: None, op, calibration, verify, output }, from))
+    Ok((Step { model, name: name.to_owned(), from: None, op, calibration, verify, output, setup }, from))
 }
 
 fn link(drafts: Vec<Draft>, table: &Table, models: &[Input]) -> Result<Vec<Step>> {

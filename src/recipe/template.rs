@@ -1,6 +1,6 @@
 //! `{name}` in strings. `{{` and `}}` are literal braces.
 
-use std::cell::Cell;
+use std::cell::{Cell, OnceCell};
 use std::path::PathBuf;
 use std::sync::Arc;
 
@@ -27,6 +27,7 @@ struct Expansion<'a> {
     variables: &'a Table,
     builtins: Builtins<'a>,
     work: Cell<usize>,
+    include: OnceCell<String>,
 }
 
 impl Variables {
@@ -44,8 +45,19 @@ impl Variables {
     }
 
     pub fn expand(&self, item: &Item, builtins: Builtins) -> Result<Item> {
-        Expansion { variables: &self.table, builtins, work: Cell::new(0) }.item(item, &[])
+        Ok(self.trace(item, builtins)?.0)
     }
+
+    /// Also returns a git include that had a say in the result, by a value or by a variable.
+    pub fn trace(&self, item: &Item, builtins: Builtins) -> Result<(Item, Option<String>)> {
+        let expansion = Expansion { variables: &self.table, builtins, work: Cell::new(0), include: OnceCell::new() };
+        Ok((expansion.item(item, &[])?, expansion.include.into_inner()))
+    }
+}
+
+pub fn defines(table: &Table, path: &str) -> bool {
+    let inner = || path.split_once('.').and_then(|(head, rest)| Some((table.get(head)?.table().ok()?, rest)));
+    table.get(path).is_some() || inner().is_some_and(|(table, rest)| defines(table, rest))
 }
 
 /// `path` is a variable's name, or `TABLE.KEY`. The new value takes the type of the old one.
@@ -59,8 +71,12 @@ fn override_variable(table: &mut Table, path: &str, whole: &str, text: &str) -> 
     let unknown = || RecipeError::plain(format!("`--set {whole}` names no variable of the recipe")).help(hint);
     let item = table.get_mut(path).ok_or_else(unknown)?;
     // The value gets a document of its own, so that errors point at the command line.
-    let document =
-        Arc::new(Document { name: format!("--set {whole}"), text: format!("value = {text}"), folder: PathBuf::new() });
+    let document = Arc::new(Document {
+        name: format!("--set {whole}"),
+        text: format!("value = {text}"),
+        folder: PathBuf::new(),
+        include: None,
+    });
     let is_text = matches!(item.value, Value::Text(..) | Value::Scalar(Json::String(_)));
     // What is not TOML, such as `auto` for a boolean, is text.
     let parsed = Table::parse(&document).ok().filter(|_| !is_text).and_then(|mut table| table.remove("value"));
@@ -75,6 +91,7 @@ impl Expansion<'_> {
     /// `within` names the variables that are being expanded.
     fn item(&self, item: &Item, within: &[&str]) -> Result<Item> {
         self.charge(item, within, 16)?;
+        item.span.document.include.iter().for_each(|include| _ = self.include.set(include.clone()));
         let value = match &item.value {
             Value::Text(text, base) => return self.text(item, text, base.clone(), within),
             Value::Scalar(_) => item.value.clone(),

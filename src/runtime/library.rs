@@ -19,7 +19,7 @@ const IN_WHEEL: &str = "onnxruntime/capi";
     "this step runs the model, which needs ONNX Runtime, and {0}; \
      run `pip install onnxruntime`, or set ORT_DYLIB_PATH to its library"
 )]
-pub struct NotInstalled(String);
+pub struct NotInstalled(pub String);
 
 #[derive(Clone)]
 pub struct Runtime {
@@ -28,6 +28,8 @@ pub struct Runtime {
     pub version: String,
     /// The commit that it was built from.
     pub build: String,
+    /// Empty where the system's loader found it.
+    pub path: PathBuf,
 }
 
 /// A process can load the library only once, and tries to install it only once.
@@ -75,13 +77,7 @@ impl Runtime {
         let name = real.file_name().unwrap_or_default().to_string_lossy();
         let numbers: Vec<&str> = name.split('.').filter(|part| part.parse::<u32>().is_ok()).collect();
         let commit = ort::info().split(", ").find(|part| part.contains("git-commit-id")).unwrap_or(ort::info());
-        Ok(Self { environment, version: numbers.join("."), build: commit.to_owned() })
-    }
-}
-
-impl NotInstalled {
-    pub fn in_dry_run() -> Self {
-        Self("a dry run does not install it".to_owned())
+        Ok(Self { environment, version: numbers.join("."), build: commit.to_owned(), path: real })
     }
 }
 

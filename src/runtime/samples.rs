@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 use fs_err::File;
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 use zip::ZipArchive;
 
 use super::npy::{Array, Header};
@@ -26,7 +26,7 @@ pub struct SampleFiles {
     pub limit: usize,
 }
 
-#[derive(Clone, Copy, PartialEq, Serialize)]
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
 pub enum Form {
     /// One `.npz` file whose first axis counts samples.
     Stacked,

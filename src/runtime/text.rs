@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 use tokenizers::Tokenizer;
 
 use super::npy::Array;
@@ -14,7 +14,7 @@ const BYTES_PER_TOKEN: usize = 16;
 const ROLES: &str = "input_ids, attention_mask, token_type_ids, position_ids and empty past key values";
 
 /// How a text is cut into samples.
-#[derive(Clone, Copy, PartialEq, Serialize)]
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
 pub struct Rows {
     /// The tokens of one sample, special ones included.
     pub length: usize,

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 use std::io::{Read, Write};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::sync::{Arc, LazyLock, Mutex, PoisonError};
 use std::time::Duration;
@@ -19,6 +19,7 @@ use ureq::{Agent, Body, RequestBuilder};
 
 use super::hub_cache::{self, RepositoryCache, is_commit};
 use super::location::HubFile;
+use super::{Network, Pin};
 
 const SEGMENT: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_').remove(b'.');
 const PATH: &AsciiSet = &SEGMENT.remove(b'/');
@@ -39,16 +40,6 @@ static AGENT: LazyLock<Agent> = LazyLock::new(|| {
     config.build().into()
 });
 
-#[derive(Clone, Copy, PartialEq)]
-pub enum HubMode {
-    /// A branch or tag stays at the commit that the hub cache knows.
-    Cached,
-    /// Asks the hub where each branch or tag is now.
-    Refresh,
-    /// Uses no network.
-    Offline,
-}
-
 #[derive(Debug, thiserror::Error)]
 #[error("{0} is not in the Hugging Face cache, and downloads are turned off")]
 pub struct NotDownloaded(String);
@@ -57,9 +48,12 @@ pub struct NotDownloaded(String);
 type OnProgress<'a> = Box<dyn Fn(&str, u64, u64) + Sync + 'a>;
 
 pub struct Hub<'a> {
-    mode: HubMode,
+    mode: Network,
     /// The commit of each revision that this run has asked about. The lock keeps all its files at that one commit.
     resolved: Mutex<HashMap<(String, String), String>>,
+    pins: &'a [Pin],
+    /// Each file that this run has asked for and got, with its commit and path.
+    fetched: Mutex<HashMap<HubFile, (String, PathBuf)>>,
     on_progress: OnProgress<'a>,
 }
 
@@ -70,26 +64,44 @@ struct Remote {
 }
 
 impl<'a> Hub<'a> {
-    pub fn new(mode: HubMode, on_progress: impl Fn(&str, u64, u64) + Sync + 'a) -> Self {
-        let mode = if hub_cache::flag("HF_HUB_OFFLINE") { HubMode::Offline } else { mode };
-        Self { mode, resolved: Mutex::default(), on_progress: Box::new(on_progress) }
+    pub fn new(mode: Network, pins: &'a [Pin], on_progress: impl Fn(&str, u64, u64) + Sync + 'a) -> Self {
+        let mode = if hub_cache::flag("HF_HUB_OFFLINE") { Network::Offline } else { mode };
+        let pins = if mode == Network::Refresh { &[] } else { pins };
+        Self { mode, resolved: Mutex::default(), pins, fetched: Mutex::default(), on_progress: Box::new(on_progress) }
     }
 
     pub fn fetch(&self, file: &HubFile) -> Result<Option<PathBuf>> {
+        let found = self.find(file)?;
+        let mut fetched = self.fetched.lock().unwrap_or_else(PoisonError::into_inner);
+        fetched.extend(found.clone().map(|found| (file.clone(), found)));
+        Ok(found.map(|(_, path)| path))
+    }
+
+    /// One for each file that was fetched.
+    pub fn pins(&self, sha256: impl Fn(&Path) -> Result<String>) -> Result<Vec<Pin>> {
+        let pin = |(file, (commit, path)): (&HubFile, &(String, PathBuf))| {
+            let HubFile { repository, revision, path: name } = file.clone();
+            Ok(Pin { repository, revision, commit: commit.clone(), sha256: [(name, sha256(path)?)].into() })
+        };
+        self.fetched.lock().unwrap_or_else(PoisonError::into_inner).iter().map(pin).collect()
+    }
+
+    fn find(&self, file: &HubFile) -> Result<Option<(String, PathBuf)>> {
         let cache = RepositoryCache::of(&file.repository)?;
         let revision = (file.repository.clone(), file.revision.clone());
+        let pinned = Pin::find(self.pins, &file.repository, &file.revision).map(|pin| pin.commit.clone());
         let mut resolved = self.resolved.lock().unwrap_or_else(PoisonError::into_inner);
-        let known = resolved
-            .get(&revision)
-            .cloned()
-            .or_else(|| cache.commit(&file.revision).filter(|_| self.mode != HubMode::Refresh));
+        let known = pinned
+            .clone()
+            .or_else(|| resolved.get(&revision).cloned())
+            .or_else(|| cache.commit(&file.revision).filter(|_| self.mode != Network::Refresh));
         if let Some(commit) = &known {
             let path = cache.snapshot(commit, &file.path);
             if path.is_file() || cache.absence(commit, &file.path).exists() {
-                return Ok(path.is_file().then_some(path));
+                return Ok(path.is_file().then(|| (commit.clone(), path)));
             }
         }
-        ensure!(self.mode != HubMode::Offline, NotDownloaded(file.to_string()));
+        ensure!(self.mode != Network::Offline, NotDownloaded(file.to_string()));
         let failed = || format!("cannot download {file}");
         let Some(remote) =
             with_retries(|| look_up(file, known.as_deref().unwrap_or(&file.revision))).with_context(failed)?
@@ -97,14 +109,17 @@ impl<'a> Hub<'a> {
             return known.map_or(Ok(()), |commit| cache.mark_absent(&commit, &file.path)).map(|()| None);
         };
         let commit = known.unwrap_or_else(|| remote.commit.clone());
-        if cache.commit(&file.revision).is_none() {
-            cache.set_commit(&file.revision, &commit)?;
+        // Other programs share the cache, and a pin says nothing of where the branch is.
+        if pinned.is_none() {
+            if cache.commit(&file.revision).is_none() {
+                cache.set_commit(&file.revision, &commit)?;
+            }
+            resolved.insert(revision, commit.clone());
         }
-        resolved.insert(revision, commit.clone());
         drop(resolved);
         let download =
             || cache.add(&commit, &file.path, &remote.etag, |target| self.download(file, &commit, &remote, target));
-        with_retries(download).map(Some).with_context(failed)
+        with_retries(download).map(|path| Some((commit.clone(), path))).with_context(failed)
     }
 
     /// Moves refreshed branches and tags. Until then, the earlier download still works offline.

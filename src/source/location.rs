@@ -1,4 +1,4 @@
-//! A path, or `hf://OWNER/REPO[@REVISION]/PATH`.
+//! A path, `hf://OWNER/REPO[@REVISION]/PATH`, or `step://STEP/PATH`.
 
 use std::fmt;
 use std::path::{Path, PathBuf};
@@ -9,6 +9,11 @@ use percent_encoding::percent_decode_str;
 pub enum Location {
     Local(PathBuf),
     Hub(HubFile),
+    /// An output of a command step.
+    Made {
+        step: String,
+        path: String,
+    },
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -27,8 +32,12 @@ impl Location {
                 .map(Self::Hub)
                 .ok_or_else(|| "expected hf://OWNER/REPO[@REVISION]/PATH".to_owned());
         }
+        if let Some(rest) = text.strip_prefix("step://") {
+            let (step, path) = rest.split_once('/').ok_or("expected step://STEP/PATH")?;
+            return Ok(Self::Made { step: step.to_owned(), path: path.trim_matches('/').to_owned() });
+        }
         if text.is_empty() || text.contains("://") {
-            return Err("expected a path or hf://OWNER/REPO[@REVISION]/PATH".to_owned());
+            return Err("expected a path, hf://OWNER/REPO[@REVISION]/PATH or step://STEP/PATH".to_owned());
         }
         let in_home = text.strip_prefix("~/").and_then(|rest| Some(std::env::home_dir()?.join(rest)));
         Ok(Self::Local(in_home.unwrap_or_else(|| base.join(text))))
@@ -38,33 +47,33 @@ impl Location {
         if let Self::Local(path) = self { Some(path) } else { None }
     }
 
+    pub fn step(&self) -> Option<&str> {
+        if let Self::Made { step, .. } = self { Some(step) } else { None }
+    }
+
     /// `relative` is a path from this file's folder, without `..`.
     pub fn sibling(&self, relative: &str) -> Self {
+        let beside = |path: &str| {
+            path.rsplit_once('/').map_or(relative.to_owned(), |(folder, _)| format!("{folder}/{relative}"))
+        };
         match self {
             Self::Local(path) => Self::Local(path.with_file_name(relative)),
-            Self::Hub(file) => {
-                let path = file
-                    .path
-                    .rsplit_once('/')
-                    .map_or(relative.to_owned(), |(folder, _)| format!("{folder}/{relative}"));
-                Self::Hub(HubFile { path, ..file.clone() })
-            }
+            Self::Hub(file) => Self::Hub(HubFile { path: beside(&file.path), ..file.clone() }),
+            Self::Made { step, path } => Self::Made { step: step.clone(), path: beside(path) },
         }
     }
 
     /// This file's folder, if it has that name.
     pub fn folder_named(&self, name: &str) -> Option<Self> {
+        let folder =
+            |path: &str| Some(path.rsplit_once('/')?.0.to_owned()).filter(|path| Path::new(path).ends_with(name));
         match self {
             Self::Local(path) => {
                 let folder = std::path::absolute(path).ok()?.parent()?.to_owned();
                 folder.ends_with(name).then_some(Self::Local(folder))
             }
-            Self::Hub(file) => {
-                let (folder, _) = file.path.rsplit_once('/')?;
-                Path::new(folder)
-                    .ends_with(name)
-                    .then(|| Self::Hub(HubFile { path: folder.to_owned(), ..file.clone() }))
-            }
+            Self::Hub(file) => Some(Self::Hub(HubFile { path: folder(&file.path)?, ..file.clone() })),
+            Self::Made { step, path } => Some(Self::Made { step: step.clone(), path: folder(path)? }),
         }
     }
 }
@@ -89,6 +98,7 @@ impl fmt::Display for Location {
         match self {
             Self::Local(path) => path.display().fmt(f),
             Self::Hub(file) => file.fmt(f),
+            Self::Made { step, path } => write!(f, "step://{step}/{path}"),
         }
     }
 }

@@ -2,9 +2,10 @@
 
 use std::collections::HashSet;
 use std::io::Read;
+use std::path::Path;
 use std::sync::{MutexGuard, PoisonError};
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use fs_err::File;
 
 use super::Store;
@@ -28,19 +29,34 @@ impl Store {
         Ok(digest)
     }
 
+    /// Stores a file of any size as one blob. Returns its digest and length.
+    pub fn put_file(&self, path: &Path) -> Result<(Digest, u64)> {
+        let mut copy = crate::scratch::file_in(&self.scratch()?)?;
+        let length =
+            std::io::copy(File::open(path)?.file_mut(), copy.as_file_mut()).with_context(|| self.write_advice())?;
+        let digest = blake3::Hasher::new().update_reader(copy.reopen()?)?.finalize().into();
+        self.place(copy, &self.layout.blob(digest))?;
+        self.sound().insert(digest);
+        Ok((digest, length))
+    }
+
     /// Opens a blob, having checked it once.
     pub fn open_blob(&self, digest: Digest) -> Result<File> {
         let mut file = self.open_unchecked(digest)?;
         if !self.sound().contains(&digest) {
             let found = blake3::Hasher::new().update_reader(&mut file).map(|hasher| hasher.finalize().into());
-            self.judge(digest, found.is_ok_and(|found: Digest| found == digest))?;
+            self.judge(digest, found.is_ok_and(|found: Digest| found == digest) || self.fetch(digest))?;
+            return self.open_unchecked(digest);
         }
         Ok(file)
     }
 
     pub fn read(&self, digest: Digest) -> Result<Vec<u8>> {
         let mut bytes = Vec::new();
-        let read = self.open_unchecked(digest)?.file_mut().read_to_end(&mut bytes);
+        let read = match self.open_unchecked(digest) {
+            Err(error) if self.is_dry => return self.fetch_into_memory(digest).ok_or(error),
+            file => file?.file_mut().read_to_end(&mut bytes),
+        };
         self.judge(digest, read.is_ok() && Digest::of(&bytes) == digest).map(|()| bytes)
     }
 
@@ -58,7 +74,8 @@ impl Store {
     }
 
     fn open_unchecked(&self, digest: Digest) -> Result<File> {
-        File::open(self.layout.blob(digest)).map_err(|_| self.damaged(digest))
+        let open = || File::open(self.layout.blob(digest)).ok();
+        open().or_else(|| self.fetch(digest).then(open)?).ok_or_else(|| self.damaged(digest))
     }
 
     fn judge(&self, digest: Digest, is_sound: bool) -> Result<()> {
@@ -75,7 +92,7 @@ impl Store {
         Damaged(self.layout.blob(digest).display().to_string()).into()
     }
 
-    fn sound(&self) -> MutexGuard<'_, HashSet<Digest>> {
+    pub(super) fn sound(&self) -> MutexGuard<'_, HashSet<Digest>> {
         self.sound.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }

@@ -33,6 +33,11 @@ impl Layout {
         Self { root: cache.join("v1") }
     }
 
+    /// A remote is laid out as a cache is.
+    pub fn shared() -> Self {
+        Self::new(Path::new(""))
+    }
+
     pub fn root(&self) -> &Path {
         &self.root
     }
@@ -66,6 +71,10 @@ impl Layout {
 
     pub fn runtimes(&self) -> PathBuf {
         self.root.join("onnxruntime")
+    }
+
+    pub fn checkouts(&self) -> PathBuf {
+        self.root.join("git")
     }
 
     pub fn locks(&self) -> PathBuf {

@@ -6,6 +6,8 @@
 mod blobs;
 mod layout;
 mod records;
+mod remote;
+mod sharing;
 mod stamp;
 mod upkeep;
 
@@ -19,11 +21,14 @@ use fs_err::{self as fs, File, OpenOptions};
 
 pub use blobs::Damaged;
 pub use layout::Shelf;
+pub use remote::RemoteOptions;
+pub use sharing::at_once;
 pub use stamp::{Stamp, boot_id};
 
 use crate::digest::Digest;
 use crate::scratch;
 use layout::Layout;
+use remote::Remote;
 
 pub struct Store {
     layout: Layout,
@@ -33,6 +38,8 @@ pub struct Store {
     presence: OnceLock<Result<File, String>>,
     /// Blobs that this process wrote or checked.
     sound: Mutex<HashSet<Digest>>,
+    remote: Option<Remote>,
+    traffic: Mutex<sharing::Traffic>,
 }
 
 /// Released on drop, and by the system when the process dies.
@@ -41,11 +48,27 @@ pub struct Lock(#[allow(dead_code)] File);
 impl Store {
     /// Creates nothing until something is stored, so a read-only cache serves hits.
     pub fn open(folder: &Path, is_dry: bool) -> Self {
-        let store = Self { layout: Layout::new(folder), is_dry, presence: OnceLock::new(), sound: Mutex::default() };
+        let store = Self {
+            layout: Layout::new(folder),
+            is_dry,
+            presence: OnceLock::new(),
+            sound: Mutex::default(),
+            remote: None,
+            traffic: Mutex::default(),
+        };
         if !is_dry && store.layout.root().exists() {
             let _ = store.enter();
         }
         store
+    }
+
+    pub fn with_remote(self, options: Option<RemoteOptions>) -> Self {
+        Self { remote: options.map(Remote::new), ..self }
+    }
+
+    /// Where the cache in `folder` keeps recipe repositories.
+    pub fn checkouts(folder: &Path) -> PathBuf {
+        Layout::new(folder).checkouts()
     }
 
     /// Where qbuild installs ONNX Runtime.
@@ -92,13 +115,17 @@ impl Store {
         let write = || -> Result<()> {
             let mut file = scratch::file_in(&self.layout.scratch())?;
             file.as_file_mut().write_all(bytes)?;
-            if let Err(refused) = file.persist(path) {
-                fs::create_dir_all(path.parent().unwrap_or(path))?;
-                refused.file.persist(path).map_err(|refused| refused.error)?;
-            }
-            Ok(())
+            self.place(file, path)
         };
         write().with_context(|| self.write_advice())
+    }
+
+    fn place(&self, file: tempfile::NamedTempFile, path: &Path) -> Result<()> {
+        if let Err(refused) = file.persist(path) {
+            fs::create_dir_all(path.parent().unwrap_or(path))?;
+            refused.file.persist(path).map_err(|refused| refused.error)?;
+        }
+        Ok(())
     }
 
     fn write_advice(&self) -> String {

@@ -4,11 +4,22 @@ use std::io::ErrorKind;
 use std::time::SystemTime;
 
 use anyhow::{Result, anyhow};
-use serde::Serialize;
 use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
 
 use super::{Shelf, Store};
 use crate::digest::Digest;
+
+pub(super) const BORROWED: &str = "borrowed";
+
+/// What the store itself reads of any record.
+#[derive(Default, Deserialize)]
+#[serde(default)]
+pub(super) struct Holds {
+    pub blobs: Vec<Digest>,
+    /// It came from a remote, so some of its blobs may be only there.
+    pub borrowed: bool,
+}
 
 impl Store {
     /// Fails if the record is there but damaged, and then removes it.
@@ -47,7 +58,7 @@ fn checksum(key: Digest, json: &[u8]) -> String {
     Digest::from(blake3::Hasher::new().update(key.as_bytes()).update(json).finalize()).to_string()
 }
 
-fn encode(key: Digest, record: &impl Serialize) -> Result<Vec<u8>> {
+pub(super) fn encode(key: Digest, record: &impl Serialize) -> Result<Vec<u8>> {
     let json = serde_json::to_string(record)?;
     Ok(format!("{}\n{json}", checksum(key, json.as_bytes())).into_bytes())
 }

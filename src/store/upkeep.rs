@@ -7,8 +7,9 @@ use std::time::{Duration, SystemTime};
 use anyhow::Result;
 use fs_err as fs;
 use rayon::prelude::*;
-use serde::{Deserialize, Serialize};
+use serde::Serialize;
 
+use super::records::Holds;
 use super::{Layout, Shelf, Store, open_lock, records};
 use crate::digest::Digest;
 use crate::scratch;
@@ -25,12 +26,6 @@ struct Entry {
     path: PathBuf,
     bytes: u64,
     used: SystemTime,
-}
-
-#[derive(Default, Deserialize)]
-struct Holds {
-    #[serde(default)]
-    blobs: Vec<Digest>,
 }
 
 impl Store {
@@ -52,6 +47,7 @@ impl Store {
             for record in entries(&self.layout.shelf(shelf))? {
                 let holds = self.record::<Holds>(shelf, record.name).map_err(|fault| faults.push(fault)).ok().flatten();
                 let missing: Vec<Digest> = holds
+                    .filter(|holds| !holds.borrowed)
                     .unwrap_or_default()
                     .blobs
                     .into_iter()

@@ -32,7 +32,14 @@ pub struct Variant<'a> {
 }
 
 impl<'a> Variant<'a> {
-    pub fn all(report: &'a Report, out: &Path) -> Vec<Self> {
+    pub fn all(reports: &'a [Report]) -> Vec<Self> {
+        // Several recipes have a folder each, and its name tells their files apart.
+        let root =
+            |report: &'a Report| report.out.ancestors().nth(usize::from(reports.len() > 1)).unwrap_or(&report.out);
+        reports.iter().flat_map(|report| Self::of(report, root(report))).collect()
+    }
+
+    fn of(report: &'a Report, out: &Path) -> Vec<Self> {
         let mut files: HashMap<(&str, &str), Vec<&OutputReport>> = HashMap::new();
         for (output, origin) in report.outputs.iter().filter_map(|output| Some((output, output.origin.as_ref()?))) {
             files.entry((&origin.model, &origin.step)).or_default().push(output);
@@ -42,9 +49,8 @@ impl<'a> Variant<'a> {
             let path = files.first().map(|file| file.path.as_path());
             (path.is_some() || step.verify.is_some()).then(|| Self {
                 step,
-                name: path.map_or(format!("{}:{}", step.model, step.step), |path| {
-                    path.strip_prefix(out).unwrap_or(path).display().to_string()
-                }),
+                name: path
+                    .map_or(step.label.clone(), |path| path.strip_prefix(out).unwrap_or(path).display().to_string()),
                 path,
                 bytes: if path.is_some() { files.iter().map(|file| file.bytes).sum() } else { step.bytes.unwrap_or(0) },
                 data_files: files.len().saturating_sub(1),

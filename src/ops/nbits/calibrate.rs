@@ -113,7 +113,7 @@ fn layers(graph: &Graph, sites: &[&Site], with_feedback: bool) -> Result<(Graph,
     let mut layers: BTreeMap<BTreeSet<&Input>, Layer> = BTreeMap::new();
     for (weight, (inputs, jobs)) in weights {
         let names: Vec<(&Input, &str)> = inputs.iter().map(|input| (*input, &*graph[input.activation].name)).collect();
-        let question = format!("moments 1 {} {with_feedback} {names:?}", crate::kernels::moments::knob("LOUD", 16.0));
+        let question = format!("moments 1 {with_feedback} {names:?}");
         let (taps, shape) = (inputs.iter().filter_map(|input| taps[input]).collect(), weight.shape(graph));
         let layer = Layer { taps, width: shape[shape.len() - 2], question, jobs: BTreeSet::new() };
         layers.entry(inputs).or_insert(layer).jobs.extend(jobs);
