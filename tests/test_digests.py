@@ -10,7 +10,11 @@ from support.graphs import case
 from support.judge import STEPS, recipe
 from support.project import ROOT, Project
 
-ALL_STEPS = STEPS | {"metadata": {"op": "metadata", "set": {"size": 3}}, "copy": {"op": "copy"}}
+ALL_STEPS = STEPS | {
+    "q4_all": {"op": "nbits", "ops": ["MatMul", "Gemm", "Conv", "Gather"]},
+    "metadata": {"op": "metadata", "set": {"size": 3}},
+    "copy": {"op": "copy"},
+}
 # A cache trusts an op's version. When a digest changes, raise that op's version in src/ops/mod.rs and here.
 VERSIONS = {
     "nbits": 1,
@@ -21,10 +25,12 @@ VERSIONS = {
     "int8-static": 1,
     "metadata": 1,
     "copy": 1,
+    "command": 1,
 }
 DIGESTS = {
     "q4": "2ad60ff0c4f63b428728f9edfa05523873b247cace75873c308ad39a7aa83c85",
     "q8_gemm": "bacb26ca442efd8d8e432bf08c3967e6d34a1b62ea9dff32db03e81ea473b572",
+    "q4_all": "x",
     "bnb4": "b0cf0e61068a7e50ec2b93051968d3060cdb46bab910fa6af9ec092433eda1c0",
     "fp16": "c6f00778bf98710c3b1b5d5c6f30deeea0836ef9ed2aa275fa3073042b26ef66",
     "fp16_io": "9adf69dc6d5f9c90bb703e9fae26cb65ecbf0c3303e2b37e0a4b12c581229d4d",
@@ -90,8 +96,8 @@ def test_bytes_are_the_recorded_ones(serial, step):
 def test_versions_are_the_recorded_ones():
     registered = re.findall(r'Kind::of::<.*>\("(.+)", (\d+)\)', (ROOT / "src/ops/mod.rs").read_text())
     assert {op: int(version) for op, version in registered} == VERSIONS
-    # test_static.py has the digests of the op that needs samples.
-    assert {step["op"] for step in ALL_STEPS.values()} == VERSIONS.keys() - {"int8-static"}
+    # test_static.py has the digests of the op that needs samples, and a command's bytes are its program's.
+    assert {step["op"] for step in ALL_STEPS.values()} == VERSIONS.keys() - {"int8-static", "command"}
 
 
 def test_threads_and_folder_change_nothing(serial, tmp_path):

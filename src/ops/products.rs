@@ -89,7 +89,7 @@ pub fn find(rewrite: &mut Rewrite, wanted: Wanted, lookups: &HashSet<NodeId>) ->
             [channels, _] if is_kernel && *channels < MIN_CHANNELS => Some("too few input channels to fill a block"),
             [] | [_] => Some("a vector"),
             [batch @ .., _, _] if batch.iter().any(|size| *size != 1) => Some("a batch of matrices"),
-            [_, _, _, ..] if is_on_left => Some("a batch of matrices"),
+            _ if is_on_left && product.weight.tensor(&rewrite.graph).dims.len() > 2 => Some("a batch of matrices"),
             _ if (is_on_left || is_kernel) && feeds_log[product.output.0] => Some(roles::FILTER_BANK),
             _ if product.weight.transposed && embeddings.contains(&product.weight.source) => {
                 Some("tied to an embedding")
