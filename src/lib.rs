@@ -1,12 +1,21 @@
 //! qbuild builds quantized variants of ONNX models from a TOML recipe.
 //!
-//! Each module below imports only from those after it.
+//! ```no_run
+//! let built = qbuild::Build::new("recipes/minilm.toml").target("q4").run()?;
+//! for output in built.outputs {
+//!     println!("{} has {} bytes", output.path.display(), output.bytes);
+//! }
+//! # Ok::<(), qbuild::Error>(())
+//! ```
 
+#![warn(missing_docs)]
+
+// Each group of modules imports only from the groups after it.
+mod api;
+mod cli;
 #[cfg(feature = "fuzzing")]
 #[doc(hidden)]
 pub mod fuzzing;
-
-mod cli;
 
 mod engine;
 
@@ -26,9 +35,13 @@ mod kernels;
 
 mod digest;
 mod scratch;
+mod spelling;
 mod suggest;
 
-/// Runs the `qbuild` command with this process's arguments.
+pub use api::{Build, Built, Error, Output, Step};
+
+/// Runs the `qbuild` command with this process's arguments. It is for qbuild's own binary, and no part of the API.
+#[doc(hidden)]
 pub fn main() -> std::process::ExitCode {
     cli::main()
 }

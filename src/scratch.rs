@@ -1,6 +1,6 @@
 //! Temporary files that become real ones by a rename, and the removal of those that a killed build left.
 
-use std::io;
+use std::io::{self, Write};
 use std::path::Path;
 
 use tempfile::{Builder, NamedTempFile, TempDir};
@@ -13,6 +13,16 @@ const SUFFIX: &str = ".tmp";
 pub fn file_in(folder: &Path) -> io::Result<NamedTempFile> {
     let create = |path: &Path| std::fs::File::options().read(true).write(true).create_new(true).open(path);
     Builder::new().prefix(PREFIX).rand_bytes(RANDOM_CHARACTERS).suffix(SUFFIX).make_in(folder, create)
+}
+
+/// Writes a file whole or not at all, and makes its folder.
+pub fn write_whole(path: &Path, bytes: &[u8]) -> io::Result<()> {
+    let folder = Path::new(".").join(path).with_file_name("");
+    fs_err::create_dir_all(&folder)?;
+    let mut file = file_in(&folder)?;
+    file.write_all(bytes)?;
+    file.as_file().sync_all()?;
+    file.persist(path).map(drop).map_err(|refused| refused.error)
 }
 
 pub fn folder_in(folder: &Path) -> io::Result<TempDir> {

@@ -87,7 +87,7 @@ def test_edited_checkout_is_an_error(project, shared, name):
     project.build()
     (copy,) = project.cache.glob(f"v1/git/*/{name}")
     copy.write_text(copy.read_text() + "\n# Edited.\n")
-    errors = project.build(status=1 if name.endswith(".txt") else 2).stderr
+    errors = project.build(status=1).stderr
     assert name in errors and "is not the file that the lock pins" in errors
 
 

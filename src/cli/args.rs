@@ -3,15 +3,18 @@
 use std::path::PathBuf;
 
 use bytesize::ByteSize;
-use clap::builder::BoolishValueParser;
 use clap::{Args, Parser, Subcommand, ValueEnum};
+
+use super::flags::{CacheFolder, LoadArgs, RemoteArgs, RunArgs, assignment};
 
 const EXAMPLES: &str = "\
 Examples:
+  qbuild init export/                                 write a first recipe for a model
   qbuild recipes/minilm.toml                          everything that the recipe publishes
   qbuild recipes/parakeet.toml --set source=export    with another value for a variable
   qbuild recipes/parakeet.toml encoder:q4 int8        only these targets
   qbuild recipes/parakeet.toml --dry-run              what would run, and why
+  qbuild recipes/ --locked --remote s3://models/ci    many recipes, with a shared cache
 
 Exit status: 0 done, 1 a step failed, 2 bad recipe or usage.";
 
@@ -28,16 +31,42 @@ pub struct Cli {
 
 #[derive(Subcommand)]
 pub enum Command {
+    /// Write a first recipe for a model, a folder or a hub repository
+    #[command(
+        after_help = "Examples:\n  qbuild init export/\n  qbuild init hf://Xenova/all-MiniLM-L6-v2 -o minilm.toml"
+    )]
+    Init(InitArgs),
+    /// Show what a model holds and how large its variants would be, or how two models differ
+    #[command(
+        after_help = "Examples:\n  qbuild inspect model.onnx\n  qbuild inspect model.onnx out/model/model.q4.onnx"
+    )]
+    Inspect(InspectArgs),
+    /// Show a recipe's steps, and which are cached
+    #[command(
+        after_help = "Examples:\n  qbuild graph recipe.toml\n  qbuild graph recipe.toml --format dot | dot -Tsvg > graph.svg"
+    )]
+    Graph(GraphArgs),
     /// Quantize a folder of models, with the flags of `optimum-cli onnxruntime quantize`
+    #[command(after_help = "Example:\n  qbuild quantize --onnx_model export --avx2 -o quantized")]
     Quantize(QuantizeArgs),
     /// Rank the nodes of a step by the error that converting each one adds
+    #[command(after_help = "Example:\n  qbuild rank recipe.toml int8 --data samples.npz")]
     Rank(RankArgs),
     /// Pin a recipe's git includes and hub files, in a lock file beside it
+    #[command(after_help = "Examples:\n  qbuild lock recipe.toml\n  qbuild lock --update recipes/")]
     Lock(LockArgs),
     /// Compare a folder with its manifest
+    #[command(after_help = "Example:\n  qbuild check out/parakeet")]
     Check(CheckArgs),
     /// Measure, check or shrink the cache
+    #[command(after_help = "Examples:\n  qbuild cache info\n  qbuild cache gc --max-size 20GB")]
     Cache(CacheArgs),
+    /// Print the JSON Schema of recipes, for editors
+    #[command(after_help = "Example:\n  qbuild schema > qbuild.schema.json")]
+    Schema,
+    /// Print a script that completes qbuild's arguments in a shell
+    #[command(after_help = "Example:\n  source <(qbuild completions bash)")]
+    Completions { shell: clap_complete::Shell },
     /// Do one step that `--executor slurm` has sent
     #[command(hide = true)]
     Job(JobArgs),
@@ -68,56 +97,64 @@ pub struct BuildArgs {
     /// Time each result and its fp32 model on one sample
     #[arg(long)]
     pub latency: bool,
+    /// Build again whenever a recipe or a source changes
+    #[arg(short, long, conflicts_with_all = ["force", "refresh"])]
+    pub watch: bool,
+    /// Write the files that the build read, as a rule for Make or Ninja
+    #[arg(long, value_name = "FILE")]
+    pub depfile: Option<PathBuf>,
+    /// The target of that rule [default: all outputs]
+    #[arg(long, value_name = "NAME", requires = "depfile")]
+    pub depfile_target: Option<PathBuf>,
     #[command(flatten)]
     pub run: RunArgs,
 }
 
-/// What decides how a recipe and its sources are read.
 #[derive(Args)]
-pub struct LoadArgs {
-    /// Override a variable of the recipe
-    #[arg(long, value_name = "NAME=VALUE", value_parser = assignment)]
-    pub set: Vec<(String, String)>,
-    /// Fail if the lock file would have to change
+pub struct InitArgs {
+    /// A .onnx file, a folder, or hf://OWNER/REPO
+    pub source: PathBuf,
+    /// The recipe to write, or - to print it [default: named after the source]
+    #[arg(short, long, value_name = "RECIPE")]
+    pub output: Option<PathBuf>,
+}
+
+#[derive(Args)]
+pub struct InspectArgs {
+    /// A path, or hf://OWNER/REPO/PATH
+    pub model: String,
+    /// A second model, to compare with
+    pub other: Option<String>,
+    /// How many rows each table has at most
+    #[arg(long, value_name = "N", default_value_t = 10)]
+    pub top: usize,
+    /// Print everything as one JSON document
     #[arg(long)]
-    pub locked: bool,
-    /// Use no network
-    #[arg(long)]
-    pub offline: bool,
+    pub json: bool,
 }
 
 #[derive(Args)]
-#[command(next_help_heading = "Sharing")]
-pub struct RemoteArgs {
-    /// A shared cache: s3://BUCKET/PREFIX, or a folder
-    #[arg(long, value_name = "URL", env = "QBUILD_REMOTE", hide_env_values = true)]
-    pub remote: Option<String>,
-    /// Take results from the remote, and give it none
-    #[arg(long, env = "QBUILD_REMOTE_READ_ONLY", value_parser = BoolishValueParser::new())]
-    pub remote_read_only: bool,
-    /// Give up on a remote that takes longer than this to answer, or to move 8 MiB
-    #[arg(long, value_name = "TIME", env = "QBUILD_REMOTE_TIMEOUT", default_value = "30s")]
-    pub remote_timeout: humantime::Duration,
+pub struct GraphArgs {
+    /// A recipe, or a folder of them
+    pub recipe: PathBuf,
+    /// STEP, MODEL:STEP, or more recipes [default: everything published]
+    #[arg(value_name = "TARGET")]
+    pub targets: Vec<PathBuf>,
+    #[arg(short, long, value_enum, default_value_t = GraphFormat::Tree)]
+    pub format: GraphFormat,
+    #[command(flatten)]
+    pub load: LoadArgs,
+    #[command(flatten)]
+    pub cache: CacheFolder,
+    #[command(flatten)]
+    pub remote: RemoteArgs,
 }
 
-#[derive(Args)]
-#[command(next_help_heading = "Slurm")]
-pub struct ExecutorArgs {
-    /// Where large steps run. Slurm needs a --remote
-    #[arg(long, value_enum, default_value_t = Executor::Local)]
-    pub executor: Executor,
-    /// Steps with a smaller input run on this machine
-    #[arg(long, value_name = "SIZE", default_value = "64MB")]
-    pub slurm_min_size: ByteSize,
-    /// One more argument for sbatch, such as --slurm-arg=--partition=cpu. May be repeated
-    #[arg(long, value_name = "ARG", allow_hyphen_values = true)]
-    pub slurm_arg: Vec<String>,
-}
-
-#[derive(Clone, Copy, PartialEq, ValueEnum)]
-pub enum Executor {
-    Local,
-    Slurm,
+#[derive(Clone, Copy, ValueEnum)]
+pub enum GraphFormat {
+    Tree,
+    Mermaid,
+    Dot,
 }
 
 #[derive(Args)]
@@ -126,7 +163,7 @@ pub struct LockArgs {
     #[arg(required = true, value_name = "RECIPE")]
     pub recipes: Vec<PathBuf>,
     /// Move each branch and tag to where it is now
-    #[arg(long, conflicts_with = "offline")]
+    #[arg(long, conflicts_with_all = ["offline", "locked"])]
     pub update: bool,
     #[command(flatten)]
     pub load: LoadArgs,
@@ -151,47 +188,6 @@ pub struct JobArgs {
     pub ticket: String,
     #[command(flatten)]
     pub remote: RemoteArgs,
-}
-
-#[derive(Args)]
-pub struct CacheFolder {
-    /// The cache folder
-    #[arg(long = "cache", value_name = "DIR", env = "QBUILD_CACHE", default_value = "cache", global = true)]
-    pub path: PathBuf,
-}
-
-#[derive(Args)]
-pub struct RunArgs {
-    #[command(flatten)]
-    pub cache: CacheFolder,
-    /// How many threads to use [default: one for each core]
-    #[arg(short, long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..=1024))]
-    pub jobs: Option<u16>,
-    /// Say what would run, and write nothing
-    #[arg(short = 'n', long)]
-    pub dry_run: bool,
-    /// After a failure, go on with the steps that do not depend on it
-    #[arg(short, long)]
-    pub keep_going: bool,
-    /// Run steps even if the cache has their results
-    #[arg(short = 'B', long)]
-    pub force: bool,
-    /// Say why each step runs or does not
-    #[arg(long)]
-    pub explain: bool,
-    /// Print only warnings and errors
-    #[arg(short, long)]
-    pub quiet: bool,
-    /// Print the result as one JSON document
-    #[arg(long)]
-    pub json: bool,
-    /// Run commands that come from a git include
-    #[arg(long, env = "QBUILD_ALLOW_COMMANDS", value_parser = BoolishValueParser::new())]
-    pub allow_commands: bool,
-    #[command(flatten)]
-    pub remote: RemoteArgs,
-    #[command(flatten)]
-    pub executor: ExecutorArgs,
 }
 
 #[derive(Args)]
@@ -284,8 +280,4 @@ pub enum CacheCommand {
         #[arg(long, value_name = "TIME")]
         max_age: Option<humantime::Duration>,
     },
-}
-
-fn assignment(text: &str) -> Result<(String, String), &'static str> {
-    text.split_once('=').map(|(name, value)| (name.to_owned(), value.to_owned())).ok_or("expected NAME=VALUE")
 }

@@ -1,34 +1,40 @@
 //! `qbuild RECIPE`: runs the engine, and prints its report.
 
+use std::path::PathBuf;
 use std::time::Instant;
 
 use anyhow::Result;
 use serde_json::json;
 
-use super::args::{BuildArgs, RunArgs};
+use super::args::BuildArgs;
+use super::flags::RunArgs;
 use super::progress::Progress;
 use super::report::Variant;
-use super::{print_error, report, settings, summary, to_stdout};
+use super::{depfile, orders, print_error, report, summary, to_stdout};
 use crate::engine::{self, Options, Order, Report};
 
-/// Returns the exit status.
-pub fn from_recipes(args: &BuildArgs) -> u8 {
+/// Returns the exit status, and a report for each recipe.
+pub fn from_recipes(args: &BuildArgs) -> (u8, Vec<Report>) {
     let prepare = || {
-        let (paths, targets) = settings::recipes_and_targets(&args.recipe.clone().unwrap_or_default(), &args.targets);
-        let options = Options { targets, latency: args.latency, reports: args.report.clone(), ..args.run.options()? };
+        let (paths, targets) = orders::recipes_and_targets(&args.recipe.clone().unwrap_or_default(), &args.targets);
+        let reports = args.report.iter().chain(&args.depfile).cloned().collect();
+        let options = Options { targets, latency: args.latency, reports, ..args.run.options()? };
         let (loading, options) = args.load.apply(options, args.refresh);
-        let mut orders = settings::orders(&paths, args.out.as_deref(), &loading)?;
+        let mut orders = orders::load(&paths, args.out.as_deref(), &loading)?;
         orders.iter_mut().for_each(|order| order.recipe.publish.manifest |= args.manifest);
         Ok((orders, options))
     };
-    run(prepare(), &args.run).0
+    let (status, reports) = run(prepare(), &args.run, &args.report);
+    let depfile = args.depfile.as_ref().filter(|_| status == 0 && !args.run.dry_run);
+    let failure = depfile.and_then(|path| depfile::write(path, args.depfile_target.as_deref(), &reports).err());
+    (failure.map_or(status, |error| print_error(&error)), reports)
 }
 
-/// Returns the exit status, and a report for each recipe.
-pub fn run(prepared: Result<(Vec<Order>, Options)>, args: &RunArgs) -> (u8, Vec<Report>) {
+/// `files` are the reports to write.
+pub fn run(prepared: Result<(Vec<Order>, Options)>, args: &RunArgs, files: &[PathBuf]) -> (u8, Vec<Report>) {
     let started = Instant::now();
-    let (orders, files) = prepared.as_ref().map_or((&[][..], &[][..]), |(orders, options)| (orders, &options.reports));
-    let (title, files) = (Vec::from_iter(orders.iter().map(|order| order.recipe.name())).join(", "), files.to_vec());
+    let title =
+        Vec::from_iter(prepared.iter().flat_map(|(orders, _)| orders).map(|order| order.recipe.name())).join(", ");
     let reports = prepared.and_then(|(orders, options)| engine::build(&orders, &options, &Progress::new(args)));
     let mut reports = reports.unwrap_or_else(|error| vec![Report { errors: vec![error], ..Report::default() }]);
     let document = |reports: &[Report]| {

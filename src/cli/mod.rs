@@ -3,19 +3,25 @@
 mod args;
 mod build;
 mod cache;
+mod depfile;
+mod flags;
+mod graph;
+mod init;
+mod inspect;
+mod orders;
 mod progress;
 mod quantize;
 mod rank;
 mod report;
-mod settings;
 mod summary;
 mod table;
 mod team;
+mod watch;
 
 use std::io::Write;
 use std::process::ExitCode;
 
-use clap::Parser;
+use clap::{CommandFactory, Parser};
 use console::style;
 
 use crate::recipe::RecipeError;
@@ -27,7 +33,17 @@ const BAD_USAGE: u8 = 2;
 pub fn main() -> ExitCode {
     let cli = Cli::parse();
     let status = match cli.command {
-        None => Ok(build::from_recipes(&cli.build)),
+        None if cli.build.watch => watch::run(&cli.build),
+        None => Ok(build::from_recipes(&cli.build).0),
+        Some(Command::Init(args)) => init::run(&args),
+        Some(Command::Inspect(args)) => inspect::run(&args),
+        Some(Command::Graph(args)) => graph::run(&args),
+        Some(Command::Schema) => print(&format!("{:#}", crate::recipe::schema())),
+        Some(Command::Completions { shell }) => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Cli::command(), "qbuild", &mut script);
+            print(String::from_utf8_lossy(&script).trim_end())
+        }
         Some(Command::Quantize(args)) => Ok(quantize::run(args)),
         Some(Command::Rank(args)) => rank::run(args),
         Some(Command::Lock(args)) => team::lock(&args),
@@ -36,6 +52,16 @@ pub fn main() -> ExitCode {
         Some(Command::Job(args)) => team::job(&args),
     };
     ExitCode::from(status.unwrap_or_else(|error| print_error(&error)))
+}
+
+fn print(document: &str) -> anyhow::Result<u8> {
+    to_stdout(document);
+    Ok(0)
+}
+
+/// Marks an error as the caller's, and not the build's.
+fn usage(error: anyhow::Error) -> anyhow::Error {
+    if error.is::<RecipeError>() { error } else { RecipeError::plain(format!("{error:#}")).into() }
 }
 
 /// Returns the exit status that the error calls for.

@@ -7,10 +7,11 @@ use console::{Style, style};
 use indexmap::IndexMap;
 use indicatif::{MultiProgress, ProgressBar, ProgressDrawTarget, ProgressStyle};
 
-use super::args::RunArgs;
+use super::flags::RunArgs;
 use super::{count, printable, size, to_stderr};
 use crate::engine::{Event, Observer, Status, StepReport};
 use crate::ops::Coverage;
+use crate::source::{Hub, Network};
 
 const BAR: &str = "{wide_msg} {bar:24.cyan/dim} {percent:>3}%";
 
@@ -39,6 +40,11 @@ impl Progress {
             is_dry_run: false,
             explains: false,
         }
+    }
+
+    /// For commands that download without building.
+    pub fn hub(&self) -> Hub<'_> {
+        Hub::new(Network::AsNeeded, &[], |file, done, total| self.notify(Event::Download { file, done, total }))
     }
 
     fn advance(&self, task: &str, done: u64, total: u64) {

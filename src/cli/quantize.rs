@@ -5,18 +5,15 @@ use std::path::Path;
 use anyhow::{Context, Result, bail, ensure};
 
 use super::args::QuantizeArgs;
-use super::build;
+use super::{build, usage};
 use crate::conventions::optimum::{self, OrtConfig};
 use crate::engine::Order;
-use crate::recipe::{Loading, Recipe, RecipeError};
+use crate::recipe::{Loading, Recipe};
 
 pub fn run(args: QuantizeArgs) -> u8 {
-    let usage = |error: anyhow::Error| {
-        if error.is::<RecipeError>() { error } else { RecipeError::plain(format!("{error:#}")).into() }
-    };
     let prepare =
         || Ok((vec![Order { recipe: recipe(&args).map_err(usage)?, out: args.output.clone() }], args.run.options()?));
-    build::run(prepare(), &args.run).0
+    build::run(prepare(), &args.run, &[]).0
 }
 
 fn recipe(args: &QuantizeArgs) -> Result<Recipe> {

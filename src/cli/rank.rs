@@ -11,9 +11,10 @@ use super::table::{
 };
 use super::{printable, size, to_stdout};
 use crate::engine::{self, Options, Order, Ranking};
-use crate::ops::{pattern_for, toml_list};
+use crate::ops::pattern_for;
 use crate::recipe::{Recipe, RecipeError, Samples};
 use crate::source::Location;
+use crate::spelling;
 
 pub fn run(args: RankArgs) -> Result<u8> {
     if args.run.dry_run {
@@ -64,13 +65,11 @@ fn print(ranking: &Ranking, recipe: &Recipe, top: usize) {
         .flatten()
         .filter_map(|pattern| pattern.as_str());
     let patterns = already.map(str::to_owned).chain(ranking.nodes.iter().take(top).map(|node| pattern_for(&node.node)));
-    let quoted = |text: &str| toml::Value::from(text).to_string();
-    let is_bare = ranking.model.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_".contains(&byte));
-    let model = if is_bare { ranking.model.clone() } else { quoted(&ranking.model) };
+    let model = spelling::key(&ranking.model);
     let key = if recipe.models.len() > 1 { format!("for.{model}.exclude") } else { "exclude".to_owned() };
     to_stdout(&format!(
         "\n# To keep the worst in float, put this in [steps.{}], in place of any `exclude` there:\n{key} = {}",
         printable(&ranking.step),
-        toml_list(Vec::from_iter(patterns).iter().map(String::as_str), "")
+        spelling::list(Vec::from_iter(patterns).iter().map(String::as_str), "")
     ));
 }

@@ -5,14 +5,14 @@ use serde_json::json;
 
 use super::args::{CheckArgs, JobArgs, LockArgs};
 use super::progress::Progress;
-use super::{FAILED, count, print_error, printable, settings, to_stdout};
+use super::{FAILED, count, orders, print_error, printable, to_stdout};
 use crate::digest::Digest;
 use crate::engine::{self, Fault, Options, Unreachable};
 use crate::scratch;
 
 pub fn lock(args: &LockArgs) -> Result<u8> {
     let (loading, options) = args.load.apply(Options::new(&args.cache.path), args.update);
-    for order in settings::orders(&args.recipes, None, &loading)? {
+    for order in orders::load(&args.recipes, None, &loading)? {
         let (changes, lock) = (engine::lock(&order, &options, &Progress::plain(false))?, &order.recipe.lock);
         let path = lock.path.clone().unwrap_or_default();
         changes.iter().for_each(|change| to_stdout(&printable(&format!("{}: {change}", path.display()))));

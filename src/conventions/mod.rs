@@ -2,4 +2,5 @@
 
 pub mod optimum;
 pub mod sherpa;
+pub mod starter;
 pub mod transformers_js;

@@ -4,6 +4,8 @@ use anyhow::{Context, Result, bail, ensure};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
+use crate::spelling::escaped;
+
 pub const CONFIG: &str = "ort_config.json";
 const OPERATORS: [&str; 7] = ["Conv", "MatMul", "Attention", "LSTM", "Gather", "Transpose", "EmbedLayerNormalization"];
 
@@ -99,11 +101,10 @@ impl OrtConfig {
     /// `models` are each a stem and a path.
     pub fn recipe(&self, models: &[(String, String)]) -> Result<String> {
         let quantization = &self.quantization;
-        let literal = |text: &str| text.replace('{', "{{").replace('}', "}}");
         // Optimum splits Gemm first, and knows the result as a MatMul with a longer name.
         let patterns = |names: &[String]| -> Vec<String> {
             let names = names.iter().flat_map(|name| [Some(name.as_str()), name.strip_suffix("_MatMul")]).flatten();
-            names.map(|name| literal(&crate::ops::pattern_for(name))).collect()
+            names.map(|name| escaped(&crate::ops::pattern_for(name))).collect()
         };
         let mut ops: Vec<&str> = OPERATORS
             .into_iter()
@@ -113,7 +114,7 @@ impl OrtConfig {
         ops.extend(ops.contains(&"MatMul").then_some("Gemm"));
         let recipe = json!({
             "include": ["std:transformers-files"],
-            "models": models.iter().map(|(stem, path)| (stem.clone(), literal(path).into())).collect::<serde_json::Map<_, _>>(),
+            "models": models.iter().map(|(stem, path)| (stem.clone(), escaped(path).into())).collect::<serde_json::Map<_, _>>(),
             "steps": { "quantized": {
                 "op": "int8-dynamic",
                 "output": "{model}_quantized.onnx",

@@ -2,11 +2,10 @@
 
 use anyhow::{Context, Result, bail, ensure};
 
-use crate::onnx::ModelProto;
-use crate::onnx::proto::tensor_shape_proto::dimension::Value as Dimension;
-use crate::onnx::proto::type_proto::Value as Declared;
+use crate::onnx::{ModelProto, fixed_size};
 
 pub const ENCODER: &str = "encoder";
+pub const DECODER: &str = "decoder";
 pub const JOINER: &str = "joiner";
 pub const TOKENS: &str = "tokens.txt";
 
@@ -72,11 +71,32 @@ fn check_tokens(tokens: &[u8], vocabulary: i64) -> Result<()> {
 }
 
 fn output_width(model: &ModelProto) -> Option<i64> {
-    let Declared::TensorType(tensor) = model.graph.as_ref()?.output.first()?.r#type.as_ref()?.value.as_ref()? else {
-        return None;
-    };
-    match tensor.shape.as_ref()?.dim.last()?.value {
-        Some(Dimension::DimValue(width @ 1..)) => Some(width),
-        _ => None,
-    }
+    fixed_size(model.graph.as_ref()?.output.first()?, -1)
+}
+
+/// The metadata that a NeMo transducer's encoder lacks, as lines of TOML, worked out from the three graphs.
+/// `None` for any other kind of model.
+pub fn missing_metadata([encoder, decoder, joiner]: [&ModelProto; 3], tokens: &str) -> Option<Vec<String>> {
+    let (graph, states) = (encoder.graph.as_ref()?, decoder.graph.as_ref()?.input.get(2)?);
+    let vocabulary = tokens.lines().filter(|line| !line.trim_ascii().is_empty()).count() as i64 - 1;
+    let convolutions = graph.node.iter().filter(|node| node.op_type() == "Conv").flat_map(|node| &node.attribute);
+    let strides =
+        convolutions.filter(|attribute| attribute.name() == "strides").filter_map(|strides| strides.ints.first());
+    let subsampling = strides.fold(1i64, |factor, stride| factor.saturating_mul(*stride));
+    let entries = [
+        Some(("vocab_size", vocabulary.to_string())),
+        Some(("pred_rnn_layers", fixed_size(states, 0)?.to_string())),
+        Some(("pred_hidden", fixed_size(states, 2)?.to_string())),
+        Some(("subsampling_factor", subsampling.to_string())),
+        fixed_size(graph.input.first()?, 1).map(|size| ("feat_dim", size.to_string())),
+        Some(("model_type", format!("{:?}", MODEL_TYPES[0]))),
+        Some((
+            "normalize_type",
+            "\"per_feature\"  # A guess: see `preprocessor.normalize` in the NeMo config.".to_owned(),
+        )),
+        (output_width(joiner)? > vocabulary + 1)
+            .then(|| ("url", "\"tdt\"  # sherpa-onnx knows a TDT model by this word.".to_owned())),
+    ];
+    let is_missing = |(key, _): &(&str, String)| encoder.metadata_props.iter().all(|entry| entry.key() != *key);
+    Some(entries.into_iter().flatten().filter(is_missing).map(|(key, value)| format!("{key} = {value}")).collect())
 }

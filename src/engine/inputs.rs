@@ -97,15 +97,10 @@ impl Inputs {
     pub fn download_all(session: &Session) -> Result<()> {
         let (recipe, mut inputs) = (session.recipe, Self::default());
         let is_on_hub = |location: &Location| matches!(location, Location::Hub(_));
-        let setups =
-            recipe.exports.iter().map(|export| &export.setup).chain(recipe.steps.iter().map(|step| &step.setup));
-        let files = recipe.files.iter().chain(setups.flat_map(|setup| &setup.inputs)).map(|file| (file, Kind::Plain));
-        for (input, kind) in recipe.models.iter().map(|model| (model, Kind::Model)).chain(files) {
-            if is_on_hub(&input.location) {
-                inputs.required(session, input, kind)?;
-            }
+        for model in recipe.models.iter().filter(|model| is_on_hub(&model.location)) {
+            inputs.required(session, model, Kind::Model)?;
         }
-        for location in recipe.steps.iter().flat_map(Step::samples).flat_map(|data| data.files()).filter(is_on_hub) {
+        for (location, _) in recipe.locations().iter().filter(|(location, _)| is_on_hub(location)) {
             ensure!(location.fetch(&session.hub)?.is_some(), "{location} does not exist");
         }
         if recipe.models.first().is_some_and(|model| is_on_hub(&model.location)) {
@@ -233,8 +228,9 @@ impl Inputs {
     fn read_command_inputs(&self, session: &Session, setup: &Setup) -> Result<()> {
         for input in setup.inputs.iter().filter(|input| self.command_inputs[&input.location].get().is_none()) {
             let open = |(name, location): (String, Location)| {
-                // A model that an export made has no file until it is laid out again.
-                let is_model = location.step().is_some() && commands::is_model(&location.to_string());
+                // A folder on disk has its models' data files in it. Any other model is laid out anew.
+                let is_model =
+                    (name.is_empty() || location.step().is_some()) && commands::is_model(&location.to_string());
                 let input = Input { location, ..input.clone() };
                 Ok((name, self.required(session, &input, if is_model { Kind::Model } else { Kind::Plain })?))
             };

@@ -55,7 +55,15 @@ pub struct Describer<'a> {
 impl<'a> Describer<'a> {
     pub fn new(session: &'a Session, inputs: &'a Inputs) -> Result<Self> {
         let mut pins = Pins::default();
-        pins.absorb(&session.used_pins()?).map(|()| Self { session, inputs, pins })
+        pins.absorb(&session.used_pins()?)?;
+        for pin in pins
+            .git
+            .iter_mut()
+            .filter(|pin| pin.repository.starts_with("file:") || Path::new(&pin.repository).is_absolute())
+        {
+            pin.repository = Path::new(&pin.repository).file_name().unwrap_or_default().display().to_string();
+        }
+        Ok(Self { session, inputs, pins })
     }
 
     /// Describes what this run published, each with its step. An output that its targets left out keeps its entry,

@@ -8,6 +8,7 @@ mod dataset;
 mod gate;
 mod guard;
 mod inputs;
+mod inspect;
 mod job;
 mod lab;
 mod manifest;
@@ -29,6 +30,7 @@ use std::path::{Path, PathBuf};
 use anyhow::Result;
 use petgraph::graph::DiGraph;
 
+pub use inspect::{Facts, Inspected, Tally};
 pub use job::{Unreachable, work};
 pub use manifest::{Fault, check_folder};
 pub use pins::lock;
@@ -90,6 +92,8 @@ pub fn build(orders: &[Order], options: &Options, observer: &dyn Observer) -> Re
     planned.iter().try_for_each(|(order, _)| guard::check(order, orders, options, None))?;
     let shared = Shared::new(options, observer)?;
     let jobs: Vec<(Session, Plan)> = planned.into_iter().map(|(order, plan)| (shared.session(order), plan)).collect();
+    // What came from git is checked before any of its commands runs.
+    jobs.iter().try_for_each(|(session, _)| pins::keep(session, false))?;
     let mut reports = pass(&shared, &jobs, orders)?;
     let errors = reports.iter().flat_map(|report| &report.errors);
     if let Some(damage) = { errors }.find_map(|error| error.downcast_ref::<Damaged>()) {
@@ -150,10 +154,10 @@ fn pass(shared: &Shared, jobs: &[(Session, Plan)], orders: &[Order]) -> Result<V
         if options.latency && errors.is_empty() && !options.dry_run {
             errors.extend(plan.wanted.iter().try_for_each(|step| steps.time(*step)).err());
         }
-        let sources = inputs.sources().flat_map(|source| &source.paths);
+        let sources = inputs.sources().flat_map(|source| source.paths.clone());
         reports.push(Report {
             out: session.out.to_owned(),
-            read: session.recipe.paths.iter().chain(&session.recipe.lock.path).chain(sources).cloned().collect(),
+            read: session.recipe.local_paths().into_iter().chain(sources).collect(),
             steps: inputs.export_reports().into_iter().chain(steps.reports(plan)).collect(),
             outputs: outputs.reports(),
             errors,

@@ -1,6 +1,6 @@
 //! Keeps a recipe's lock file in step with what the build took from git and the hub.
 
-use std::path::Path;
+use std::path::{MAIN_SEPARATOR, Path};
 
 use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
@@ -9,7 +9,7 @@ use super::{Event, Inputs, Observer, Options, Order, Session, Shared};
 use crate::digest::{Digest, sha256};
 use crate::recipe::RecipeError;
 use crate::source::Pins;
-use crate::store::{Shelf, Stamp};
+use crate::store::{Shelf, Stamp, Store};
 
 #[derive(Serialize, Deserialize)]
 struct Summed {
@@ -73,6 +73,15 @@ impl Session<'_> {
     }
 
     pub fn used_pins(&self) -> Result<Pins> {
-        Ok(Pins { git: self.recipe.git.clone(), hub: self.hub.pins(|path| self.sha256(path))? })
+        let (mut git, paths) = (self.recipe.git.clone(), self.recipe.local_paths());
+        for pin in &mut git {
+            let checkout = fs_err::canonicalize(Store::checkouts(&self.options.cache).join(&pin.commit))?;
+            for path in paths.iter().flat_map(|path| path.canonicalize()).filter(|path| path.is_file()) {
+                if let Ok(name) = path.strip_prefix(&checkout) {
+                    pin.sha256.insert(name.to_string_lossy().replace(MAIN_SEPARATOR, "/"), self.sha256(&path)?);
+                }
+            }
+        }
+        Ok(Pins { git, hub: self.hub.pins(|path| self.sha256(path))? })
     }
 }

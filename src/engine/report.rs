@@ -1,6 +1,6 @@
 //! What a build tells its caller, as it runs and when it ends.
 
-use std::collections::HashSet;
+use std::collections::{BTreeSet, HashSet};
 use std::path::PathBuf;
 
 use serde::Serialize;
@@ -54,8 +54,8 @@ pub enum Event<'a> {
 #[derive(Default)]
 pub struct Report {
     pub out: PathBuf,
-    /// The files that decided the outputs, and where a lock file would be.
-    pub read: Vec<PathBuf>,
+    /// The files and folders that decide the outputs. Some may not exist.
+    pub read: BTreeSet<PathBuf>,
     pub steps: Vec<StepReport>,
     pub outputs: Vec<OutputReport>,
     pub errors: Vec<anyhow::Error>,

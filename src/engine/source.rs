@@ -17,7 +17,7 @@ use super::report::Activity;
 use super::session::lock;
 use crate::digest::Digest;
 use crate::onnx::{Extent, ModelProto, Piece, SourceModel};
-use crate::source::Location;
+use crate::source::{Hub, Location};
 use crate::store::{Shelf, Stamp};
 
 /// Raise this when the canonical form of a model changes.
@@ -135,7 +135,7 @@ impl Source {
         let blobs = Mutex::new(Vec::new());
         let put = |bytes: &[u8]| session.store.put(bytes).inspect(|digest| lock(&blobs).push(*digest));
         let mut data_file = |relative: &str| {
-            let found = find_data_file(session, location, &path, relative)?;
+            let found = find_data_file(&session.hub, location, &path, relative)?;
             files.push(SeenFile::at(relative, &found)?);
             paths.push(found.clone());
             Ok(found)
@@ -272,9 +272,9 @@ impl Record {
     }
 }
 
-fn find_data_file(session: &Session, model: &Location, model_path: &Path, relative: &str) -> Result<PathBuf> {
+pub fn find_data_file(hub: &Hub, model: &Location, model_path: &Path, relative: &str) -> Result<PathBuf> {
     let location = model.sibling(relative);
-    let path = location.fetch(&session.hub)?;
+    let path = location.fetch(hub)?;
     let path =
         path.with_context(|| format!("its data file {location} is missing; it must come along with the model"))?;
     // As in ONNX Runtime, a link may also lead to the folder that the model's own link leads to: the hub cache does that.

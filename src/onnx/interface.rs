@@ -34,14 +34,20 @@ impl Interface {
     }
 }
 
+/// The size of one axis of an input or output, if it is a number. A negative `axis` counts from the end.
+pub fn fixed_size(value: &ValueInfoProto, axis: isize) -> Option<i64> {
+    let Declared::TensorType(tensor) = value.r#type.as_ref()?.value.as_ref()? else { return None };
+    let sizes = &tensor.shape.as_ref()?.dim;
+    match sizes.get(if axis < 0 { sizes.len().checked_add_signed(axis)? } else { axis as usize })?.value {
+        Some(Dimension::DimValue(size @ 1..)) => Some(size),
+        _ => None,
+    }
+}
+
 fn describe(ty: Option<&TypeProto>) -> String {
     match ty.and_then(|ty| ty.value.as_ref()) {
         Some(Declared::TensorType(tensor)) => {
-            let element = match DataType::try_from(tensor.elem_type()).unwrap_or(DataType::Undefined) {
-                DataType::Float => "float32".to_owned(),
-                DataType::Double => "float64".to_owned(),
-                other => other.as_str_name().to_lowercase(),
-            };
+            let element = DataType::try_from(tensor.elem_type()).unwrap_or(DataType::Undefined).label();
             let Some(shape) = &tensor.shape else { return element };
             let sizes = shape.dim.iter().map(|size| match &size.value {
                 Some(Dimension::DimValue(number)) => number.to_string(),

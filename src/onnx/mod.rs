@@ -28,14 +28,14 @@ pub mod proto {
 
 pub use flow::{Flow, Slot, Unit};
 pub use graph::{Graph, NodeId, ScopeId, ValueId};
-pub use interface::{Interface, Port};
+pub use interface::{Interface, Port, fixed_size};
 pub use matrix::Matrix;
 pub use node::Node;
 pub use opset::Opset;
-pub use pieces::{NewTensor, PIECE_BYTES, PieceStore};
+pub use pieces::{NewTensor, PIECE_BYTES, PieceStore, TensorReader};
 pub use proto::tensor_proto::DataType;
 pub use proto::{ModelProto, Piece, TensorProto};
-pub use read::{Extent, SourceModel, data_locations};
+pub use read::{Extent, SourceModel, data_locations, read_outline};
 pub use signature::{Rule, Signature};
 pub use types::Type;
 pub use visit::pieces_of;

@@ -56,10 +56,14 @@ impl SourceModel {
     }
 }
 
+/// A model without the bytes of its large tensors. Its data files need not be there.
+pub fn read_outline(path: &Path) -> Result<ModelProto> {
+    parse(File::open(path)?, fs_err::metadata(path)?.len())
+}
+
 /// The data files that the model at `path` names, in order. Empty if it cannot be read.
 pub fn data_locations(path: &Path) -> Vec<String> {
-    let read = || parse(File::open(path)?, fs_err::metadata(path)?.len());
-    let mut model = path.is_file().then(read).and_then(Result::ok).unwrap_or_default();
+    let mut model = path.is_file().then(|| read_outline(path)).and_then(Result::ok).unwrap_or_default();
     let entries =
         visit::tensors(&mut model).into_iter().flat_map(|found| std::mem::take(&mut found.tensor.external_data));
     let locations =

@@ -22,6 +22,15 @@ impl DataType {
         })
     }
 
+    /// As numpy spells it.
+    pub fn label(self) -> String {
+        match self {
+            Self::Float => "float32".to_owned(),
+            Self::Double => "float64".to_owned(),
+            other => other.as_str_name().to_lowercase(),
+        }
+    }
+
     /// Whether float32 holds every value of this floating-point type.
     pub fn widens_to_float(self) -> bool {
         matches!(self, Self::Float | Self::Float16 | Self::Bfloat16)

@@ -10,15 +10,18 @@ use serde::{Deserialize, Serialize};
 use super::products::Wanted;
 use super::rewrite::{Rewrite, is_any_float, require_finite};
 use super::selection::Globs;
-use super::{Context, Coverage, Op, OptionError, nbits, products};
+use super::{Context, Coverage, Op, OptionError, Shrink, nbits, products};
 use crate::kernels::Simd;
 use crate::kernels::bnb4::{CodeBook, quantize};
 use crate::onnx::{DataType, ModelProto, NewTensor, Node, PIECE_BYTES, TensorProto, Weight};
+
+const WANTED: Wanted = Wanted { matmul: true, gemm: false, conv: false };
 
 #[derive(Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct Bnb4 {
     /// How many weights share a scale: 16, 32, 64, 128 or 256.
+    #[schemars(extend("enum" = [16, 32, 64, 128, 256]))]
     block_size: usize,
     /// The code book.
     quant_type: QuantType,
@@ -45,10 +48,14 @@ impl Op for Bnb4 {
         nbits::check_block_size(self.block_size)
     }
 
+    fn forecast(&self, rewrite: &mut Rewrite) -> Result<Vec<Shrink>> {
+        let products = products::find(rewrite, WANTED, &HashSet::new())?.into_iter();
+        Ok(products.map(|product| Shrink { weight: product.weight, bits: 4, block_size: self.block_size }).collect())
+    }
+
     fn apply(&self, model: ModelProto, context: &Context) -> Result<(ModelProto, Option<Coverage>)> {
         let mut rewrite = Rewrite::new(model, context, &self.exclude, &self.only)?;
-        let products =
-            products::find(&mut rewrite, Wanted { matmul: true, gemm: false, conv: false }, &HashSet::new())?;
+        let products = products::find(&mut rewrite, WANTED, &HashSet::new())?;
         let weights = products.iter().map(|product| product.weight);
         let packed = rewrite.convert_each(weights, |weight| weight.source, |weight| self.pack(&rewrite, *weight))?;
 

@@ -53,6 +53,13 @@ impl Command {
     pub fn run_in(&self, folder: &Path, logs: &Path) -> Result<()> {
         let (folder, name) = (std::path::absolute(folder)?, &self.run[0]);
         let program = if name.contains('/') { folder.join(name) } else { name.into() };
+        // Neither the hub nor the cache keeps a file's mode.
+        #[cfg(unix)]
+        if program.canonicalize().is_ok_and(|real| folder.canonicalize().is_ok_and(|folder| real.starts_with(folder)))
+            && name.contains('/')
+        {
+            fs_err::set_permissions(&program, std::os::unix::fs::PermissionsExt::from_mode(0o755))?;
+        }
         let names = ALWAYS_PASSED.into_iter().chain(self.pass_env.iter().map(String::as_str));
         let [out, errors] = ["stdout", "stderr"].map(|name| logs.join(name));
         let status = std::process::Command::new(program)

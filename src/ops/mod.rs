@@ -6,6 +6,7 @@ mod codes;
 mod command;
 mod copy;
 mod coverage;
+mod forecast;
 mod fp16;
 mod gemm;
 mod hazards;
@@ -26,6 +27,7 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use schemars::JsonSchema;
+use schemars::generate::SchemaSettings;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
@@ -33,10 +35,12 @@ use serde_json::Value;
 pub use candidates::{candidates, pattern_for};
 pub use command::{Command, end_of_log};
 pub use coverage::Coverage;
+pub use forecast::forecast;
 pub use lab::{Lab, Measure};
-pub use selection::toml_list;
 
 use crate::onnx::{ModelProto, Node, PieceStore};
+use forecast::Shrink;
+use rewrite::Rewrite;
 
 /// Each op's name and implementation version. Raise the version whenever the op's bytes change.
 pub const KINDS: &[Kind] = &[
@@ -75,6 +79,11 @@ pub trait Op: Send + Sync {
         false
     }
 
+    /// The weights that the op would quantize, for the ops whose sizes `qbuild inspect` shows.
+    fn forecast(&self, _rewrite: &mut Rewrite) -> Result<Vec<Shrink>> {
+        Ok(Vec::new())
+    }
+
     /// Ops that convert weights also say which.
     fn apply(&self, model: ModelProto, context: &Context) -> Result<(ModelProto, Option<Coverage>)>;
 }
@@ -109,7 +118,7 @@ pub struct Context<'a> {
 pub struct Kind {
     pub name: &'static str,
     pub version: u32,
-    schema: fn() -> schemars::Schema,
+    pub schema: fn() -> Value,
     configure: fn(&'static Kind, Value) -> Result<Configured, OptionError>,
 }
 
@@ -131,7 +140,7 @@ pub struct OptionError {
 
 impl Kind {
     const fn of<T: Op + Serialize + DeserializeOwned + JsonSchema + 'static>(name: &'static str, version: u32) -> Self {
-        Self { name, version, schema: || schemars::schema_for!(T), configure: configure::<T> }
+        Self { name, version, schema: schema_of::<T>, configure: configure::<T> }
     }
 
     pub fn named(name: &str) -> Option<&'static Self> {
@@ -139,13 +148,24 @@ impl Kind {
     }
 
     pub fn keys(&self) -> Vec<String> {
-        let schema = (self.schema)();
-        schema.get("properties").and_then(Value::as_object).into_iter().flat_map(|keys| keys.keys().cloned()).collect()
+        (self.schema)()
+            .get("properties")
+            .and_then(Value::as_object)
+            .into_iter()
+            .flat_map(|keys| keys.keys().cloned())
+            .collect()
     }
 
     pub fn configure(&'static self, options: Value) -> Result<Configured, OptionError> {
         (self.configure)(self, options)
     }
+}
+
+/// In the draft that editors know best, and with nothing that refers elsewhere.
+pub fn schema_of<T: JsonSchema>() -> Value {
+    let settings =
+        SchemaSettings::draft07().with(|settings| (settings.inline_subschemas, settings.meta_schema) = (true, None));
+    settings.into_generator().into_root_schema_for::<T>().into()
 }
 
 impl Configured {

@@ -67,13 +67,6 @@ impl Globs {
     }
 }
 
-/// Patterns as a recipe spells them, one on each line.
-pub fn toml_list<'a>(patterns: impl IntoIterator<Item = &'a str>, indent: &str) -> String {
-    let quoted = |pattern: &str| toml::Value::from(pattern.replace('{', "{{").replace('}', "}}"));
-    let lines: String = patterns.into_iter().map(|pattern| format!("{indent}    {},\n", quoted(pattern))).collect();
-    format!("[\n{lines}{indent}]")
-}
-
 fn compile(pattern: &str) -> Result<Glob, globset::Error> {
     GlobBuilder::new(pattern).backslash_escape(true).build()
 }

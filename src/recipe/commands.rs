@@ -78,12 +78,8 @@ impl Recipe {
     }
 
     pub(super) fn check_exports(&self) -> Result<()> {
-        let setups = self.exports.iter().map(|export| &export.setup).chain(self.steps.iter().map(|step| &step.setup));
-        let inputs = self.models.iter().chain(&self.files).chain(setups.flat_map(|setup| &setup.inputs));
-        let samples = self.steps.iter().flat_map(|step| step.samples());
-        let samples = samples.flat_map(|data| data.files().into_iter().zip(data.span.iter().cycle()));
-        for (location, span) in inputs.map(|input| (input.location.clone(), &input.span)).chain(samples) {
-            if let Some(step) = location.step().filter(|_| self.export_of(&location).is_none()) {
+        for (location, span) in self.locations() {
+            if let Some((step, span)) = location.step().zip(span).filter(|_| self.export_of(&location).is_none()) {
                 let hint = suggest::hint(step, self.exports.iter().map(|export| export.name.as_str()));
                 return Err(span.error(format!("`{step}` is not a command step with `outputs`")).help(hint));
             }

@@ -47,10 +47,16 @@ impl RecipeError {
         Self { help: Some(help.into()), ..self }
     }
 
+    /// The name of the file that the error points into.
+    pub fn file(&self) -> Option<&str> {
+        Some(&self.span.as_ref()?.document.name)
+    }
+
     pub fn render(&self, coloured: bool) -> String {
-        let mut group = Group::with_title(Level::ERROR.primary_title(&self.message));
+        let message = without_logins(&self.message);
+        let text = self.span.as_ref().map(|span| without_logins(&span.document.text)).unwrap_or_default();
+        let mut group = Group::with_title(Level::ERROR.primary_title(&message));
         if let Some(Span { document, range }) = &self.span {
-            let text = &document.text;
             // A byte-order mark would shift the caret of the first line.
             let skipped = text.len() - text.trim_start_matches('\u{feff}').len();
             let range = range.start.saturating_sub(skipped)..range.end.min(text.len()).saturating_sub(skipped);
@@ -63,6 +69,17 @@ impl RecipeError {
         }
         if coloured { Renderer::styled() } else { Renderer::plain() }.render(&[group])
     }
+}
+
+/// An address may hold a token. Stars take its place byte for byte, so that spans still fit.
+fn without_logins(text: &str) -> String {
+    let hide = |rest: &str| {
+        let host = rest.split(['/', '"', '\'', '\n']).next().unwrap_or_default();
+        let login = host.rfind('@').unwrap_or(0);
+        "*".repeat(login) + &rest[login..]
+    };
+    let mut parts = text.split("://");
+    Vec::from_iter(parts.next().map(str::to_owned).into_iter().chain(parts.map(hide))).join("://")
 }
 
 impl fmt::Display for RecipeError {

@@ -7,15 +7,14 @@ use std::sync::Arc;
 use super::error::Document;
 use super::item::{Item, Table, Value};
 use super::{KEYS, Loading, RecipeError, Result, output};
-use crate::digest::sha256;
-use crate::source::{GitSource, Lock, Network, Pin, Pins};
+use crate::source::{GitSource, Lock, Network, Pin};
 use crate::suggest;
 
 const VERSION: i64 = 1;
 const MAX_BYTES: u64 = 16 << 20;
 const MAX_INCLUDES: usize = 256;
 
-const STANDARD: &[(&str, &str)] = &[
+pub const STANDARD: &[(&str, &str)] = &[
     ("std:onnx-community", include_str!("../../recipes/std/onnx-community.toml")),
     ("std:optimix", include_str!("../../recipes/std/optimix.toml")),
     ("std:sherpa", include_str!("../../recipes/std/sherpa.toml")),
@@ -140,12 +139,10 @@ impl<'a> Loader<'a> {
             |key| table.get(key).ok_or_else(|| item.span.error(format!("an include from git needs `{key}`")));
         let revision = table.get("rev").map_or(Ok("HEAD"), Item::text)?;
         let (source, name) = (GitSource { url: required("git")?.text()?, revision, base }, required("path")?);
-        let (repository, Loading { checkouts, network, is_locked, .. }) = (source.repository(), self.loading);
+        let (repository, Loading { checkouts, network, is_locked, .. }) =
+            (source.name_from(self.loaded.paths.first().and_then(|path| path.parent())), self.loading);
         let name = output::inner_name(name, "repository", "give a name such as `recipes/base.toml`")?;
-        // The recipe's line would show a token that is in the address.
-        let blame = |message: String| {
-            if repository == source.url { item.span.error(message) } else { RecipeError::plain(message) }
-        };
+        let blame = |message: String| item.span.error(message);
         let failed =
             |error: anyhow::Error| blame(format!("cannot include {name} from {repository} at {revision}: {error:#}"));
 
@@ -159,11 +156,12 @@ impl<'a> Loader<'a> {
         let (commit, folder) = source.check_out(checkouts, pinned.as_deref(), *network).map_err(failed)?;
         let path = Some(folder.join(&name)).filter(|path| path.is_file());
         let path = path.ok_or_else(|| failed(anyhow::anyhow!("its commit {commit:.12} has no such file")))?;
-        let sha256 = [(name.clone(), sha256(&path).map_err(|error| failed(error.into()))?)].into();
-        let pin = Pin { repository: repository.clone(), revision: revision.to_owned(), commit, sha256 };
-        let checked = self.loaded.lock.pins.clone().absorb(&Pins { git: vec![pin.clone()], hub: Vec::new() });
-        checked.map_err(|error| failed(error.context(format!("in {}", folder.display()))))?;
-        self.loaded.git.push(pin);
+        self.loaded.git.push(Pin {
+            repository: repository.clone(),
+            revision: revision.to_owned(),
+            commit,
+            sha256: Default::default(),
+        });
 
         let outer = self.include.replace(format!("{repository}@{revision}"));
         let table = self.file(&path, &blame);

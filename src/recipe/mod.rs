@@ -7,6 +7,7 @@ mod load;
 mod models;
 mod output;
 mod samples;
+mod schema;
 mod steps;
 mod template;
 
@@ -19,6 +20,7 @@ pub use commands::{Export, MODEL_IN, MODEL_OUT, Setup};
 pub use error::{RecipeError, Span};
 pub use output::Output;
 pub use samples::{Gate, Samples};
+pub use schema::schema;
 
 use crate::ops::Configured;
 use crate::source::{Location, Lock, Network, Pin};
@@ -49,6 +51,8 @@ pub struct Recipe {
     /// The recipe's own file, then those that it includes.
     pub paths: Vec<PathBuf>,
     pub models: Vec<Input>,
+    /// The folders in which globs looked for models.
+    searched: Vec<PathBuf>,
     pub files: Vec<Input>,
     /// One entry for each step and model. A step comes after the one that it starts from.
     pub steps: Vec<Step>,
@@ -147,7 +151,7 @@ impl Recipe {
 
     fn resolve(Loaded { root, paths, lock, git }: Loaded, overrides: &[(String, String)]) -> Result<Self> {
         let variables = Variables::new(root.table("vars")?, overrides)?;
-        let models = models::resolve(&root.table("models")?, &variables)?;
+        let (models, searched) = models::resolve(&root.table("models")?, &variables)?;
         let file = |(key, value): &(Item, Item)| {
             let (name, value) = (output::relative_name(&variables.expand(key, &[])?)?, variables.expand(value, &[])?);
             Ok(Input { name, location: value.location()?, span: value.span })
@@ -163,8 +167,23 @@ impl Recipe {
         let (steps, exports) = steps::resolve(&root.table("steps")?, &models, &variables)?;
         let publish = root.get("publish").map(|table| Publish::resolve(&variables.expand(table, &[])?)).transpose()?;
         let publish = publish.unwrap_or_default();
-        let recipe = Self { paths, models, files, steps, exports, publish, lock, git, ..Self::default() };
+        let recipe = Self { paths, models, searched, files, steps, exports, publish, lock, git, ..Self::default() };
         recipe.check_exports().map(|()| recipe)
+    }
+
+    /// Every source that the recipe names, with its place there.
+    pub fn locations(&self) -> Vec<(Location, Option<&Span>)> {
+        let setups = self.exports.iter().map(|export| &export.setup).chain(self.steps.iter().map(|step| &step.setup));
+        let inputs = self.models.iter().chain(&self.files).chain(setups.flat_map(|setup| &setup.inputs));
+        let samples = self.steps.iter().flat_map(Step::samples);
+        let samples = samples.flat_map(|data| data.files().into_iter().map(|file| (file, data.span.as_ref())));
+        inputs.map(|input| (input.location.clone(), Some(&input.span))).chain(samples).collect()
+    }
+
+    /// The recipe's files, its lock file, the sources that it names on disk, and the folders that its globs search.
+    pub fn local_paths(&self) -> Vec<PathBuf> {
+        let sources = self.locations().into_iter().filter_map(|(location, _)| Some(location.local()?.to_owned()));
+        self.paths.iter().chain(&self.lock.path).chain(&self.searched).cloned().chain(sources).collect()
     }
 
     /// The stem of its file.

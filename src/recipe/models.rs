@@ -9,8 +9,9 @@ use super::template::Variables;
 use super::{Input, Result};
 use crate::source::Location;
 
-pub fn resolve(table: &Table, variables: &Variables) -> Result<Vec<Input>> {
-    let (mut named, mut matched) = (Vec::new(), Vec::new());
+/// Also returns the folders that were searched.
+pub fn resolve(table: &Table, variables: &Variables) -> Result<(Vec<Input>, Vec<PathBuf>)> {
+    let (mut named, mut matched, mut folders) = (Vec::new(), Vec::new(), Vec::new());
     for (key, value) in table.entries() {
         let (name, value) = (key.text()?, variables.expand(value, &[])?);
         if name.contains('*') {
@@ -19,7 +20,7 @@ pub fn resolve(table: &Table, variables: &Variables) -> Result<Vec<Input>> {
                 location: Location::Local(path),
                 span: value.span.clone(),
             };
-            matched.extend(matches(&value)?.into_iter().map(input));
+            matched.extend(matches(&value, &mut folders)?.into_iter().map(input));
         } else {
             named.push(Input { name: name.to_owned(), location: value.location()?, span: value.span });
         }
@@ -31,11 +32,11 @@ pub fn resolve(table: &Table, variables: &Variables) -> Result<Vec<Input>> {
         }
         named.push(model);
     }
-    Ok(named)
+    Ok((named, folders))
 }
 
 /// Each file, with the parts of its path that wildcards matched.
-fn matches(value: &Item) -> Result<Vec<(String, PathBuf)>> {
+fn matches(value: &Item, folders: &mut Vec<PathBuf>) -> Result<Vec<(String, PathBuf)>> {
     let (Value::Text(text, _), Location::Local(path)) = (&value.value, value.location()?) else {
         return Err(value.span.error("a glob can search only folders on disk").help("name each model"));
     };
@@ -48,6 +49,7 @@ fn matches(value: &Item) -> Result<Vec<(String, PathBuf)>> {
     // The recipe's own folder may have brackets in its name.
     let root = path.ancestors().nth(parts.len() - first).unwrap_or(Path::new(""));
     let pattern = PathBuf::from(Pattern::escape(&root.to_string_lossy())).join(parts[first..].join("/"));
+    folders.push(Path::new(".").join(root));
     let options = MatchOptions { require_literal_leading_dot: true, ..MatchOptions::new() };
     let found = glob::glob_with(&pattern.to_string_lossy(), options)
         .map_err(|error| value.span.error(format!("bad glob: {}", error.msg)))?;
@@ -57,7 +59,12 @@ fn matches(value: &Item) -> Result<Vec<(String, PathBuf)>> {
         let depth = root.iter().filter(|part| *part != ".").count();
         let own: Vec<_> =
             path.iter().filter(|part| *part != ".").skip(depth).map(|part| part.to_string_lossy()).collect();
-        let name = own[..own.len().saturating_sub(literal_end).max(1).min(own.len())].join("-");
+        let is_literal = |index: usize| match parts[first..].iter().position(|part| *part == "**") {
+            Some(deep) if index >= deep => index + literal_end >= own.len().max(1 + literal_end),
+            _ => parts.get(first + index).is_some_and(|part| !is_wild(part)),
+        };
+        let name =
+            Vec::from_iter((0..own.len()).filter(|index| !is_literal(*index)).map(|index| &*own[index])).join("-");
         if !path.is_dir() {
             models.push((name.strip_suffix(".onnx").unwrap_or(&name).to_owned(), path));
         }

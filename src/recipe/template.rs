@@ -9,7 +9,7 @@ use serde_json::Value as Json;
 use super::error::{Document, Span};
 use super::item::{Item, Table, Value};
 use super::{RecipeError, Result};
-use crate::suggest;
+use crate::{spelling, suggest};
 
 /// Bound variables that refer to each other, which can grow exponentially.
 const MAX_NESTING: usize = 32;
@@ -81,7 +81,7 @@ fn override_variable(table: &mut Table, path: &str, whole: &str, text: &str) -> 
     // What is not TOML, such as `auto` for a boolean, is text.
     let parsed = Table::parse(&document).ok().filter(|_| !is_text).and_then(|mut table| table.remove("value"));
     *item = parsed.unwrap_or_else(|| Item {
-        value: Value::Text(text.replace('{', "{{").replace('}', "}}"), PathBuf::new()),
+        value: Value::Text(spelling::escaped(text), PathBuf::new()),
         span: Span { range: document.text.len() - text.len()..document.text.len(), document },
     });
     Ok(())

@@ -28,29 +28,34 @@ impl Rows {
         let mut tokenizer = Tokenizer::from_bytes(fs_err::read(tokenizer)?).map_err(not_a_tokenizer)?;
         tokenizer.with_padding(None).with_truncation(None).map_err(not_a_tokenizer)?;
         let text = String::from_utf8(fs_err::read(text)?).context("it is not UTF-8 text")?;
-        let text = self.excerpts(text.trim_start_matches('\u{feff}').replace("\r\n", "\n"));
-        let encoding = tokenizer.encode(text, true).map_err(|error| anyhow!("cannot tokenize it: {error}"))?;
+        let text = text.trim_start_matches('\u{feff}').replace("\r\n", "\n");
+        // Tokenizing takes a hundred times a text's size in memory, so of a long one only excerpts are read.
+        let (stride, size) = (text.len() / self.count, self.length * BYTES_PER_TOKEN);
+        let rows: Vec<Vec<i64>> = if stride <= size {
+            self.cut(&tokenizer, &text)?
+        } else {
+            let excerpt = |start| &text[text.floor_char_boundary(start)..text.floor_char_boundary(start + size)];
+            let rows = (0..self.count).map(|row| Self { count: 1, ..self }.cut(&tokenizer, excerpt(row * stride)));
+            rows.collect::<Result<Vec<_>>>()?.concat()
+        };
+        ensure!(!rows.is_empty(), "it has no text");
+        // A model with fixed shapes takes no short row.
+        let longest = rows.iter().map(Vec::len).max();
+        Ok(rows.into_iter().filter(|row| Some(row.len()) == longest).collect())
+    }
 
-        // Each row gets the special tokens that the tokenizer put around the whole text.
+    /// Each row gets the special tokens that the tokenizer puts around the whole text.
+    fn cut(self, tokenizer: &Tokenizer, text: &str) -> Result<Vec<Vec<i64>>> {
+        let encoding = tokenizer.encode(text, true).map_err(|error| anyhow!("cannot tokenize it: {error}"))?;
         let ids: Vec<i64> = encoding.get_ids().iter().map(|id| i64::from(*id)).collect();
         let is_added = encoding.get_special_tokens_mask();
-        let start = is_added.iter().position(|added| *added == 0).context("it has no text")?;
+        let Some(start) = is_added.iter().position(|added| *added == 0) else { return Ok(Vec::new()) };
         let end = is_added.iter().rposition(|added| *added == 0).map_or(start, |last| last + 1);
         let room = self.length.saturating_sub(ids.len() - (end - start));
         ensure!(room > 0, "a `length` of {} leaves no room beside the special tokens", self.length);
         let windows: Vec<&[i64]> = ids[start..end].chunks_exact(room.min(end - start)).collect();
         let count = self.count.min(windows.len());
         Ok((0..count).map(|row| [&ids[..start], windows[row * windows.len() / count], &ids[end..]].concat()).collect())
-    }
-
-    /// Tokenizing takes a hundred times a text's size in memory, so a long one is thinned out first.
-    fn excerpts(self, text: String) -> String {
-        let (stride, size) = (text.len() / self.count, self.length * BYTES_PER_TOKEN);
-        if stride <= size {
-            return text;
-        }
-        let starts = (0..self.count).map(|row| row * stride);
-        starts.map(|start| &text[text.floor_char_boundary(start)..text.floor_char_boundary(start + size)]).collect()
     }
 }
 

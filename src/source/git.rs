@@ -22,8 +22,17 @@ pub struct GitSource<'a> {
 }
 
 impl GitSource<'_> {
+    /// What a lock file in `folder` calls the repository.
+    pub fn name_from(&self, folder: Option<&Path>) -> String {
+        let real = |path: &Path| Path::new(".").join(path).canonicalize().ok();
+        let relative = || pathdiff::diff_paths(real(&self.base.join(self.url))?, real(folder?)?);
+        let relative = relative().filter(|_| Path::new(self.url).is_relative()).filter(|path| path != "");
+        relative
+            .map_or_else(|| self.repository(), |path| path.to_string_lossy().replace(std::path::MAIN_SEPARATOR, "/"))
+    }
+
     /// The address without any password or token.
-    pub fn repository(&self) -> String {
+    fn repository(&self) -> String {
         self.url.replacen(self.credentials(), "", 1)
     }
 
@@ -55,7 +64,7 @@ impl GitSource<'_> {
         let work = scratch::folder_in(checkouts)?;
         let git = |arguments: &[&str]| self.git(work.path(), arguments);
         let wanted = known.as_deref().unwrap_or(self.revision);
-        git(&["init", "--quiet"])?;
+        git(&["init", "--quiet", "--template="])?;
         git(&["remote", "add", "origin", address.to_str().context("its path is not UTF-8")?])?;
         let find = |name: &str| git(&["rev-parse", "--verify", &format!("{name}^{{commit}}")]);
         let commit = match git(&["fetch", "--quiet", "--depth=1", "--no-tags", "origin", wanted]) {
@@ -70,7 +79,16 @@ impl GitSource<'_> {
         };
         ensure!(is_commit(&commit), "git calls its commit `{commit}`, and only SHA-1 repositories are supported");
         // The same bytes on every system, and no link that leads out of the folder.
-        let settings = ["-c", "core.autocrlf=false", "-c", "core.eol=lf", "-c", "core.symlinks=false"];
+        let settings = [
+            "-c",
+            "core.autocrlf=false",
+            "-c",
+            "core.eol=lf",
+            "-c",
+            "core.attributesFile=",
+            "-c",
+            "core.symlinks=false",
+        ];
         git(&[&settings[..], &["checkout", "--quiet", "--detach", &commit]].concat())?;
         fs_err::remove_dir_all(work.path().join(".git"))?;
         let folder = checkouts.join(&commit);
@@ -83,7 +101,8 @@ impl GitSource<'_> {
     fn git(&self, folder: &Path, arguments: &[&str]) -> Result<String> {
         let mut command = Command::new("git");
         REPOSITORY_VARIABLES.iter().for_each(|name| _ = command.env_remove(name));
-        let done = command.args(arguments).current_dir(folder).stdin(Stdio::null()).output();
+        let done =
+            command.env("GIT_ATTR_NOSYSTEM", "1").args(arguments).current_dir(folder).stdin(Stdio::null()).output();
         let done = done.context("cannot run `git`; install it, or put it on the PATH")?;
         let secrets = self.credentials().split([':', '@']).filter(|secret| !secret.is_empty());
         let complaint = String::from_utf8_lossy(&done.stderr).replace(self.url, &self.repository());

@@ -86,6 +86,25 @@ impl<'a> Hub<'a> {
         self.fetched.lock().unwrap_or_else(PoisonError::into_inner).iter().map(pin).collect()
     }
 
+    /// The paths of all files in the repository and revision of `file`.
+    pub fn list(&self, file: &HubFile) -> Result<Vec<String>> {
+        #[derive(serde::Deserialize)]
+        struct Listing {
+            siblings: Vec<HashMap<String, serde_json::Value>>,
+        }
+        ensure!(self.mode != Network::Offline, NotDownloaded(format!("the list of files of {}", file.repository)));
+        let (repository, revision) =
+            (utf8_percent_encode(&file.repository, PATH), utf8_percent_encode(&file.revision, SEGMENT));
+        let ask = || {
+            let response =
+                authorised(AGENT.get(format!("{}/api/models/{repository}/revision/{revision}", endpoint()))).call()?;
+            require_success(&response)?;
+            Ok(serde_json::from_str::<Listing>(&response.into_body().read_to_string()?)?.siblings)
+        };
+        let files = with_retries(ask).with_context(|| format!("cannot list hf://{}", file.repository))?;
+        Ok(files.iter().filter_map(|file| Some(file.get("rfilename")?.as_str()?.to_owned())).collect())
+    }
+
     fn find(&self, file: &HubFile) -> Result<Option<(String, PathBuf)>> {
         let cache = RepositoryCache::of(&file.repository)?;
         let revision = (file.repository.clone(), file.revision.clone());

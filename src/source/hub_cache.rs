@@ -1,7 +1,7 @@
 //! The Hugging Face cache, laid out and configured as `huggingface_hub` does it, so that both share downloads.
 
 use std::env;
-use std::io::{self, Write};
+use std::io;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
@@ -61,11 +61,7 @@ impl RepositoryCache {
         if self.commit(revision).as_deref() == Some(commit) {
             return Ok(());
         }
-        let path = self.folder.join("refs").join(revision);
-        let mut file = scratch::file_in(parent_of(&path)?)?;
-        file.write_all(commit.as_bytes())?;
-        file.persist(path)?;
-        Ok(())
+        Ok(scratch::write_whole(&self.folder.join("refs").join(revision), commit.as_bytes())?)
     }
 
     pub fn snapshot(&self, commit: &str, path: &str) -> PathBuf {

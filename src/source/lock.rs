@@ -1,7 +1,7 @@
 //! The lock file: the commit of each git include and hub repository, and the SHA-256 of each file taken from it.
 
 use std::collections::BTreeMap;
-use std::io::{ErrorKind, Write};
+use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
@@ -62,11 +62,8 @@ impl Lock {
 
     pub fn write(&self, pins: &Pins) -> Result<()> {
         let Some(path) = &self.path else { return Ok(()) };
-        let mut file = scratch::file_in(&path.with_file_name("."))?;
-        write!(file, "{HEADER}version = {VERSION}\n\n{}", toml::to_string(pins)?)?;
-        file.as_file().sync_all()?;
-        file.persist(path)?;
-        Ok(())
+        let text = format!("{HEADER}version = {VERSION}\n\n{}", toml::to_string(pins)?);
+        Ok(scratch::write_whole(path, text.as_bytes())?)
     }
 }
 
@@ -97,7 +94,7 @@ impl Pins {
                     ensure!(
                         sha256.entry(file.clone()).or_insert(sum.clone()) == sum,
                         "{file} of {} is not the file that the lock pins at {}; \
-                         if the downloaded copy was changed, delete it and run qbuild again",
+                         if its copy in a cache was changed, delete that commit's folder and run qbuild again",
                         new.repository,
                         new.commit
                     );

@@ -12,7 +12,7 @@ use anyhow::{Result, bail};
 
 pub use git::GitSource;
 pub use hub::{Hub, NotDownloaded};
-pub use location::Location;
+pub use location::{HubFile, Location};
 pub use lock::{Lock, Pin, Pins};
 
 #[derive(Clone, Copy, Default, PartialEq)]

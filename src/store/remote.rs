@@ -42,17 +42,18 @@ pub struct Remote {
 
 impl RemoteOptions {
     /// The error does not repeat the address, which may hold a secret.
-    pub fn check(&self) -> Result<()> {
-        let Some((scheme, rest)) = self.address.split_once("://") else { return Ok(()) };
-        ensure!(
-            scheme == "s3" && !rest.starts_with('/') && !rest.is_empty(),
-            "a remote is `s3://BUCKET/PREFIX` or a folder"
-        );
-        ensure!(
-            !rest.contains(['@', '?']),
-            "a remote's address cannot hold credentials; set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY"
-        );
-        Ok(())
+    pub fn new(address: &str) -> Result<Self> {
+        if let Some((scheme, rest)) = address.split_once("://") {
+            ensure!(
+                scheme == "s3" && !rest.starts_with('/') && !rest.is_empty(),
+                "a remote is `s3://BUCKET/PREFIX` or a folder"
+            );
+            ensure!(
+                !rest.contains(['@', '?']),
+                "a remote's address cannot hold credentials; set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY"
+            );
+        }
+        Ok(Self { address: address.to_owned(), is_read_only: false, timeout: Duration::from_secs(30) })
     }
 
     pub fn folder(&self) -> Option<&Path> {

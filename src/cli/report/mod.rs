@@ -5,7 +5,6 @@ mod markdown;
 mod plot;
 
 use std::collections::HashMap;
-use std::io::Write;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
@@ -163,12 +162,5 @@ pub fn write(path: &Path, title: &str, variants: &[Variant], json: &str) -> Resu
         Some("html") => html::render(title, variants),
         _ => format!("{json}\n"),
     };
-    let write = || {
-        let folder = Path::new(".").join(path).with_file_name("");
-        fs_err::create_dir_all(&folder)?;
-        let mut file = scratch::file_in(&folder)?;
-        file.write_all(text.as_bytes())?;
-        anyhow::Ok(file.persist(path).map(drop)?)
-    };
-    write().with_context(|| format!("cannot write the report {}", path.display()))
+    scratch::write_whole(path, text.as_bytes()).with_context(|| format!("cannot write the report {}", path.display()))
 }

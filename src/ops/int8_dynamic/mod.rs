@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 
 use super::rewrite::{Rewrite, is_any_float};
 use super::selection::Globs;
-use super::{Context, Coverage, Op, OptionError};
+use super::{Context, Coverage, Op, OptionError, Shrink};
 use crate::kernels::int8::Scheme;
 use crate::onnx::{Graph, ModelProto, NodeId, Opset};
 
@@ -85,6 +85,11 @@ impl Op for Int8Dynamic {
             self.symmetric.get_or_insert(self.weight_type == WeightType::Int8);
         }
         OptionError::unless(!self.ops.is_empty(), "ops", "expected at least one operator")
+    }
+
+    fn forecast(&self, rewrite: &mut Rewrite) -> Result<Vec<Shrink>> {
+        let requests = plan::plan(rewrite, self)?.into_iter().flat_map(|site| site.weights);
+        Ok(requests.map(|(_, request)| Shrink { weight: request.weight, bits: 8, block_size: usize::MAX }).collect())
     }
 
     fn apply(&self, model: ModelProto, context: &Context) -> Result<(ModelProto, Option<Coverage>)> {

@@ -17,8 +17,9 @@ use crate::digest::Digest;
 use crate::onnx::{Graph, ModelProto, ScopeId};
 use crate::ops::rewrite::Rewrite;
 use crate::ops::selection::Globs;
-use crate::ops::{Context, Coverage, Lab, pattern_for, toml_list};
+use crate::ops::{Context, Coverage, Lab, pattern_for};
 use crate::runtime::{Comparison, Output};
+use crate::spelling;
 
 /// Four more bits make the steps 16 times finer, and damage goes by their square.
 const DAMAGE_LEFT_AT_8_BITS: f64 = 1.0 / 256.0;
@@ -41,11 +42,12 @@ struct Unit {
     bytes: [u64; 3],
 }
 
-/// Raises a unit's precision by one level.
+/// Raises a unit's precision from one level to another.
 struct Upgrade {
     unit: usize,
-    level: usize,
-    bytes: u64,
+    from: usize,
+    to: usize,
+    bytes: i64,
 }
 
 struct Search<'a> {
@@ -95,11 +97,19 @@ impl Search<'_> {
         let left = if self.options.bits == 8 { 1.0 } else { DAMAGE_LEFT_AT_8_BITS };
         for unit in 0..self.units.len() {
             let (damage, bytes) = (self.damage(unit, &mut reference)?, self.units[unit].bytes);
-            let cost = |level: usize| bytes[level].saturating_sub(bytes[level - 1]);
-            let worth = |level, gain: f64| if cost(level) == 0 { f64::MAX } else { gain / cost(level) as f64 };
-            let first = worth(1, damage * (1.0 - left));
-            let worths = [(1, first), (2, worth(2, damage * left).min(first))];
-            ranked.extend(worths.map(|(level, worth)| (worth, Upgrade { unit, level, bytes: cost(level) })));
+            let worth = |cost: i64, gain: f64| if cost <= 0 { f64::MAX } else { gain / cost as f64 };
+            let [low, middle, high] = bytes.map(|bytes| bytes as i64);
+            // With its blocks padded, a small weight can be larger at 8 bits than in float.
+            let steps = if middle >= high {
+                vec![(0, 2, high - low, damage)]
+            } else {
+                vec![(0, 1, middle - low, damage * (1.0 - left)), (1, 2, high - middle, damage * left)]
+            };
+            let mut most = f64::MAX;
+            for (from, to, bytes, gain) in steps {
+                most = most.min(worth(bytes, gain));
+                ranked.push((most, Upgrade { unit, from, to, bytes }));
+            }
             progress(unit as u64 + 1, self.units.len() as u64);
         }
         ranked.sort_by(|(one, _), (other, _)| other.total_cmp(one));
@@ -133,12 +143,13 @@ impl Search<'_> {
 
     /// The levels of the largest file found that fits.
     fn within(&mut self, upgrades: &[Upgrade], least: u64, limit: u64) -> Result<Vec<usize>> {
-        let (mut room, mut best) = (limit - least, (least, vec![0; self.units.len()]));
+        let limit = limit.min(u64::MAX / 4) as i64;
+        let (mut room, mut best) = (limit - least as i64, (0, vec![0; self.units.len()]));
         for _ in 0..CORRECTIONS {
             let (levels, spent) = self.spend(upgrades, room);
             let candidate = self.convert(&self.at(&levels))?.0;
-            let bytes = self.lab.file_bytes(&candidate)?;
-            room = (spent + limit).saturating_sub(bytes);
+            let bytes = self.lab.file_bytes(&candidate)? as i64;
+            room = spent + limit - bytes;
             if (best.0..=limit).contains(&bytes) && std::mem::replace(&mut best, (bytes, levels)).0 == bytes {
                 break;
             }
@@ -151,18 +162,18 @@ impl Search<'_> {
         let (mut low, mut high) = (0, upgrades.len());
         while low < high {
             let middle = low.midpoint(high);
-            let candidate = self.convert(&self.at(&self.spend(&upgrades[..middle], u64::MAX).0))?.0;
+            let candidate = self.convert(&self.at(&self.spend(&upgrades[..middle], i64::MAX).0))?.0;
             (low, high) = if self.lab.passes_gate(&candidate)? { (low, middle) } else { (middle + 1, high) };
         }
-        Ok(self.spend(&upgrades[..low], u64::MAX).0)
+        Ok(self.spend(&upgrades[..low], i64::MAX).0)
     }
 
     /// Each unit's level after all upgrades that fit, and their bytes.
-    fn spend(&self, upgrades: &[Upgrade], room: u64) -> (Vec<usize>, u64) {
+    fn spend(&self, upgrades: &[Upgrade], room: i64) -> (Vec<usize>, i64) {
         let (mut levels, mut spent) = (vec![0; self.units.len()], 0);
         for upgrade in upgrades {
-            if levels[upgrade.unit] + 1 == upgrade.level && upgrade.bytes <= room - spent {
-                (levels[upgrade.unit], spent) = (upgrade.level, spent + upgrade.bytes);
+            if levels[upgrade.unit] == upgrade.from && spent + upgrade.bytes <= room {
+                (levels[upgrade.unit], spent) = (upgrade.to, spent + upgrade.bytes);
             }
         }
         (levels, spent)
@@ -217,11 +228,8 @@ fn units(options: &NBits, model: &ModelProto, context: &Context) -> Result<Vec<U
     }
     let jobs: BTreeMap<Job, usize> = sites.iter().enumerate().map(|(index, site)| (site.job, index)).collect();
     for (job, site) in jobs {
-        let (count, bytes) =
-            (job.weight.tensor(graph).element_count(), &mut units.entry(sets.find(site)).or_default().bytes);
-        for (bytes, bits) in bytes.iter_mut().zip([job.format.bits, 8]) {
-            let per_block = if job.format.half_scales { 16 } else { 32 } + if job.format.symmetric { 0 } else { bits };
-            *bytes += (count * bits + count / job.format.block_size * per_block) as u64 / 8;
+        for (bytes, bits) in units.entry(sets.find(site)).or_default().bytes.iter_mut().zip([job.format.bits, 8]) {
+            *bytes += job.bytes_at(graph, bits);
         }
     }
     (0..sites.len()).filter(|site| sites[*site].is_pinned).for_each(|site| _ = units.remove(&sets.find(site)));
@@ -242,10 +250,10 @@ impl NBits {
             let keys = [("bits", entry.bits), ("block_size", entry.block_size)];
             let keys: String =
                 keys.iter().filter_map(|(key, value)| Some(format!("{key} = {}, ", (*value)?))).collect();
-            format!("    {{ {keys}match = {} }},\n", toml_list(entry.patterns.patterns(), "    "))
+            format!("    {{ {keys}match = {} }},\n", spelling::list(entry.patterns.patterns(), "    "))
         };
         let overrides: String = self.overrides.iter().map(entry).collect();
-        format!("overrides = [\n{overrides}]\nexclude = {}\n", toml_list(self.exclude.patterns(), ""))
+        format!("overrides = [\n{overrides}]\nexclude = {}\n", spelling::list(self.exclude.patterns(), ""))
             .replace("[\n]", "[]")
     }
 }

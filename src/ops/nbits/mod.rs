@@ -14,7 +14,7 @@ use serde::{Deserialize, Serialize};
 
 use super::rewrite::{Rewrite, is_any_float};
 use super::selection::Globs;
-use super::{Calibration, Context, Coverage, Goal, Op, OptionError};
+use super::{Calibration, Context, Coverage, Goal, Op, OptionError, Shrink};
 use crate::onnx::ModelProto;
 use budget::Budget;
 use pack::Packer;
@@ -23,8 +23,10 @@ use pack::Packer;
 #[serde(default)]
 pub struct NBits {
     /// 4 or 8.
+    #[schemars(extend("enum" = [4, 8]))]
     bits: usize,
     /// How many weights share a scale: 16, 32, 64, 128 or 256.
+    #[schemars(extend("enum" = [16, 32, 64, 128, 256]))]
     block_size: usize,
     /// Stores no zero points.
     symmetric: bool,
@@ -114,6 +116,13 @@ impl Op for NBits {
 
     fn goal(&self) -> Option<Goal> {
         self.budget.map(|budget| if budget == Budget::Gate { Goal::Gate } else { Goal::Size })
+    }
+
+    fn forecast(&self, rewrite: &mut Rewrite) -> Result<Vec<Shrink>> {
+        let jobs = sites::find(rewrite, self)?.into_iter().map(|site| site.job);
+        Ok(jobs
+            .map(|job| Shrink { weight: job.weight, bits: job.format.bits, block_size: job.format.block_size })
+            .collect())
     }
 
     fn apply(&self, model: ModelProto, context: &Context) -> Result<(ModelProto, Option<Coverage>)> {

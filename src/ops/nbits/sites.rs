@@ -4,7 +4,7 @@ use anyhow::Result;
 
 use super::{NBits, Target};
 use crate::kernels::nbits::Format;
-use crate::onnx::{DataType, Flow, NodeId, ScopeId, Weight};
+use crate::onnx::{DataType, Flow, Graph, NodeId, ScopeId, Weight};
 use crate::ops::products::{self, Product, Wanted};
 use crate::ops::rewrite::Rewrite;
 use crate::ops::roles::Roles;
@@ -27,6 +27,18 @@ pub struct Job {
     pub format: Format,
     /// In GatherBlockQuantized's own 4-bit form, and not in that of MatMulNBits, which it can read too.
     pub is_table: bool,
+}
+
+impl Job {
+    /// The size of its tensors, if it had this many bits.
+    pub fn bytes_at(self, graph: &Graph, bits: usize) -> u64 {
+        let (shape, Format { block_size, symmetric, half_scales, .. }) = (self.weight.shape(graph), self.format);
+        let (count, height) =
+            (self.weight.tensor(graph).element_count(), shape[shape.len() - if self.is_table { 1 } else { 2 }]);
+        let blocks = count / height * height.div_ceil(block_size);
+        let codes = if self.is_table && bits == 4 { count } else { blocks * block_size };
+        ((codes * bits + blocks * (if half_scales { 16 } else { 32 } + if symmetric { 0 } else { bits })) / 8) as u64
+    }
 }
 
 pub fn find(rewrite: &mut Rewrite, options: &NBits) -> Result<Vec<Site>> {

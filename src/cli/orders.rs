@@ -1,73 +1,32 @@
-//! From arguments to the recipes and the options that the engine takes.
+//! From the paths on a command line to recipes, each with its output folder.
 
 use std::collections::{HashMap, HashSet};
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 
-use super::args::{Executor, LoadArgs, RemoteArgs, RunArgs};
-use crate::engine::{Options, Order, SlurmOptions};
+use crate::engine::Order;
 use crate::recipe::{Loading, Recipe, RecipeError};
-use crate::source::Network;
-use crate::store::{RemoteOptions, Store};
 
 /// TOML files that lie beside recipes, and are none.
 const OTHER_TOOLS: [&str; 5] = ["Cargo.toml", "pyproject.toml", "ruff.toml", "rustfmt.toml", "uv.toml"];
 
-impl RunArgs {
-    pub fn options(&self) -> Result<Options, RecipeError> {
-        let (remote, executor) = (self.remote.options()?, &self.executor);
-        let slurm = SlurmOptions { min_bytes: executor.slurm_min_size.as_u64(), arguments: executor.slurm_arg.clone() };
-        if executor.executor == Executor::Slurm && remote.as_ref().is_none_or(|remote| remote.is_read_only) {
-            let error = RecipeError::plain("`--executor slurm` needs a remote that it can write to");
-            return Err(error.help("pass `--remote` with an S3 address, or with a folder that all nodes see"));
-        }
-        Ok(Options {
-            jobs: self.jobs.map_or_else(Options::all_cores, usize::from),
-            dry_run: self.dry_run,
-            keep_going: self.keep_going,
-            force: self.force,
-            allows_commands: self.allow_commands,
-            remote,
-            slurm: (executor.executor == Executor::Slurm).then_some(slurm),
-            ..Options::new(&self.cache.path)
-        })
-    }
-}
-
-impl RemoteArgs {
-    /// An empty address is none, as an unset secret of a CI system gives.
-    pub fn options(&self) -> Result<Option<RemoteOptions>, RecipeError> {
-        let Some(address) = self.remote.clone().filter(|address| !address.is_empty()) else { return Ok(None) };
-        let options = RemoteOptions { address, is_read_only: self.remote_read_only, timeout: *self.remote_timeout };
-        options.check().map(|()| Some(options)).map_err(|error| RecipeError::plain(error.to_string()))
-    }
-}
-
-impl LoadArgs {
-    pub fn apply(&self, options: Options, refreshes: bool) -> (Loading, Options) {
-        let network = match () {
-            _ if self.offline => Network::Offline,
-            _ if refreshes => Network::Refresh,
-            _ => Network::AsNeeded,
-        };
-        let checkouts = Store::checkouts(&options.cache);
-        let loading = Loading { overrides: self.set.clone(), checkouts, network, is_locked: self.locked };
-        (loading, Options { network, is_locked: self.locked, ..options })
-    }
-}
-
-/// Tells further recipes from targets. A step may have a folder's name, so a folder counts only if it looks like a path.
+/// Tells further recipes from targets. A step may have a folder's name, so a bare name counts only after
+/// another folder, and if it holds recipes.
 pub fn recipes_and_targets(first: &Path, rest: &[PathBuf]) -> (Vec<PathBuf>, Vec<String>) {
-    let is_recipe =
-        |path: &&PathBuf| is_toml(path) || path.is_dir() && (first.is_dir() || path.to_string_lossy().contains('/'));
+    let is_recipe = |path: &&PathBuf| {
+        is_toml(path)
+            || path.is_dir()
+                && (path.to_string_lossy().contains('/')
+                    || first.is_dir() && recipes_in(path).is_ok_and(|found| !found.is_empty()))
+    };
     let (recipes, targets): (Vec<&PathBuf>, Vec<&PathBuf>) = rest.iter().partition(is_recipe);
     let recipes = [first.to_owned()].into_iter().chain(recipes.into_iter().cloned());
     (recipes.collect(), targets.iter().map(|target| target.to_string_lossy().into_owned()).collect())
 }
 
 /// One recipe writes to `out` itself. Of several, or a folder, each has a folder of its own there.
-pub fn orders(paths: &[PathBuf], out: Option<&Path>, loading: &Loading) -> Result<Vec<Order>> {
+pub fn load(paths: &[PathBuf], out: Option<&Path>, loading: &Loading) -> Result<Vec<Order>> {
     let mut files = Vec::new();
     for path in paths {
         let found = if path.is_dir() { recipes_in(path)? } else { vec![path.clone()] };

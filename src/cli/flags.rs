@@ -1,0 +1,149 @@
+//! The flags that several commands share, and the engine's options that they stand for.
+
+use std::path::PathBuf;
+
+use bytesize::ByteSize;
+use clap::builder::BoolishValueParser;
+use clap::{Args, ValueEnum};
+
+use crate::engine::{Options, SlurmOptions};
+use crate::recipe::{Loading, RecipeError};
+use crate::source::Network;
+use crate::store::{RemoteOptions, Store};
+
+#[derive(Args)]
+pub struct RunArgs {
+    #[command(flatten)]
+    pub cache: CacheFolder,
+    /// How many threads to use [default: one for each core]
+    #[arg(short, long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..=1024))]
+    pub jobs: Option<u16>,
+    /// Say what would run, and write nothing
+    #[arg(short = 'n', long)]
+    pub dry_run: bool,
+    /// After a failure, go on with the steps that do not depend on it
+    #[arg(short, long)]
+    pub keep_going: bool,
+    /// Run steps even if the cache has their results
+    #[arg(short = 'B', long)]
+    pub force: bool,
+    /// Say why each step runs or does not
+    #[arg(long)]
+    pub explain: bool,
+    /// Print only warnings and errors
+    #[arg(short, long)]
+    pub quiet: bool,
+    /// Print the result as one JSON document
+    #[arg(long)]
+    pub json: bool,
+    /// Run commands that come from a git include
+    #[arg(long, env = "QBUILD_ALLOW_COMMANDS", value_parser = BoolishValueParser::new())]
+    pub allow_commands: bool,
+    #[command(flatten)]
+    pub remote: RemoteArgs,
+    #[command(flatten)]
+    pub executor: ExecutorArgs,
+}
+
+/// What decides how a recipe and its sources are read.
+#[derive(Args)]
+pub struct LoadArgs {
+    /// Override a variable of the recipe
+    #[arg(long, value_name = "NAME=VALUE", value_parser = assignment)]
+    pub set: Vec<(String, String)>,
+    /// Fail if the lock file would have to change
+    #[arg(long)]
+    pub locked: bool,
+    /// Use no network
+    #[arg(long)]
+    pub offline: bool,
+}
+
+#[derive(Args)]
+pub struct CacheFolder {
+    /// The cache folder
+    #[arg(long = "cache", value_name = "DIR", env = "QBUILD_CACHE", default_value = "cache", global = true)]
+    pub path: PathBuf,
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Sharing")]
+pub struct RemoteArgs {
+    /// A shared cache: s3://BUCKET/PREFIX, or a folder
+    #[arg(long, value_name = "URL", env = "QBUILD_REMOTE", hide_env_values = true)]
+    pub remote: Option<String>,
+    /// Take results from the remote, and give it none
+    #[arg(long, env = "QBUILD_REMOTE_READ_ONLY", value_parser = BoolishValueParser::new())]
+    pub remote_read_only: bool,
+    /// Give up on a remote that takes longer than this to answer, or to move 8 MiB [default: 30s]
+    #[arg(long, value_name = "TIME", env = "QBUILD_REMOTE_TIMEOUT")]
+    pub remote_timeout: Option<humantime::Duration>,
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Slurm")]
+pub struct ExecutorArgs {
+    /// Where large steps run. Slurm needs a --remote
+    #[arg(long, value_enum, default_value_t = Executor::Local)]
+    pub executor: Executor,
+    /// Steps with a smaller input run on this machine
+    #[arg(long, value_name = "SIZE", default_value = "64MB")]
+    pub slurm_min_size: ByteSize,
+    /// One more argument for sbatch, such as --slurm-arg=--partition=cpu. May be repeated
+    #[arg(long, value_name = "ARG", allow_hyphen_values = true)]
+    pub slurm_arg: Vec<String>,
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+pub enum Executor {
+    Local,
+    Slurm,
+}
+
+impl RunArgs {
+    pub fn options(&self) -> Result<Options, RecipeError> {
+        let (remote, executor) = (self.remote.options()?, &self.executor);
+        let slurm = SlurmOptions { min_bytes: executor.slurm_min_size.as_u64(), arguments: executor.slurm_arg.clone() };
+        if executor.executor == Executor::Slurm && remote.as_ref().is_none_or(|remote| remote.is_read_only) {
+            let error = RecipeError::plain("`--executor slurm` needs a remote that it can write to");
+            return Err(error.help("pass `--remote` with an S3 address, or with a folder that all nodes see"));
+        }
+        Ok(Options {
+            jobs: self.jobs.map_or_else(Options::all_cores, usize::from),
+            dry_run: self.dry_run,
+            keep_going: self.keep_going,
+            force: self.force,
+            allows_commands: self.allow_commands,
+            remote,
+            slurm: (executor.executor == Executor::Slurm).then_some(slurm),
+            ..Options::new(&self.cache.path)
+        })
+    }
+}
+
+impl RemoteArgs {
+    /// An empty address is none, as an unset secret of a CI system gives.
+    pub fn options(&self) -> Result<Option<RemoteOptions>, RecipeError> {
+        let Some(address) = self.remote.clone().filter(|address| !address.is_empty()) else { return Ok(None) };
+        let options = RemoteOptions::new(&address).map_err(|error| RecipeError::plain(error.to_string()))?;
+        let timeout = self.remote_timeout.map_or(options.timeout, Into::into);
+        Ok(Some(RemoteOptions { is_read_only: self.remote_read_only, timeout, ..options }))
+    }
+}
+
+impl LoadArgs {
+    pub fn apply(&self, options: Options, refreshes: bool) -> (Loading, Options) {
+        let network = match () {
+            _ if self.offline => Network::Offline,
+            _ if refreshes => Network::Refresh,
+            _ => Network::AsNeeded,
+        };
+        let checkouts = Store::checkouts(&options.cache);
+        let loading = Loading { overrides: self.set.clone(), checkouts, network, is_locked: self.locked };
+        (loading, Options { network, is_locked: self.locked, ..options })
+    }
+}
+
+pub fn assignment(text: &str) -> Result<(String, String), &'static str> {
+    text.split_once('=').map(|(name, value)| (name.to_owned(), value.to_owned())).ok_or("expected NAME=VALUE")
+}
