@@ -97,8 +97,7 @@ pub fn build(orders: &[Order], options: &Options, observer: &dyn Observer) -> Re
     let mut reports = pass(&shared, &jobs, orders)?;
     let errors = reports.iter().flat_map(|report| &report.errors);
     if let Some(damage) = { errors }.find_map(|error| error.downcast_ref::<Damaged>()) {
-        shared.warn(format!("{damage}; building it again"));
-        shared.become_wary();
+        shared.become_wary(damage);
         let earlier = std::mem::replace(&mut reports, pass(&shared, &jobs, orders)?);
         reports.iter_mut().zip(&earlier).for_each(|(report, earlier)| report.credit(earlier));
     }

@@ -16,7 +16,7 @@ use super::{Event, Observer, Options, Order};
 use crate::digest::Digest;
 use crate::recipe::Recipe;
 use crate::source::{Hub, Network};
-use crate::store::{Shelf, Store};
+use crate::store::{Damaged, Shelf, Store};
 
 /// One for a run, however many recipes it builds.
 pub struct Shared<'a> {
@@ -78,7 +78,11 @@ impl<'a> Shared<'a> {
         }
     }
 
-    pub fn become_wary(&self) {
+    pub fn become_wary(&self, damage: &Damaged) {
+        // A remote that has gone is the cause, and has had its warning.
+        if !self.store.remote().is_some_and(|remote| remote.is_down()) {
+            self.warn(format!("{damage}; building it again"));
+        }
         self.is_wary.store(true, Ordering::Relaxed);
     }
 

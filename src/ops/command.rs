@@ -72,7 +72,11 @@ impl Command {
             .stdout(fs_err::File::create(&out)?.into_file())
             .stderr(fs_err::File::create(&errors)?.into_file())
             .status()
-            .with_context(|| format!("cannot run `{name}`, which must be on the PATH or among the step's `inputs`"))?;
+            .with_context(|| {
+                format!(
+                    "cannot run `{name}`, which must be on the PATH, an absolute path, or among the step's `inputs`"
+                )
+            })?;
         if status.success() {
             return Ok(());
         }

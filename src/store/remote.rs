@@ -138,12 +138,13 @@ impl Remote {
             Err(error) => Err(anyhow!("{error}")),
         };
         match done.as_ref().map_err(|error| (error.downcast_ref(), error)) {
+            Err((_, error)) if error.to_string().contains("NoSuchBucket") => self.give_up("there is no such bucket"),
             Ok(()) | Err((Some(Error::NotFound { .. }), _)) => {}
             // The server's own words would repeat the key and the signed request.
             Err((Some(Error::PermissionDenied { .. } | Error::Unauthenticated { .. }), _)) => self.give_up(
                 "access was denied; check AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or pass `--remote-read-only`",
             ),
-            Err((_, error)) => self.give_up(&without_secrets(error.to_string())),
+            Err((_, error)) => self.give_up(&without_secrets(error.root_cause().to_string())),
         }
         done.is_ok()
     }
