@@ -1,0 +1,234 @@
+"""Steps as jobs on a real Slurm cluster give the bytes of a local build."""
+
+import contextlib
+import json
+import os
+import signal
+import subprocess
+
+import numpy as np
+import pytest
+from onnx import numpy_helper
+
+from support.models import WIDTH, assert_like_clean_build, blobs, files, layers
+from support.project import QBUILD, Build, Project
+from support.s3_server import isolated
+from support.slurm_cluster import NODES, Cluster, until
+
+SLURM = ["--executor", "slurm", "--remote", "shared"]
+ALL = [*SLURM, "--slurm-min-size", "0"]
+Q4 = 'steps.q4 = { op = "nbits", output = "{model}.q4.onnx" }'
+HALF = 'steps.half = { op = "fp16", from = "q4", output = "{model}.q4f16.onnx" }'
+
+
+@pytest.fixture(scope="module")
+def started_cluster():
+    cluster = Cluster()
+    try:
+        cluster.start()
+        yield cluster
+    finally:
+        cluster.stop()
+
+
+@pytest.fixture
+def cluster(started_cluster):
+    yield started_cluster
+    started_cluster.reset()
+
+
+@pytest.fixture
+def project(tmp_path, cluster):
+    # Slurm reads %j in a log's path as the job's number.
+    project = Project(tmp_path / "it's 100%j")
+    project.env = isolated(project.env) | cluster.env
+    return project
+
+
+def prepare(project, names, *steps):
+    for seed in range(len(names)):
+        project.save(layers(seed), f"{seed}.onnx")
+    models = [f'models.{json.dumps(name)} = "{seed}.onnx"' for seed, name in enumerate(names)]
+    project.recipe("\n".join([*models, *steps]))
+
+
+@contextlib.contextmanager
+def building(project, *arguments):
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    # A shell ignores Ctrl-C in what it starts in the background, and children inherit that.
+    command = ["env", "--default-signal=INT", QBUILD, "recipe.toml", "--json", *ALL, *arguments]
+    with subprocess.Popen(command, cwd=project.folder, env=project.env, **pipes) as process:
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
+def finish(process, status=0):
+    stdout, stderr = process.communicate(timeout=120)
+    assert process.returncode == status, stderr
+    return Build(json.loads(stdout), stderr)
+
+
+def states(cluster):
+    return sorted(job["state"] for job in cluster.jobs())
+
+
+def test_models_spread_over_the_workers_beyond_the_thread_count(project, cluster):
+    prepare(project, "abc", Q4, HALF, 'steps.named = { op = "metadata", from = "q4", output = "{model}.onnx" }')
+    cluster.hold()
+    with building(project, "-j1") as process:
+        assert {job["node"] for job in cluster.running(3)} == NODES
+        cluster.release()
+        build = finish(process)
+    assert len(build.built) == 9 and "warning" not in build.stderr
+    jobs = cluster.jobs()
+    assert sorted(job["name"] for job in jobs) == [f"qbuild {m}:{step}" for m in "abc" for step in ["half", "q4"]]
+    # Without a request, a job gets all of a node's memory.
+    assert all(job["state"] == "COMPLETED" and 64 <= int(job["memory"].removesuffix("M")) < 1024 for job in jobs)
+    assert_like_clean_build(project)
+    project.run("cache", "verify")
+    assert project.build(*ALL, "--cache", "empty").built == set()
+    assert cluster.jobs() == jobs
+
+
+def test_a_cancelled_job_is_tried_again(project, cluster):
+    prepare(project, "abc", Q4)
+    cluster.hold()
+    with building(project) as process:
+        victim = cluster.running(3)[0]["id"]
+        cluster.run("scancel", victim)
+        cluster.release()
+        assert f"job {victim} ended as CANCELLED" in finish(process).stderr
+    assert states(cluster) == ["CANCELLED", *["COMPLETED"] * 3]
+    assert_like_clean_build(project)
+
+
+def test_a_job_whose_process_is_killed_is_tried_again(project, cluster):
+    prepare(project, "abc", Q4)
+    cluster.hold()
+    with building(project) as process:
+        cluster.running(3)
+        # A pipe in its ticket's place keeps one job's qbuild waiting until it is killed.
+        ticket = next(path for path in project.folder.glob("shared/v1/blobs/*/*") if b'"a:q4"' in path.read_bytes())
+        aside = ticket.rename(project.folder / "ticket")
+        os.mkfifo(ticket)
+        cluster.release()
+        victim = until(lambda: cluster.process_with(ticket.name), "the job's process")
+        cluster.hold()
+        os.kill(victim, signal.SIGKILL)
+        aside.replace(ticket)
+        cluster.release()
+        assert "trying again" in finish(process).stderr
+    assert states(cluster) == [*["COMPLETED"] * 3, "FAILED"]
+    assert_like_clean_build(project)
+
+
+def test_a_job_is_tried_three_times_in_all(project, cluster):
+    prepare(project, "a", Q4)
+    with building(project, "--slurm-arg=--hold") as process:
+        for _ in range(3):
+            cluster.run("scancel", until(lambda: cluster.jobs("PENDING"), "a job")[0]["id"])
+        assert "CANCELLED" in finish(process, status=1).report["errors"][0]
+    assert states(cluster) == ["CANCELLED"] * 3 and files(project.out) == {}
+
+
+def test_calibration_and_budgets_run_as_jobs(project, cluster):
+    common = 'op = "nbits", calibration = "samples.npz"'
+    prepare(
+        project,
+        "a",
+        'vars.gate = { data = "held_out.npz", max_relative_error = 0.1 }',
+        'steps.static = { op = "int8-static", calibration = "samples.npz", output = "static.onnx" }',
+        f'steps.gptq = {{ {common}, method = "gptq", output = "gptq.onnx" }}',
+        f'steps.sized = {{ {common}, budget = "70 kB", output = "sized.onnx" }}',
+        f'steps.gated = {{ {common}, budget = "verify", verify = "{{gate}}", output = "gated.onnx" }}',
+    )
+    for seed, name in enumerate(["samples.npz", "held_out.npz"]):
+        np.savez(project.folder / name, x=np.random.default_rng(seed).normal(size=(16, WIDTH)).astype(np.float32))
+    build = project.build(*ALL)
+    assert states(cluster) == ["COMPLETED"] * 4
+    assert all(job["memory"].endswith("G") or int(job["memory"][:-1]) > 1024 for job in cluster.jobs())
+    assert_like_clean_build(project)
+    # A job's log is gone once it succeeds, so a budget's choice and the warnings must come back with the result.
+    local = project.build("--cache", "local")
+    weights = [{step["step"]: step["weights"] for step in each.report["steps"]} for each in (build, local)]
+    assert weights[0] == weights[1] and "bits = 8" in weights[0]["sized"]["choice"]
+    assert "fewer rows" in local.stderr and "fewer rows" in build.stderr
+
+
+def test_a_failed_job_shows_its_log_and_is_not_tried_again(project, cluster):
+    prepare(project, "ab", Q4)
+    model = layers()
+    model.graph.initializer[1].CopyFrom(numpy_helper.from_array(np.full((WIDTH, WIDTH), np.nan, np.float32), "w1"))
+    project.save(model, "0.onnx")
+    build = project.build(*ALL, "--keep-going", status=1)
+    (error,) = build.report["errors"]
+    assert "Slurm job" in error and "w1" in error and "NaN" in error
+    assert states(cluster) == ["COMPLETED", "FAILED"]
+    assert set(files(project.out)) == {"b.q4.onnx"}
+
+
+def test_ctrl_c_cancels_running_and_waiting_jobs(project, cluster):
+    prepare(project, "abcde", Q4)
+    cluster.hold()
+    with building(project) as process:
+        until(lambda: states(cluster) == ["PENDING", *["RUNNING"] * 4], "a full cluster")
+        process.send_signal(signal.SIGINT)
+        assert process.wait(timeout=60) in (130, -signal.SIGINT)
+    until(lambda: states(cluster) == ["CANCELLED"] * 5, "the jobs to be cancelled")
+    assert files(project.out) == {}
+
+
+def test_only_large_steps_become_jobs(project, cluster):
+    prepare(project, ["small", "large"], Q4)
+    project.save(layers(count=8), "1.onnx")
+    assert len(project.build(*SLURM, "--slurm-min-size", "1MB").built) == 2
+    assert len(project.build(*SLURM, "--force").built) == 2
+    project.build(*ALL, "--force", "--dry-run")
+    assert [job["name"] for job in cluster.jobs()] == ["qbuild large:q4"]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "env"), [(["--slurm-arg=--mem=300M"], {}), ([], {"SBATCH_MEM_PER_NODE": "300M"})], ids=["flag", "env"]
+)
+def test_the_user_s_settings_reach_sbatch(project, cluster, arguments, env):
+    prepare(project, "a", Q4)
+    # A filter for the user's own listings must not hide the job from qbuild.
+    project.build(*ALL, "--slurm-arg=--partition=other", *arguments, env=env | {"SQUEUE_PARTITION": "main"})
+    assert [(job["memory"], job["partition"], job["node"]) for job in cluster.jobs()] == [("300M", "other", "two")]
+
+
+def test_names_stay_text(project, cluster):
+    names = ["two words", 'it\'s "so"', "100%j %x", "$(touch made); `touch made`"]
+    prepare(project, names, Q4)
+    assert project.build(*ALL).built == {f"{name}:q4" for name in names}
+    assert sorted(job["name"] for job in cluster.jobs()) == sorted(f"qbuild {name}:q4" for name in names)
+    assert list(project.folder.rglob("made")) == []
+    assert_like_clean_build(project)
+
+
+def test_a_refused_submission_shows_slurm_s_words(project, cluster):
+    prepare(project, "a", Q4)
+    assert "invalid partition" in project.build(*ALL, "--slurm-arg=--partition=absent", status=1).report["errors"][0]
+
+
+def test_without_sbatch_the_error_names_it(project):
+    prepare(project, "a", Q4)
+    (error,) = project.build(*ALL, env={"PATH": str(project.folder)}, status=1).report["errors"]
+    assert "sbatch" in error and "PATH" in error
+
+
+@pytest.mark.parametrize("arguments", [[], ["--remote", "shared", "--remote-read-only"]], ids=["none", "read-only"])
+def test_a_remote_that_can_be_written_is_required(project, arguments):
+    prepare(project, "a", Q4)
+    assert "--remote" in project.run("recipe.toml", "--executor", "slurm", *arguments, status=2).stderr
+    assert blobs(project) == []
+
+
+def test_steps_run_here_if_the_remote_is_down(project, cluster):
+    prepare(project, "a", Q4)
+    project.write("shared", "a file in the folder's place")
+    assert "not on Slurm" in project.build(*ALL).stderr
+    assert cluster.jobs() == []
+    assert_like_clean_build(project)
