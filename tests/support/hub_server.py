@@ -1,6 +1,7 @@
 """A stand-in for the Hugging Face Hub and its CDN, on two loopback addresses."""
 
 import hashlib
+import json
 import select
 import threading
 from dataclasses import dataclass
@@ -52,6 +53,8 @@ class Handler(BaseHTTPRequestHandler):
             return self.send_file(hub.large[self.path[1:]], {})
         if hub.status or (hub.token and authorization != f"Bearer {hub.token}"):
             return self.answer(hub.status or 401, {})
+        if self.path.startswith("/api/models/"):
+            return self.send_listing(*self.path.removeprefix("/api/models/").split("/revision/"))
         repository, rest = self.path[1:].split("/resolve/")
         if repository == "owner/renamed":
             return self.answer(307, {"location": f"/{REPOSITORY}/resolve/{rest}"})
@@ -79,6 +82,16 @@ class Handler(BaseHTTPRequestHandler):
         for name, text in ({"content-length": 0, "connection": "close"} | headers).items():
             self.send_header(name, str(text))
         self.end_headers()
+
+    def send_listing(self, repository, revision):
+        hub = self.server.hub
+        commit = hub.refs.get(unquote(revision), revision)
+        if repository != REPOSITORY:
+            return self.answer(404, {"x-error-code": "RepoNotFound"})
+        if commit not in hub.commits:
+            return self.answer(404, {"x-error-code": "RevisionNotFound"})
+        listing = {"sha": commit, "siblings": [{"rfilename": name} for name in hub.commits[commit]]}
+        return self.send_file(json.dumps(listing).encode(), {})
 
     def send_file(self, content, headers):
         hub = self.server.hub

@@ -1,0 +1,54 @@
+"""The Rust API, through examples/library.rs."""
+
+import subprocess
+
+import pytest
+
+from support.models import RECIPE, STEPS, clean_build, differing, files, layers
+from support.project import ROOT
+
+PROGRAM = ROOT / "target/release/examples/library"
+
+
+@pytest.fixture
+def project(project):
+    project.recipe(RECIPE)
+    project.save(layers())
+    return project
+
+
+def library(project, *arguments, **variables):
+    environment = project.env | variables
+    command = [PROGRAM, *arguments]
+    return subprocess.run(command, cwd=project.folder, env=environment, capture_output=True, text=True, timeout=300)
+
+
+def test_same_bytes_as_the_command_and_nothing_printed(project):
+    done = library(project, "recipe.toml")
+    written = files(project.folder / "out/library")
+    assert (done.returncode, done.stderr) == (0, "")
+    assert differing(written, clean_build(project)) == []
+    sizes = [f"out/library/{name} has {len(content)} bytes" for name, content in written.items()]
+    assert sorted(done.stdout.splitlines()) == sorted([*sizes, *(f"{step} was built" for step in STEPS)])
+
+
+def test_second_run_is_cached_and_the_command_shares_the_cache(project):
+    for state in ("built", "cached"):
+        lines = library(project, "recipe.toml", "q4f16", QBUILD_CACHE="unused").stdout.splitlines()
+        assert lines[:-1] == [f"model:q4 was {state}", f"model:q4f16 was {state}"]
+    assert project.build().built == {"model:quantized", "model:int8"}
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ('"nbits"', '"nbitz"', "did you mean `nbits`?"),
+        ('"nbits"', '"nbits"\nexclude = ["absent"]', "model:q4 failed: `exclude` pattern `absent` matches no node"),
+        ("model.onnx", "absent.onnx", "absent.onnx"),
+    ],
+)
+def test_error_has_its_text(project, old, new, message):
+    project.recipe(RECIPE.replace(old, new))
+    done = library(project, "recipe.toml")
+    assert (done.returncode, done.stdout) == (1, "")
+    assert done.stderr.startswith("Error: ") and message in done.stderr
