@@ -232,3 +232,14 @@ def test_steps_run_here_if_the_remote_is_down(project, cluster):
     assert "not on Slurm" in project.build(*ALL).stderr
     assert cluster.jobs() == []
     assert_like_clean_build(project)
+
+
+def test_a_damaged_input_on_the_remote_is_sent_again(project):
+    prepare(project, "a", Q4)
+    project.build(*ALL)
+    weight = max(project.folder.glob("shared/v1/blobs/*/*"), key=lambda path: path.stat().st_size)
+    sound = weight.read_bytes()
+    weight.write_bytes(sound[::-1])
+    assert "warning" in project.build(*ALL, "--force").stderr
+    assert weight.read_bytes() == sound
+    assert_like_clean_build(project)
