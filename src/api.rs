@@ -2,7 +2,8 @@
 
 use std::fmt;
 use std::path::{Path, PathBuf};
-use std::sync::{Mutex, PoisonError};
+
+use parking_lot::Mutex;
 
 use crate::engine::{self, Event, Observer, Options, Order, Status};
 use crate::recipe::{Loading, Recipe, RecipeError};
@@ -132,7 +133,7 @@ impl Build {
                 .into_iter()
                 .map(|output| Output { path: output.path, bytes: output.bytes })
                 .collect(),
-            warnings: warnings.0.into_inner().unwrap_or_else(PoisonError::into_inner).into_iter().collect(),
+            warnings: warnings.0.into_inner().into_iter().collect(),
         })
     }
 
@@ -158,7 +159,7 @@ struct Warnings(Mutex<indexmap::IndexSet<String>>);
 impl Observer for Warnings {
     fn notify(&self, event: Event) {
         if let Event::Warning(text) = event {
-            self.0.lock().unwrap_or_else(PoisonError::into_inner).insert(text.to_owned());
+            self.0.lock().insert(text.to_owned());
         }
     }
 }

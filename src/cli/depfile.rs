@@ -15,6 +15,7 @@ pub fn write(path: &Path, target: Option<&Path>, reports: &[Report]) -> Result<(
     let read: BTreeSet<&PathBuf> =
         reports.iter().flat_map(|report| &report.read).filter(|path| path.exists()).collect();
     let text = || {
+        ensure!(!targets.is_empty(), "the build has no output; name the rule's target with `--depfile-target`");
         let targets: Vec<String> = targets.iter().map(|path| spell(path)).collect::<Result<_>>()?;
         let read: Vec<String> = read.iter().map(|path| spell(path)).collect::<Result<_>>()?;
         let needs: String = read.iter().map(|path| format!(" \\\n  {path}")).collect();
@@ -33,5 +34,5 @@ fn spell(path: &Path) -> Result<String> {
         .replace(std::path::MAIN_SEPARATOR, "/");
     let has_meaning = |c: char| c.is_control() || ";=|%\\".contains(c);
     ensure!(!text.contains(has_meaning), "Make would misread a character of {text:?}; rename it");
-    Ok(text.replace('$', "$$").replace(' ', "\\ ").replace('#', "\\#").replace(':', "\\:"))
+    Ok(" #:[*?".chars().fold(text.replace('$', "$$"), |text, special| text.replace(special, &format!("\\{special}"))))
 }

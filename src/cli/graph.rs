@@ -7,7 +7,7 @@ use console::style;
 
 use super::args::{GraphArgs, GraphFormat};
 use super::progress::Progress;
-use super::{orders, print_error, printable, to_stdout};
+use super::{one_line, orders, print_error, to_stdout};
 use crate::engine::{self, Options, Order, Status};
 use crate::recipe::Input;
 
@@ -43,7 +43,7 @@ pub fn run(args: &GraphArgs) -> Result<u8> {
 /// Adds the steps that have a status, each after its parents.
 fn add_nodes(nodes: &mut Vec<Node>, Order { recipe, .. }: &Order, statuses: &HashMap<&str, Status>) {
     let mut add = |title: &str, detail: &str, status, parents| {
-        let [title, detail] = [title, detail].map(|text| printable(text).replace('\n', " "));
+        let [title, detail] = [title, detail].map(one_line);
         nodes.push(Node { title, detail, status, parents });
         nodes.len() - 1
     };

@@ -9,6 +9,7 @@ use super::args::InitArgs;
 use super::progress::Progress;
 use super::{printable, to_stdout, usage};
 use crate::conventions::starter::Folder;
+use crate::engine::real_folder;
 use crate::source::{Hub, HubFile, Location};
 
 pub fn run(args: &InitArgs) -> Result<u8> {
@@ -17,6 +18,9 @@ pub fn run(args: &InitArgs) -> Result<u8> {
     let base = args.output.as_deref().filter(|_| !is_printed).and_then(Path::parent).unwrap_or(Path::new(""));
     let prepare = || {
         let (folder, name) = match hub_address(&args.source) {
+            Some(address) if !args.source.to_string_lossy().contains("://") => {
+                on_hub(&address, &hub).context("it is not on disk, so it was looked for on the hub")?
+            }
             Some(address) => on_hub(&address, &hub)?,
             None => on_disk(&args.source, base, &hub)?,
         };
@@ -37,7 +41,9 @@ pub fn run(args: &InitArgs) -> Result<u8> {
         _ => error.into(),
     })?;
     file.write_all(text.as_bytes())?;
-    to_stdout(&printable(&format!("Wrote a {convention} recipe to {0}. Build it with: qbuild {0}", path.display())));
+    let shown = path.to_string_lossy();
+    let quoted = shlex::try_quote(&shown)?;
+    to_stdout(&printable(&format!("Wrote a {convention} recipe to {shown}. Build it with: qbuild {quoted}")));
     Ok(0)
 }
 
@@ -87,8 +93,7 @@ fn on_disk<'a>(path: &Path, base: &Path, hub: &'a Hub) -> Result<(Folder<'a>, St
         names.extend(own.map(|name| format!("{folder}{name}")));
     }
     names.sort();
-    let base = Path::new(".").join(base);
-    let base = base.canonicalize().or_else(|_| std::path::absolute(&base))?;
+    let base = real_folder(base);
     let spelled = if path.is_absolute() { root } else { pathdiff::diff_paths(&real, base).unwrap_or(real.clone()) };
     let source = spelled.to_str().context("its path is not UTF-8")?.replace(std::path::MAIN_SEPARATOR, "/");
     let source = if source.is_empty() || source.starts_with('~') { format!("./{source}") } else { source };

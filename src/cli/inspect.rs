@@ -10,7 +10,7 @@ use serde_json::json;
 use super::args::InspectArgs;
 use super::progress::Progress;
 use super::table::Align::{Left, Right};
-use super::{count, printable, size, table, to_stdout, usage};
+use super::{count, one_line, printable, size, table, to_stdout, usage};
 use crate::engine::{Facts, Inspected, Tally};
 use crate::onnx::Port;
 use crate::source::Location;
@@ -50,13 +50,8 @@ fn describe(facts: &Facts, top: usize) {
         if facts.data_files > 0 { format!(" with {}", count(facts.data_files, "data file")) } else { String::new() };
     let opsets: Vec<String> = facts.opsets.iter().map(|(domain, version)| format!("{domain} {version}")).collect();
     let producer = if facts.producer.is_empty() { String::new() } else { format!(", made by {}", facts.producer) };
-    to_stdout(&printable(&format!(
-        "{}: {}{data}\nIR {}, {}{producer}",
-        facts.path,
-        size(facts.bytes),
-        facts.ir_version,
-        opsets.join(", ")
-    )));
+    to_stdout(&one_line(&format!("{}: {}{data}", facts.path, size(facts.bytes))));
+    to_stdout(&one_line(&format!("IR {}, {}{producer}", facts.ir_version, opsets.join(", "))));
     for (title, ports) in [("input", &facts.interface.inputs), ("output", &facts.interface.outputs)] {
         section(
             &[(title, Left), ("type", Left)],
@@ -153,7 +148,7 @@ fn entries(facts: &Facts) -> [(&'static str, IndexMap<String, String>); 8] {
 fn section(columns: &[(&str, table::Align)], rows: impl ExactSizeIterator<Item = Vec<String>>, top: usize) {
     const WIDEST: usize = 100;
     let total = rows.len();
-    let cell = |text: String| console::truncate_str(&printable(&text).replace('\n', "\\n"), WIDEST, "…").into_owned();
+    let cell = |text: String| console::truncate_str(&one_line(&text), WIDEST, "…").into_owned();
     if total > 0 {
         to_stdout("");
         table::print(columns, rows.take(top).map(|row| row.into_iter().map(cell).collect()).collect());

@@ -3,11 +3,14 @@
 mod args;
 mod build;
 mod cache;
+mod check;
 mod depfile;
 mod flags;
 mod graph;
 mod init;
 mod inspect;
+mod job;
+mod lock;
 mod orders;
 mod progress;
 mod quantize;
@@ -15,11 +18,11 @@ mod rank;
 mod report;
 mod summary;
 mod table;
-mod team;
 mod watch;
 
-use std::io::Write;
+use std::io::{ErrorKind, Write};
 use std::process::ExitCode;
+use std::sync::OnceLock;
 
 use clap::{CommandFactory, Parser};
 use console::style;
@@ -29,6 +32,8 @@ use args::{Cli, Command};
 
 const FAILED: u8 = 1;
 const BAD_USAGE: u8 = 2;
+
+static STDOUT_FAULT: OnceLock<std::io::Error> = OnceLock::new();
 
 pub fn main() -> ExitCode {
     let cli = Cli::parse();
@@ -46,12 +51,14 @@ pub fn main() -> ExitCode {
         }
         Some(Command::Quantize(args)) => Ok(quantize::run(args)),
         Some(Command::Rank(args)) => rank::run(args),
-        Some(Command::Lock(args)) => team::lock(&args),
-        Some(Command::Check(args)) => team::check(&args),
+        Some(Command::Lock(args)) => lock::run(&args),
+        Some(Command::Check(args)) => check::run(&args),
         Some(Command::Cache(args)) => cache::run(&args),
-        Some(Command::Job(args)) => team::job(&args),
+        Some(Command::Job(args)) => job::run(&args),
     };
-    ExitCode::from(status.unwrap_or_else(|error| print_error(&error)))
+    let lost =
+        STDOUT_FAULT.get().map(|error| print_error(&anyhow::anyhow!("cannot write to standard output: {error}")));
+    ExitCode::from(status.unwrap_or_else(|error| print_error(&error)).max(lost.unwrap_or(0)))
 }
 
 fn print(document: &str) -> anyhow::Result<u8> {
@@ -80,9 +87,17 @@ fn printable(text: &str) -> String {
     text.chars().map(escape).collect()
 }
 
+fn one_line(text: &str) -> String {
+    printable(text).replace('\n', "\\n")
+}
+
 /// Unlike `println!`, these do not panic on a closed pipe.
 fn to_stdout(line: &str) {
-    let _ = writeln!(std::io::stdout().lock(), "{line}");
+    if let Some(error) =
+        writeln!(std::io::stdout().lock(), "{line}").err().filter(|error| error.kind() != ErrorKind::BrokenPipe)
+    {
+        let _ = STDOUT_FAULT.set(error);
+    }
 }
 
 fn to_stderr(line: &str) {

@@ -4,9 +4,12 @@ use std::collections::{HashMap, HashSet};
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
+use clap::CommandFactory;
 
+use super::args::Cli;
 use crate::engine::Order;
 use crate::recipe::{Loading, Recipe, RecipeError};
+use crate::suggest;
 
 /// TOML files that lie beside recipes, and are none.
 const OTHER_TOOLS: [&str; 5] = ["Cargo.toml", "pyproject.toml", "ruff.toml", "rustfmt.toml", "uv.toml"];
@@ -27,6 +30,7 @@ pub fn recipes_and_targets(first: &Path, rest: &[PathBuf]) -> (Vec<PathBuf>, Vec
 
 /// One recipe writes to `out` itself. Of several, or a folder, each has a folder of its own there.
 pub fn load(paths: &[PathBuf], out: Option<&Path>, loading: &Loading) -> Result<Vec<Order>> {
+    paths.iter().try_for_each(|path| refuse_mistaken(path))?;
     let mut files = Vec::new();
     for path in paths {
         let found = if path.is_dir() { recipes_in(path)? } else { vec![path.clone()] };
@@ -52,6 +56,23 @@ pub fn load(paths: &[PathBuf], out: Option<&Path>, loading: &Loading) -> Result<
         Ok(Order { recipe, out: own.unwrap_or_else(|| out.unwrap_or(Path::new("out")).join(name)) })
     };
     recipes.into_iter().map(order).collect()
+}
+
+/// A model or a misspelt command, where a recipe belongs.
+fn refuse_mistaken(path: &Path) -> Result<(), RecipeError> {
+    let name = path.to_string_lossy();
+    if name.ends_with(".onnx") || name.starts_with("hf://") {
+        return Err(RecipeError::plain(format!("{name} is not a recipe")).help("`qbuild init` writes one for a model"));
+    }
+    if path.extension().is_some() || path.exists() {
+        return Ok(());
+    }
+    let cli = Cli::command();
+    let nearest = suggest::nearest(&name, cli.get_subcommands().map(|command| command.get_name()));
+    nearest.map_or(Ok(()), |command| {
+        Err(RecipeError::plain(format!("there is no recipe or command `{name}`"))
+            .help(format!("did you mean `{command}`?")))
+    })
 }
 
 fn recipes_in(folder: &Path) -> Result<Vec<PathBuf>> {

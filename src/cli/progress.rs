@@ -1,11 +1,11 @@
 //! Shows a build's events: bars on a terminal, and plain lines elsewhere.
 
 use std::collections::{HashMap, HashSet};
-use std::sync::{Mutex, PoisonError};
 
 use console::{Style, style};
 use indexmap::IndexMap;
 use indicatif::{MultiProgress, ProgressBar, ProgressDrawTarget, ProgressStyle};
+use parking_lot::Mutex;
 
 use super::flags::RunArgs;
 use super::{count, printable, size, to_stderr};
@@ -51,7 +51,7 @@ impl Progress {
         if self.bars.is_hidden() {
             return;
         }
-        let mut active = self.active.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut active = self.active.lock();
         let bar = active.entry(task.to_owned()).or_insert_with(|| {
             let look = ProgressStyle::with_template(BAR).expect("the template is valid").progress_chars("━╸─");
             self.bars.add(ProgressBar::new(1).with_style(look).with_message(printable(task)))
@@ -61,14 +61,14 @@ impl Progress {
     }
 
     fn end(&self, task: &str) {
-        if let Some(bar) = self.active.lock().unwrap_or_else(PoisonError::into_inner).remove(task) {
+        if let Some(bar) = self.active.lock().remove(task) {
             bar.finish_and_clear();
             self.bars.remove(&bar);
         }
     }
 
     fn say_once(&self, line: String) {
-        if self.said.lock().unwrap_or_else(PoisonError::into_inner).insert(line.clone()) {
+        if self.said.lock().insert(line.clone()) {
             self.bars.suspend(|| to_stderr(&line));
         }
     }

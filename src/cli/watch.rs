@@ -8,6 +8,7 @@ use std::time::{Duration, SystemTime};
 
 use super::args::BuildArgs;
 use super::{build, count, orders, printable, to_stderr};
+use crate::onnx::data_locations;
 use crate::recipe::RecipeError;
 use crate::store::Stamp;
 
@@ -22,8 +23,17 @@ pub fn run(args: &BuildArgs) -> ! {
     loop {
         let started = SystemTime::now();
         for report in build::from_recipes(args).1 {
-            let blamed = report.errors.iter().filter_map(|error| error.downcast_ref::<RecipeError>()?.file());
-            watched.extend(blamed.map(PathBuf::from).filter(|path| path.is_file()).chain(report.read));
+            let blamed = report.errors.iter().filter_map(|error| error.downcast_ref::<RecipeError>());
+            watched.extend(blamed.flat_map(RecipeError::files).map(PathBuf::from));
+            // A model that could not be read has not told of its data files.
+            let models = report
+                .read
+                .iter()
+                .filter(|path| !report.errors.is_empty() && path.extension().is_some_and(|end| end == "onnx"));
+            watched.extend(
+                models.flat_map(|model| data_locations(model).into_iter().map(|name| model.with_file_name(name))),
+            );
+            watched.extend(report.read);
         }
         let look = || -> Stamps { watched.iter().map(|path| (path.clone(), Stamp::of(path).ok())).collect() };
         let built = look();

@@ -1,5 +1,7 @@
 //! Recognises what kind of export a folder holds, and writes a first recipe for it.
 
+use std::collections::HashSet;
+
 use anyhow::{Context, Result, bail};
 
 use super::{sherpa, transformers_js};
@@ -10,6 +12,8 @@ use crate::spelling;
 /// What the names of files that are converted already end in.
 const VARIANTS: [&str; 12] =
     ["fp16", "int8", "uint8", "quantized", "quant", "q8", "q4", "q4f16", "bnb4", "int4", "qdq", "opt"];
+
+const EXPORT_FIRST: &str = "export one first, as with `optimum-cli export onnx`";
 
 pub struct Folder<'a> {
     /// As the recipe is to spell it.
@@ -47,14 +51,15 @@ impl Folder<'_> {
             }
             return Ok((text, "sherpa-onnx"));
         }
-        let line = |path: &&str| {
-            format!(
-                "{} = {}\n",
-                spelling::key(&stem(path).replace(['*', ':'], "_")),
-                spelling::quoted(&format!("{{source}}/{}", spelling::escaped(path)))
-            )
-        };
-        let table = format!("\n[models]\n{}", models.iter().map(line).collect::<String>());
+        let (mut table, mut names) = ("\n[models]\n".to_owned(), HashSet::new());
+        for path in &models {
+            let mut name = stem(path).replace(['*', ':'], "_");
+            while !names.insert(name.to_lowercase()) {
+                name.push('_');
+            }
+            let source = spelling::quoted(&format!("{{source}}/{}", spelling::escaped(path)));
+            table += &format!("{} = {source}\n", spelling::key(&name));
+        }
         // A hub model is not downloaded for one line of advice.
         let outlines = models.iter().filter_map(|path| {
             self.anchor
@@ -82,8 +87,12 @@ impl Folder<'_> {
     }
 
     fn models(&self) -> Result<Vec<&str>> {
-        if let Some(only) = &self.only {
-            return Ok(vec![only]);
+        let is_checkpoint =
+            |name: &String| [".safetensors", ".bin", ".pt", ".nemo", ".gguf"].iter().any(|end| name.ends_with(end));
+        match &self.only {
+            Some(only) if is_checkpoint(only) => bail!("it is a checkpoint and no ONNX model; {EXPORT_FIRST}"),
+            Some(only) => return Ok(vec![only]),
+            None => {}
         }
         let all = self.names.iter().map(String::as_str).filter(|name| name.ends_with(".onnx"));
         let mut models: Vec<&str> = all.clone().filter(|name| !is_variant(stem(name))).collect();
@@ -92,15 +101,13 @@ impl Folder<'_> {
         if models.iter().any(|name| stem(name) == "decoder_model_merged") {
             models.retain(|name| !matches!(stem(name), "decoder_model" | "decoder_with_past_model"));
         }
-        let is_checkpoint =
-            |name: &String| [".safetensors", ".bin", ".pt", ".nemo", ".gguf"].iter().any(|end| name.ends_with(end));
         match () {
             _ if !models.is_empty() => Ok(models),
             _ if all.count() > 0 => bail!("it has only models that are converted already; name the fp32 file itself"),
             _ if self.names.iter().any(is_checkpoint) => {
-                bail!("it has a checkpoint but no ONNX model; export one first, as with `optimum-cli export onnx`")
+                bail!("it has a checkpoint but no ONNX model; {EXPORT_FIRST}")
             }
-            _ => bail!("it has no .onnx file, at the top or in `onnx`"),
+            _ => bail!("it has no .onnx file, at the top or in `onnx`; name the folder or file itself"),
         }
     }
 

@@ -10,7 +10,7 @@ use indexmap::IndexMap;
 use serde::Serialize;
 use serde_json::json;
 
-use super::source::find_data_file;
+use super::inputs::source::find_data_file;
 use crate::digest::Digest;
 use crate::onnx::{Extent, Graph, Interface, ModelProto, Piece, PieceStore, SourceModel, TensorProto, TensorReader};
 use crate::ops::{self, Context, Kind};

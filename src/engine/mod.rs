@@ -1,28 +1,13 @@
 //! Runs recipes: reads the sources, builds the steps whose inputs changed, and publishes the results.
 
-mod action;
-mod assemble;
-mod commands;
-mod content;
-mod dataset;
-mod gate;
-mod guard;
 mod inputs;
 mod inspect;
-mod job;
-mod lab;
-mod manifest;
-mod memo;
 mod outputs;
-mod pins;
 mod plan;
-mod publish;
 mod rank;
 mod report;
 mod schedule;
 mod session;
-mod slurm;
-mod source;
 mod steps;
 
 use std::path::{Path, PathBuf};
@@ -30,19 +15,20 @@ use std::path::{Path, PathBuf};
 use anyhow::Result;
 use petgraph::graph::DiGraph;
 
+pub use inputs::pins::lock;
 pub use inspect::{Facts, Inspected, Tally};
-pub use job::{Unreachable, work};
-pub use manifest::{Fault, check_folder};
-pub use pins::lock;
+pub use outputs::guard::real_folder;
+pub use outputs::manifest::{Fault, check_folder};
 pub use rank::{Ranking, rank};
 pub use report::{Event, Observer, OutputReport, Report, Status, StepReport};
-pub use slurm::SlurmOptions;
+pub use steps::job::{Unreachable, work};
+pub use steps::slurm::SlurmOptions;
 
 use crate::recipe::Recipe;
 use crate::source::Network;
 use crate::store::{Damaged, RemoteOptions};
-use inputs::Inputs;
-use outputs::Outputs;
+use inputs::{Inputs, pins};
+use outputs::{Outputs, guard};
 use plan::{Plan, Task};
 use schedule::Slot;
 use session::{Session, Shared};

@@ -5,10 +5,10 @@ use std::slice;
 use anyhow::{Context, Result};
 use serde::Serialize;
 
-use super::action::{self, Action};
-use super::dataset::Feed;
-use super::gate::{Deployed, compare};
+use super::inputs::dataset::Feed;
 use super::report::Activity;
+use super::steps::action::{self, Action};
+use super::steps::gate::{Deployed, compare};
 use super::{Inputs, Observer, Options, Order, Plan, Session, Shared, Steps};
 use crate::digest::Digest;
 use crate::ops;

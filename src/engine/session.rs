@@ -3,10 +3,10 @@
 use std::collections::HashSet;
 use std::path::Path;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use anyhow::Result;
 use indexmap::IndexMap;
+use parking_lot::Mutex;
 use rayon::{ThreadPool, ThreadPoolBuilder};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -88,10 +88,10 @@ impl<'a> Shared<'a> {
 
     /// Gives the remote what it lacks. This comes last, so that a slow upload holds up no step.
     pub fn share(&self) {
-        for (key, (shelf, task)) in std::mem::take(&mut *lock(&self.offers)) {
+        for (key, (shelf, task)) in std::mem::take(&mut *self.offers.lock()) {
             let activity = Activity::start(self.observer, format!("sharing {task}"));
             self.store
-                .share(shelf, key, lock(&self.fresh).contains(&key), &|done, total| activity.progress(done, total));
+                .share(shelf, key, self.fresh.lock().contains(&key), &|done, total| activity.progress(done, total));
         }
         self.pass_on_warnings();
     }
@@ -140,21 +140,16 @@ impl Session<'_> {
     }
 
     pub fn count_as_fresh(&self, key: Digest) {
-        lock(&self.shared.fresh).insert(key);
+        self.shared.fresh.lock().insert(key);
     }
 
     pub fn offer(&self, shelf: Shelf, key: Digest, task: &str) {
         if self.store.can_share() {
-            lock(&self.shared.offers).insert(key, (shelf, task.to_owned()));
+            self.shared.offers.lock().insert(key, (shelf, task.to_owned()));
         }
     }
 
     pub fn is_forced(&self, key: Digest) -> bool {
-        self.options.force && !lock(&self.shared.fresh).contains(&key)
+        self.options.force && !self.shared.fresh.lock().contains(&key)
     }
-}
-
-/// A panic elsewhere is reported by the scheduler, and leaves these plain values usable.
-pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

@@ -7,10 +7,10 @@ use rayon::prelude::*;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::products::Wanted;
-use super::rewrite::{Rewrite, is_any_float, require_finite};
-use super::selection::Globs;
-use super::{Context, Coverage, Op, OptionError, Shrink, nbits, products};
+use super::shared::products::{self, Wanted};
+use super::shared::rewrite::{Rewrite, is_any_float, require_finite};
+use super::shared::selection::Globs;
+use super::{Context, Coverage, Op, OptionError, Shrink, nbits};
 use crate::kernels::Simd;
 use crate::kernels::bnb4::{CodeBook, quantize};
 use crate::onnx::{DataType, ModelProto, NewTensor, Node, PIECE_BYTES, TensorProto, Weight};
@@ -50,7 +50,11 @@ impl Op for Bnb4 {
 
     fn forecast(&self, rewrite: &mut Rewrite) -> Result<Vec<Shrink>> {
         let products = products::find(rewrite, WANTED, &HashSet::new())?.into_iter();
-        Ok(products.map(|product| Shrink { weight: product.weight, bits: 4, block_size: self.block_size }).collect())
+        let shrink = |weight: Weight| {
+            let count = weight.tensor(&rewrite.graph).element_count();
+            Shrink { weight, code_bytes: count.div_ceil(2), scales: count.div_ceil(self.block_size) }
+        };
+        Ok(products.map(|product| shrink(product.weight)).collect())
     }
 
     fn apply(&self, model: ModelProto, context: &Context) -> Result<(ModelProto, Option<Coverage>)> {

@@ -6,9 +6,9 @@ use anyhow::Result;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::codes::Encoding;
-use super::rewrite::{LARGE_ELEMENTS, Rewrite, is_any_float};
-use super::selection::Globs;
+use super::shared::codes::Encoding;
+use super::shared::rewrite::{LARGE_ELEMENTS, Rewrite, is_any_float};
+use super::shared::selection::Globs;
 use super::{Context, Coverage, Op};
 use crate::kernels::int8::weight_only_scale;
 use crate::kernels::range::Channels;

@@ -1,27 +1,15 @@
 //! The conversions. Each `op` of a recipe is one module here and one line in `KINDS`.
 
 mod bnb4;
-mod candidates;
-mod codes;
 mod command;
 mod copy;
-mod coverage;
-mod forecast;
 mod fp16;
-mod gemm;
-mod hazards;
 mod int8_dynamic;
 mod int8_static;
 mod int8_weights;
-mod lab;
 mod metadata;
 mod nbits;
-mod observe;
-mod products;
-mod rewrite;
-mod roles;
-mod selection;
-mod tables;
+mod shared;
 
 use std::sync::Arc;
 
@@ -32,15 +20,15 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
-pub use candidates::{candidates, pattern_for};
 pub use command::{Command, end_of_log};
-pub use coverage::Coverage;
-pub use forecast::forecast;
-pub use lab::{Lab, Measure};
+pub use shared::candidates::{candidates, pattern_for};
+pub use shared::coverage::Coverage;
+pub use shared::forecast::forecast;
+pub use shared::lab::{Lab, Measure};
 
 use crate::onnx::{ModelProto, Node, PieceStore};
-use forecast::Shrink;
-use rewrite::Rewrite;
+use shared::forecast::Shrink;
+use shared::rewrite::Rewrite;
 
 /// Each op's name and implementation version. Raise the version whenever the op's bytes change.
 pub const KINDS: &[Kind] = &[

@@ -2,7 +2,7 @@
 
 use std::fmt;
 use std::ops::Range;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use annotate_snippets::{AnnotationKind, Group, Level, Renderer, Snippet};
@@ -30,6 +30,8 @@ pub struct RecipeError {
     message: String,
     help: Option<String>,
     span: Option<Span>,
+    /// A file that could not be read.
+    absent: Option<Box<Path>>,
 }
 
 impl Span {
@@ -40,16 +42,21 @@ impl Span {
 
 impl RecipeError {
     pub fn plain(message: impl Into<String>) -> Self {
-        Self { message: message.into(), help: None, span: None }
+        Self { message: message.into(), help: None, span: None, absent: None }
     }
 
     pub fn help(self, help: impl Into<String>) -> Self {
         Self { help: Some(help.into()), ..self }
     }
 
-    /// The name of the file that the error points into.
-    pub fn file(&self) -> Option<&str> {
-        Some(&self.span.as_ref()?.document.name)
+    pub(super) fn for_lack_of(self, path: &Path) -> Self {
+        Self { absent: Some(path.into()), ..self }
+    }
+
+    /// The files whose change could mend the error.
+    pub fn files(&self) -> impl Iterator<Item = &Path> {
+        let blamed = self.span.iter().map(|span| Path::new(&span.document.name));
+        blamed.filter(|path| path.is_file()).chain(self.absent.as_deref())
     }
 
     pub fn render(&self, coloured: bool) -> String {

@@ -62,7 +62,7 @@ impl<'a> Loader<'a> {
             ErrorKind::InvalidData => {
                 blame(format!("{name} is not UTF-8 text")).help("a recipe is a TOML file, saved as UTF-8")
             }
-            _ => blame(format!("cannot read the recipe {name}: {error}")),
+            _ => blame(format!("cannot read the recipe {name}: {error}")).for_lack_of(path),
         };
         if std::fs::metadata(path).map_err(unreadable)?.len() > MAX_BYTES {
             return Err(blame(format!("{name} is too large for a recipe"))

@@ -68,7 +68,7 @@ fn definitions() -> Value {
         keys["for"] = json!({
             "type": "object",
             "description": "Other values of this step's keys, by model.",
-            "additionalProperties": { "anyOf": [{ "$ref": format!("#/definitions/{for_model}") }, { "required": ["op"] }] },
+            "additionalProperties": { "anyOf": [{ "$ref": format!("#/definitions/{for_model}") }, { "type": "object", "required": ["op"] }] },
         });
         definitions.insert(kind.name.to_owned(), table(keys));
     }
@@ -79,7 +79,7 @@ fn definitions() -> Value {
         "tokenizer": source(),
         "length": number("The tokens of one sample."),
         "samples": number("How many rows to take from the text."),
-        "inputs": inputs,
+        "inputs": or_variable(inputs.clone()),
     });
     let forms = [source(), table(json!({ "file": source(), "inputs": or_variable(inputs) })), table(text)];
     definitions.insert(

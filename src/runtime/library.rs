@@ -3,11 +3,11 @@
 use std::env::{self, consts};
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
-use std::sync::{Mutex, PoisonError};
 
 use anyhow::{Context, Result, anyhow, ensure};
 use ort::environment::Environment;
 use ort::logging::LogLevel;
+use parking_lot::Mutex;
 
 use crate::scratch;
 
@@ -39,7 +39,7 @@ impl Runtime {
     /// `folder` is where qbuild keeps its own copy. `install` is asked for a scratch folder before one is made,
     /// and may refuse.
     pub fn load(folder: &Path, install: impl FnOnce(&str) -> Result<PathBuf>) -> Result<Self> {
-        let mut loaded = LOADED.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut loaded = LOADED.lock();
         let outcome = match loaded.take() {
             Some(outcome) => outcome,
             None => Self::find(folder, install).map(Ok).or_else(|error| error.downcast().map(Err))?,

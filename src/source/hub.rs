@@ -4,10 +4,11 @@ use std::collections::HashMap;
 use std::io::{Read, Write};
 use std::path::{Path, PathBuf};
 use std::sync::mpsc::{self, RecvTimeoutError};
-use std::sync::{Arc, LazyLock, Mutex, PoisonError};
+use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
+use parking_lot::Mutex;
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use sha1::Sha1;
 use sha2::{Digest as _, Sha256};
@@ -72,7 +73,7 @@ impl<'a> Hub<'a> {
 
     pub fn fetch(&self, file: &HubFile) -> Result<Option<PathBuf>> {
         let found = self.find(file)?;
-        let mut fetched = self.fetched.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut fetched = self.fetched.lock();
         fetched.extend(found.clone().map(|found| (file.clone(), found)));
         Ok(found.map(|(_, path)| path))
     }
@@ -83,7 +84,7 @@ impl<'a> Hub<'a> {
             let HubFile { repository, revision, path: name } = file.clone();
             Ok(Pin { repository, revision, commit: commit.clone(), sha256: [(name, sha256(path)?)].into() })
         };
-        self.fetched.lock().unwrap_or_else(PoisonError::into_inner).iter().map(pin).collect()
+        self.fetched.lock().iter().map(pin).collect()
     }
 
     /// The paths of all files in the repository and revision of `file`.
@@ -109,7 +110,7 @@ impl<'a> Hub<'a> {
         let cache = RepositoryCache::of(&file.repository)?;
         let revision = (file.repository.clone(), file.revision.clone());
         let pinned = Pin::find(self.pins, &file.repository, &file.revision).map(|pin| pin.commit.clone());
-        let mut resolved = self.resolved.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut resolved = self.resolved.lock();
         let known = pinned
             .clone()
             .or_else(|| resolved.get(&revision).cloned())
@@ -143,7 +144,7 @@ impl<'a> Hub<'a> {
 
     /// Moves refreshed branches and tags. Until then, the earlier download still works offline.
     pub fn keep_revisions(&self) -> Result<()> {
-        let resolved = self.resolved.lock().unwrap_or_else(PoisonError::into_inner);
+        let resolved = self.resolved.lock();
         resolved.iter().try_for_each(|((repository, revision), commit)| {
             RepositoryCache::of(repository)?.set_commit(revision, commit)
         })

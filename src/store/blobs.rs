@@ -3,10 +3,10 @@
 use std::collections::HashSet;
 use std::io::Read;
 use std::path::Path;
-use std::sync::{MutexGuard, PoisonError};
 
 use anyhow::{Context, Result};
 use fs_err::File;
+use parking_lot::MutexGuard;
 
 use super::Store;
 use crate::digest::Digest;
@@ -93,7 +93,7 @@ impl Store {
     }
 
     pub(super) fn sound(&self) -> MutexGuard<'_, HashSet<Digest>> {
-        self.sound.lock().unwrap_or_else(PoisonError::into_inner)
+        self.sound.lock()
     }
 }
 

@@ -14,10 +14,11 @@ mod upkeep;
 use std::collections::HashSet;
 use std::io::Write;
 use std::path::{Path, PathBuf};
-use std::sync::{Mutex, OnceLock};
+use std::sync::OnceLock;
 
 use anyhow::{Context, Result};
 use fs_err::{self as fs, File, OpenOptions};
+use parking_lot::Mutex;
 
 pub use blobs::Damaged;
 pub use layout::Shelf;

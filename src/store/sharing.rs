@@ -3,7 +3,7 @@
 use std::collections::{BTreeSet, HashMap, HashSet};
 use std::io::Seek;
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::sync::{Arc, Mutex, OnceLock, PoisonError};
+use std::sync::{Arc, OnceLock};
 
 use serde_json::Value;
 
@@ -76,7 +76,7 @@ impl Store {
 
     fn accept(&self, digest: Digest, found: Digest) -> Option<()> {
         if found != digest {
-            self.traffic().damaged.insert(digest);
+            self.distrust(digest);
             self.remote()?.warn(&format!("has a damaged {}", blob_name(digest)));
         }
         (found == digest).then(|| _ = self.traffic().present.insert(digest))
@@ -123,8 +123,15 @@ impl Store {
         is_there
     }
 
-    fn traffic(&self) -> std::sync::MutexGuard<'_, Traffic> {
-        Mutex::lock(&self.traffic).unwrap_or_else(PoisonError::into_inner)
+    /// Has a blob uploaded again when it is next shared, whatever the remote holds under its name.
+    pub fn distrust(&self, digest: Digest) {
+        let mut traffic = self.traffic();
+        traffic.present.remove(&digest);
+        traffic.damaged.insert(digest);
+    }
+
+    fn traffic(&self) -> parking_lot::MutexGuard<'_, Traffic> {
+        self.traffic.lock()
     }
 }
 

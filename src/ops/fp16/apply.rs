@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use super::narrow::Constants;
 use super::plan::Plan;
 use crate::onnx::{DataType, Graph, Node, ScopeId, Slot, TensorProto, Type, ValueId};
-use crate::ops::rewrite::{LARGE_ELEMENTS, Rewrite};
+use crate::ops::shared::rewrite::{LARGE_ELEMENTS, Rewrite};
 
 pub fn apply(rewrite: &mut Rewrite, plan: &Plan, mut constants: Constants) {
     let slots: Vec<(Slot, ValueId)> =

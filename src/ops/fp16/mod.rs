@@ -10,10 +10,11 @@ use anyhow::{Result, bail, ensure};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::hazards::{Hazards, OVERFLOWING};
-use super::rewrite::Rewrite;
-use super::selection::Globs;
-use super::{Calibration, Context, Coverage, Op, observe};
+use super::shared::hazards::{Hazards, OVERFLOWING};
+use super::shared::observe;
+use super::shared::rewrite::Rewrite;
+use super::shared::selection::Globs;
+use super::{Calibration, Context, Coverage, Op};
 use crate::onnx::{DataType, Flow, Graph, ModelProto, ScopeId, Signature};
 use crate::suggest;
 

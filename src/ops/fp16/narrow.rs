@@ -9,8 +9,8 @@ use rayon::prelude::*;
 use crate::kernels::range::Magnitude;
 use crate::kernels::{Simd, float16};
 use crate::onnx::{DataType, Flow, Matrix, NewTensor, PIECE_BYTES, PieceStore, TensorProto, Type, ValueId};
-use crate::ops::rewrite::{Rewrite, require_finite};
-use crate::ops::roles;
+use crate::ops::shared::rewrite::{Rewrite, require_finite};
+use crate::ops::shared::roles;
 
 pub struct Narrowed {
     pub magnitude: Magnitude,

@@ -4,9 +4,9 @@ use std::collections::{HashMap, HashSet};
 
 use super::narrow::Constants;
 use crate::onnx::{Flow, Graph, Rule, ScopeId, Signature, Slot, Type, Unit, ValueId};
-use crate::ops::hazards::{Hazards, is_out_of_range};
-use crate::ops::rewrite::LARGE_ELEMENTS;
-use crate::ops::roles::{is_layer, only_moves};
+use crate::ops::shared::hazards::{Hazards, is_out_of_range};
+use crate::ops::shared::rewrite::LARGE_ELEMENTS;
+use crate::ops::shared::roles::{is_layer, only_moves};
 
 /// A smaller constant that is read in float32 is stored so. A larger one is stored in half and widened.
 const SMALL_ELEMENTS: usize = 1024;

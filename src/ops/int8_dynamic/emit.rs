@@ -6,7 +6,7 @@ use super::Target;
 use super::plan::Site;
 use super::request::{Layout, Request};
 use crate::onnx::{DataType, Graph, Node, ScopeId, TensorProto, Type, ValueId, Weight};
-use crate::ops::codes::Coded;
+use crate::ops::shared::codes::Coded;
 
 struct Emitter<'a> {
     graph: &'a mut Graph,

@@ -10,8 +10,8 @@ use anyhow::Result;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::rewrite::{Rewrite, is_any_float};
-use super::selection::Globs;
+use super::shared::rewrite::{Rewrite, is_any_float};
+use super::shared::selection::Globs;
 use super::{Context, Coverage, Op, OptionError, Shrink};
 use crate::kernels::int8::Scheme;
 use crate::onnx::{Graph, ModelProto, NodeId, Opset};
@@ -89,7 +89,10 @@ impl Op for Int8Dynamic {
 
     fn forecast(&self, rewrite: &mut Rewrite) -> Result<Vec<Shrink>> {
         let requests = plan::plan(rewrite, self)?.into_iter().flat_map(|site| site.weights);
-        Ok(requests.map(|(_, request)| Shrink { weight: request.weight, bits: 8, block_size: usize::MAX }).collect())
+        let weights = requests.map(|(_, request)| request.weight);
+        Ok(weights
+            .map(|weight| Shrink { weight, code_bytes: weight.tensor(&rewrite.graph).element_count(), scales: 1 })
+            .collect())
     }
 
     fn apply(&self, model: ModelProto, context: &Context) -> Result<(ModelProto, Option<Coverage>)> {

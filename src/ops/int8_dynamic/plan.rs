@@ -8,10 +8,10 @@ use super::request::{Layout, Request};
 use super::{Int8Dynamic, Target};
 use crate::kernels::int8::Scheme;
 use crate::onnx::{DataType, Flow, Graph, NodeId, ValueId, Weight};
-use crate::ops::products;
-use crate::ops::rewrite::Rewrite;
-use crate::ops::roles::{self, Roles};
-use crate::ops::tables::Tables;
+use crate::ops::shared::products;
+use crate::ops::shared::rewrite::Rewrite;
+use crate::ops::shared::roles::{self, Roles};
+use crate::ops::shared::tables::Tables;
 
 pub struct Site {
     pub node: NodeId,

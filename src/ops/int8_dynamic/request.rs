@@ -5,8 +5,8 @@ use anyhow::Result;
 use crate::kernels::int8::Scheme;
 use crate::kernels::range::Channels;
 use crate::onnx::{Matrix, TensorProto, Weight};
-use crate::ops::codes::{Coded, Encoding};
-use crate::ops::rewrite::Rewrite;
+use crate::ops::shared::codes::{Coded, Encoding};
+use crate::ops::shared::rewrite::Rewrite;
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Request {

@@ -7,8 +7,8 @@ use anyhow::{Context, Result};
 use super::marks::{Bias, Form, Marks, Owner};
 use crate::kernels::range::Channels;
 use crate::onnx::{DataType, Graph, Matrix, NewTensor, Node, TensorProto, ValueId};
-use crate::ops::codes::{Coded, Encoding};
-use crate::ops::rewrite::{Rewrite, require_finite};
+use crate::ops::shared::codes::{Coded, Encoding};
+use crate::ops::shared::rewrite::{Rewrite, require_finite};
 
 /// The bias of a layer that reads a weight, with the scale of that layer's input and the bias's values.
 type Reader<'a> = (&'a Bias, f32, Vec<f32>);

@@ -6,7 +6,7 @@ use super::constants::dequantize;
 use super::marks::{Form, Marks, Owner};
 use crate::kernels::int8::Scheme;
 use crate::onnx::{DataType, Graph, Node, ScopeId, Slot, TensorProto, ValueId};
-use crate::ops::codes::Coded;
+use crate::ops::shared::codes::Coded;
 
 pub fn emit(graph: &mut Graph, marks: &Marks, stored: &BTreeMap<Form, Coded<ValueId>>, scheme: Scheme) {
     marks.folded.iter().for_each(|node| graph.bypass(*node));

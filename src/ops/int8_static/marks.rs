@@ -6,8 +6,8 @@ use super::Int8Static;
 use super::protect::Protection;
 use crate::kernels::int8::Scheme;
 use crate::onnx::{Graph, NodeId, ScopeId, Slot, Type, ValueId, Weight};
-use crate::ops::products;
-use crate::ops::rewrite::Rewrite;
+use crate::ops::shared::rewrite::Rewrite;
+use crate::ops::shared::{products, roles};
 
 /// Input, weight, optional bias and output.
 const LAYERS: &[&str] =
@@ -179,8 +179,7 @@ impl Marker<'_> {
 
     /// A product still takes 8-bit operands when its result must stay in float, as masked scores must.
     fn is_product(&self, id: NodeId, output: ValueId) -> bool {
-        let has_matrix =
-            self.constant(id, 1).is_some_and(|form| crate::ops::roles::is_matrix(form.weight.tensor(self.graph)));
+        let has_matrix = self.constant(id, 1).is_some_and(|form| roles::is_matrix(form.weight.tensor(self.graph)));
         has_matrix && self.graph[output].ty == Type::FLOAT
     }
 
@@ -232,8 +231,7 @@ impl Marker<'_> {
     /// A float32 constant, in the type of activations.
     fn constant(&self, id: NodeId, index: usize) -> Option<Form> {
         let (value, weight) = (self.graph[id].input(index)?, self.rewrite.float_weight(id, index)?);
-        let is_default =
-            self.graph.is_overridable(weight.source) && !crate::ops::roles::is_matrix(weight.tensor(self.graph));
+        let is_default = self.graph.is_overridable(weight.source) && !roles::is_matrix(weight.tensor(self.graph));
         let is_usable = self.graph[value].ty == Type::FLOAT && !self.protection.always[value.0] && !is_default;
         is_usable.then_some(Form { weight, scheme: self.options.activation_scheme(), axis: None })
     }

@@ -12,9 +12,9 @@ use rayon::prelude::*;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::observe::{self, Extremes};
-use super::rewrite::{Rewrite, is_any_float};
-use super::selection::Globs;
+use super::shared::observe::{self, Extremes};
+use super::shared::rewrite::{Rewrite, is_any_float};
+use super::shared::selection::Globs;
 use super::{Calibration, Context, Coverage, Op, OptionError};
 use crate::kernels::histogram;
 use crate::kernels::int8::Scheme;

@@ -5,10 +5,10 @@ use std::collections::BTreeMap;
 use anyhow::Result;
 
 use crate::onnx::{Flow, Type, ValueId};
-use crate::ops::hazards::Hazards;
-use crate::ops::observe::Extremes;
-use crate::ops::rewrite::Rewrite;
-use crate::ops::roles;
+use crate::ops::shared::hazards::Hazards;
+use crate::ops::shared::observe::Extremes;
+use crate::ops::shared::rewrite::Rewrite;
+use crate::ops::shared::roles;
 
 /// No activation gets this large: it is a stand-in for infinity.
 const SENTINEL: f32 = 1e9;

@@ -10,13 +10,14 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
+use super::knapsack::Knapsack;
 use super::pack::Packer;
 use super::sites::{self, Job};
 use super::{NBits, Override};
 use crate::digest::Digest;
 use crate::onnx::{Graph, ModelProto, ScopeId};
-use crate::ops::rewrite::Rewrite;
-use crate::ops::selection::Globs;
+use crate::ops::shared::rewrite::Rewrite;
+use crate::ops::shared::selection::Globs;
 use crate::ops::{Context, Coverage, Lab, pattern_for};
 use crate::runtime::{Comparison, Output};
 use crate::spelling;
@@ -40,14 +41,6 @@ struct Unit {
     patterns: BTreeSet<String>,
     /// At the step's own `bits`, at 8 bits, and in float.
     bytes: [u64; 3],
-}
-
-/// Raises a unit's precision from one level to another.
-struct Upgrade {
-    unit: usize,
-    from: usize,
-    to: usize,
-    bytes: i64,
 }
 
 struct Search<'a> {
@@ -79,10 +72,10 @@ impl Budget {
         }
         let mut search =
             Search { options, model, context: Context { progress: &|_, _| (), ..*context }, lab, packer, units };
-        let upgrades = search.upgrades(context.progress)?;
+        let knapsack = search.measure(context.progress)?;
         let levels = match self {
-            Self::Bytes(limit) => search.within(&upgrades, least, limit)?,
-            Self::Gate => search.passing(&upgrades)?,
+            Self::Bytes(limit) => search.within(&knapsack, least, limit)?,
+            Self::Gate => search.passing(&knapsack)?,
         };
         let (model, mut coverage) = search.convert(&search.at(&levels))?;
         coverage.iter_mut().for_each(|coverage| coverage.choice = Some(search.at(&levels).precision_lines()));
@@ -91,29 +84,15 @@ impl Budget {
 }
 
 impl Search<'_> {
-    /// Those that remove most damage for each byte come first.
-    fn upgrades(&mut self, progress: &(dyn Fn(u64, u64) + Sync)) -> Result<Vec<Upgrade>> {
-        let (mut reference, mut ranked) = (Vec::new(), Vec::new());
+    fn measure(&mut self, progress: &(dyn Fn(u64, u64) + Sync)) -> Result<Knapsack> {
+        let (mut reference, mut measured) = (Vec::new(), Vec::new());
         let left = if self.options.bits == 8 { 1.0 } else { DAMAGE_LEFT_AT_8_BITS };
         for unit in 0..self.units.len() {
-            let (damage, bytes) = (self.damage(unit, &mut reference)?, self.units[unit].bytes);
-            let worth = |cost: i64, gain: f64| if cost <= 0 { f64::MAX } else { gain / cost as f64 };
-            let [low, middle, high] = bytes.map(|bytes| bytes as i64);
-            // With its blocks padded, a small weight can be larger at 8 bits than in float.
-            let steps = if middle >= high {
-                vec![(0, 2, high - low, damage)]
-            } else {
-                vec![(0, 1, middle - low, damage * (1.0 - left)), (1, 2, high - middle, damage * left)]
-            };
-            let mut most = f64::MAX;
-            for (from, to, bytes, gain) in steps {
-                most = most.min(worth(bytes, gain));
-                ranked.push((most, Upgrade { unit, from, to, bytes }));
-            }
+            let damage = self.damage(unit, &mut reference)?;
+            measured.push((self.units[unit].bytes, [damage, damage * left, 0.0]));
             progress(unit as u64 + 1, self.units.len() as u64);
         }
-        ranked.sort_by(|(one, _), (other, _)| other.total_cmp(one));
-        Ok(ranked.into_iter().map(|(_, upgrade)| upgrade).collect())
+        Ok(Knapsack::new(&measured))
     }
 
     /// The KL divergence of logits, or for other models the sum of the outputs' squared relative errors.
@@ -142,15 +121,15 @@ impl Search<'_> {
     }
 
     /// The levels of the largest file found that fits.
-    fn within(&mut self, upgrades: &[Upgrade], least: u64, limit: u64) -> Result<Vec<usize>> {
+    fn within(&mut self, knapsack: &Knapsack, least: u64, limit: u64) -> Result<Vec<usize>> {
         let limit = limit.min(u64::MAX / 4) as i64;
-        let (mut room, mut best) = (limit - least as i64, (0, vec![0; self.units.len()]));
+        let (mut room, mut best) = (limit - least as i64, (0, knapsack.first(0)));
         for _ in 0..CORRECTIONS {
-            let (levels, spent) = self.spend(upgrades, room);
-            let candidate = self.convert(&self.at(&levels))?.0;
+            let choice = knapsack.fill(room, limit / 100);
+            let candidate = self.convert(&self.at(&choice.levels))?.0;
             let bytes = self.lab.file_bytes(&candidate)? as i64;
-            room = spent + limit - bytes;
-            if (best.0..=limit).contains(&bytes) && std::mem::replace(&mut best, (bytes, levels)).0 == bytes {
+            room = choice.bytes + limit - bytes;
+            if (best.0..=limit).contains(&bytes) && std::mem::replace(&mut best, (bytes, choice.levels)).0 == bytes {
                 break;
             }
         }
@@ -158,25 +137,14 @@ impl Search<'_> {
     }
 
     /// The fewest upgrades with which the gate passes, by bisection. If it never does, the gate will say why.
-    fn passing(&mut self, upgrades: &[Upgrade]) -> Result<Vec<usize>> {
-        let (mut low, mut high) = (0, upgrades.len());
+    fn passing(&mut self, knapsack: &Knapsack) -> Result<Vec<usize>> {
+        let (mut low, mut high) = (0, knapsack.upgrade_count());
         while low < high {
             let middle = low.midpoint(high);
-            let candidate = self.convert(&self.at(&self.spend(&upgrades[..middle], i64::MAX).0))?.0;
+            let candidate = self.convert(&self.at(&knapsack.first(middle)))?.0;
             (low, high) = if self.lab.passes_gate(&candidate)? { (low, middle) } else { (middle + 1, high) };
         }
-        Ok(self.spend(&upgrades[..low], i64::MAX).0)
-    }
-
-    /// Each unit's level after all upgrades that fit, and their bytes.
-    fn spend(&self, upgrades: &[Upgrade], room: i64) -> (Vec<usize>, i64) {
-        let (mut levels, mut spent) = (vec![0; self.units.len()], 0);
-        for upgrade in upgrades {
-            if levels[upgrade.unit] == upgrade.from && spent + upgrade.bytes <= room {
-                (levels[upgrade.unit], spent) = (upgrade.to, spent + upgrade.bytes);
-            }
-        }
-        (levels, spent)
+        Ok(knapsack.first(low))
     }
 
     /// The options that a recipe would state for these levels.

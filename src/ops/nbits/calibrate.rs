@@ -10,9 +10,9 @@ use super::sites::{Job, Site};
 use crate::kernels::guided::Guide;
 use crate::kernels::moments::Moments;
 use crate::onnx::{Graph, TensorProto, ValueId, Weight};
-use crate::ops::lab::Stages;
-use crate::ops::products::Input;
-use crate::ops::rewrite::Rewrite;
+use crate::ops::shared::lab::Stages;
+use crate::ops::shared::products::Input;
+use crate::ops::shared::rewrite::Rewrite;
 use crate::runtime::Output;
 
 /// The weights and moments of one group.

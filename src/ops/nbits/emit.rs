@@ -7,7 +7,7 @@ use anyhow::Result;
 use super::pack::Packer;
 use super::sites::{Job, Site};
 use crate::onnx::{DataType, Graph, Node, NodeId, Opset, TensorProto, ValueId};
-use crate::ops::rewrite::Rewrite;
+use crate::ops::shared::rewrite::Rewrite;
 
 /// The first IR version with 4-bit tensors.
 const FOUR_BIT_TYPES: i64 = 10;

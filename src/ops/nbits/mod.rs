@@ -3,6 +3,7 @@
 mod budget;
 mod calibrate;
 mod emit;
+mod knapsack;
 mod pack;
 mod sites;
 
@@ -12,8 +13,8 @@ use anyhow::Result;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::rewrite::{Rewrite, is_any_float};
-use super::selection::Globs;
+use super::shared::rewrite::{Rewrite, is_any_float};
+use super::shared::selection::Globs;
 use super::{Calibration, Context, Coverage, Goal, Op, OptionError, Shrink};
 use crate::onnx::ModelProto;
 use budget::Budget;
@@ -120,9 +121,11 @@ impl Op for NBits {
 
     fn forecast(&self, rewrite: &mut Rewrite) -> Result<Vec<Shrink>> {
         let jobs = sites::find(rewrite, self)?.into_iter().map(|site| site.job);
-        Ok(jobs
-            .map(|job| Shrink { weight: job.weight, bits: job.format.bits, block_size: job.format.block_size })
-            .collect())
+        let shrink = |job: sites::Job| {
+            let scales = job.blocks(&rewrite.graph);
+            Shrink { weight: job.weight, code_bytes: scales * job.format.block_bytes(), scales }
+        };
+        Ok(jobs.map(shrink).collect())
     }
 
     fn apply(&self, model: ModelProto, context: &Context) -> Result<(ModelProto, Option<Coverage>)> {

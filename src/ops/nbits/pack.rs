@@ -11,7 +11,7 @@ use crate::kernels::guided::Guide;
 use crate::kernels::nbits::{Packed, Strip};
 use crate::kernels::{Region, Simd, table};
 use crate::onnx::{DataType, NewTensor, PIECE_BYTES, TensorProto};
-use crate::ops::rewrite::{NOT_FINITE, Rewrite};
+use crate::ops::shared::rewrite::{NOT_FINITE, Rewrite};
 
 /// Narrower strips of a tall matrix would take a read for every few bytes.
 const MIN_STRIP_COLUMNS: usize = 256;

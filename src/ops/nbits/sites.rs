@@ -5,10 +5,10 @@ use anyhow::Result;
 use super::{NBits, Target};
 use crate::kernels::nbits::Format;
 use crate::onnx::{DataType, Flow, Graph, NodeId, ScopeId, Weight};
-use crate::ops::products::{self, Product, Wanted};
-use crate::ops::rewrite::Rewrite;
-use crate::ops::roles::Roles;
-use crate::ops::tables::Tables;
+use crate::ops::shared::products::{self, Product, Wanted};
+use crate::ops::shared::rewrite::Rewrite;
+use crate::ops::shared::roles::Roles;
+use crate::ops::shared::tables::Tables;
 
 pub struct Site {
     /// The node as the model had it.
@@ -30,12 +30,16 @@ pub struct Job {
 }
 
 impl Job {
+    pub fn blocks(self, graph: &Graph) -> usize {
+        let shape = self.weight.shape(graph);
+        let height = shape[shape.len() - if self.is_table { 1 } else { 2 }];
+        shape.iter().product::<usize>() / height * height.div_ceil(self.format.block_size)
+    }
+
     /// The size of its tensors, if it had this many bits.
     pub fn bytes_at(self, graph: &Graph, bits: usize) -> u64 {
-        let (shape, Format { block_size, symmetric, half_scales, .. }) = (self.weight.shape(graph), self.format);
-        let (count, height) =
-            (self.weight.tensor(graph).element_count(), shape[shape.len() - if self.is_table { 1 } else { 2 }]);
-        let blocks = count / height * height.div_ceil(block_size);
+        let Format { block_size, symmetric, half_scales, .. } = self.format;
+        let (count, blocks) = (self.weight.tensor(graph).element_count(), self.blocks(graph));
         let codes = if self.is_table && bits == 4 { count } else { blocks * block_size };
         ((codes * bits + blocks * (if half_scales { 16 } else { 32 } + if symmetric { 0 } else { bits })) / 8) as u64
     }

@@ -3,17 +3,18 @@
 use std::collections::{BTreeSet, HashMap};
 use std::path::Path;
 use std::process::{Command, Stdio};
-use std::sync::{Mutex, Once};
+use std::sync::Once;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
+use parking_lot::Mutex;
 
 use super::action::Outcome;
+use super::job;
 use super::lab::Bench;
-use super::report::Activity;
-use super::session::lock;
-use super::{Event, Slot, job};
 use crate::digest::Digest;
+use crate::engine::report::Activity;
+use crate::engine::{Event, Slot};
 use crate::ops::{Configured, end_of_log};
 use crate::scratch;
 use crate::store::Shelf;
@@ -50,17 +51,16 @@ pub fn run(bench: &Bench, op: &Configured, key: Digest, input_bytes: u64, slot: 
     let Some(options) = options.filter(|options| input_bytes >= options.min_bytes && op.converts_weights()) else {
         return Ok(None);
     };
-    let activity = Activity::start(session.observer, format!("sending {label}"));
-    let Some(ticket) = job::pack(bench, op, key)? else {
-        session.warn("without the remote, steps run on this machine and not on Slurm".to_owned());
-        return Ok(None);
-    };
-    drop(activity);
-    slot.give_up();
-
     let folder = scratch::folder_in(&std::path::absolute(session.store.scratch()?)?)?;
-    let mut mebibytes = memory(bench, input_bytes)? >> 20;
+    let (mut mebibytes, mut afresh) = (memory(bench, input_bytes)? >> 20, false);
     for attempt in 1..=ATTEMPTS {
+        let activity = Activity::start(session.observer, format!("sending {label}"));
+        let Some(ticket) = job::pack(bench, op, key, afresh)? else {
+            session.warn("without the remote, steps run on this machine and not on Slurm".to_owned());
+            return Ok(None);
+        };
+        drop(activity);
+        slot.give_up();
         let log = folder.path().join(format!("{attempt}.log"));
         let id = submit(bench, options, ticket, mebibytes, &log)?;
         session.observer.notify(Event::Submitted { task: label, job: &id });
@@ -68,7 +68,7 @@ pub fn run(bench: &Bench, op: &Configured, key: Digest, input_bytes: u64, slot: 
             let _activity = Activity::start(session.observer, format!("{label}, as job {id}"));
             wait(&id).inspect_err(|_| _ = slurm("scancel").arg(&id).output())
         };
-        lock(&SUBMITTED).remove(&id);
+        SUBMITTED.lock().remove(&id);
         let state = state?;
         if matches!(&*state.name, "COMPLETED" | "") {
             if let Some(outcome) = session.store.borrow(Shelf::Actions, key) {
@@ -88,6 +88,7 @@ pub fn run(bench: &Bench, op: &Configured, key: Digest, input_bytes: u64, slot: 
             bail!("its Slurm job {id} {ending}{log}");
         }
         session.warn(format!("{label}: its Slurm job {id} {ending}; trying again"));
+        afresh = state.lacked_files();
         mebibytes *= if state.name == "OUT_OF_MEMORY" { 2 } else { 1 };
     }
     Ok(None)
@@ -123,7 +124,7 @@ fn submit(bench: &Bench, options: &SlurmOptions, ticket: Digest, mebibytes: u64,
 
     static HANDLER: Once = Once::new();
     HANDLER.call_once(|| _ = ctrlc::set_handler(cancel_all));
-    let mut submitted = lock(&SUBMITTED);
+    let mut submitted = SUBMITTED.lock();
     let answer = output_of(&mut sbatch)?;
     // On a federation, the cluster's name follows the number.
     let id = answer.trim().lines().last().and_then(|line| line.split(';').next()).unwrap_or_default();
@@ -133,7 +134,7 @@ fn submit(bench: &Bench, options: &SlurmOptions, ticket: Digest, mebibytes: u64,
 }
 
 fn cancel_all() {
-    let submitted = lock(&SUBMITTED);
+    let submitted = SUBMITTED.lock();
     if !submitted.is_empty() {
         let _ = slurm("scancel").args(submitted.iter()).status();
     }
@@ -158,7 +159,7 @@ fn wait(id: &str) -> Result<State> {
 
 /// From a listing that was begun after `since`.
 fn state(id: &str, since: Instant) -> Result<State> {
-    let mut listing = lock(&LISTING);
+    let mut listing = LISTING.lock();
     if listing.as_ref().is_none_or(|(begun, _)| *begun < since) {
         let begun = Instant::now();
         let text = output_of(slurm("squeue").args([
@@ -194,11 +195,14 @@ impl State {
         ENDS.contains(&&*self.name)
     }
 
+    fn lacked_files(&self) -> bool {
+        self.wait_status >> 8 == u32::from(job::Unreachable::EXIT_STATUS)
+    }
+
     /// Whether the job was stopped from outside, so that another try may succeed.
     fn is_lost(&self) -> bool {
-        let (signal, exit_status) = (self.wait_status & 0x7f, self.wait_status >> 8);
         match &*self.name {
-            "FAILED" => signal != 0 || exit_status == u32::from(job::Unreachable::EXIT_STATUS),
+            "FAILED" => self.wait_status & 0x7f != 0 || self.lacked_files(),
             name => !matches!(name, "TIMEOUT" | "DEADLINE"),
         }
     }

@@ -1,22 +1,26 @@
 //! Everything that a recipe publishes: models, files as they are, and the files that describe those.
 
+pub mod assemble;
+pub mod guard;
+pub mod manifest;
+pub mod publish;
+
 use std::collections::{BTreeMap, BTreeSet};
-use std::sync::Mutex;
 
 use anyhow::{Context, Result};
+use parking_lot::Mutex;
 
-use super::content::Content;
-use super::manifest::{self, Describer};
-use super::publish::{Publisher, Receipt};
+use super::inputs::content::Content;
+use super::inputs::source::Source;
 use super::report::Origin;
-use super::session::lock;
-use super::source::Source;
-use super::{Inputs, OutputReport, Session, Steps, guard};
+use super::{Inputs, OutputReport, Session, Steps};
 use crate::conventions::{sherpa, transformers_js};
 use crate::digest::{Digest, sha256};
 use crate::onnx::{FilePlan, ModelProto, data_locations, lay_out};
 use crate::recipe::{Consumer, Output};
 use crate::store::Shelf;
+use manifest::Describer;
+use publish::{Publisher, Receipt};
 
 /// Raise this when the same result and options would be laid out as other bytes.
 const WRITER_VERSION: u32 = 1;
@@ -198,7 +202,7 @@ impl<'a> Outputs<'a> {
         let files = receipts
             .into_iter()
             .flat_map(|(receipt, step)| receipt.files.into_iter().enumerate().map(move |file| (file, step)));
-        let report = |((position, file), step): ((usize, super::publish::Delivered), Option<usize>)| {
+        let report = |((position, file), step): ((usize, publish::Delivered), Option<usize>)| {
             let path = self.session.out.join(&file.name);
             OutputReport {
                 path,
@@ -230,7 +234,7 @@ impl<'a> Outputs<'a> {
         self.receipts().insert(receipt.files[0].name.clone(), (receipt, step));
     }
 
-    fn receipts(&self) -> std::sync::MutexGuard<'_, BTreeMap<String, (Receipt, Option<usize>)>> {
-        lock(&self.receipts)
+    fn receipts(&self) -> parking_lot::MutexGuard<'_, BTreeMap<String, (Receipt, Option<usize>)>> {
+        self.receipts.lock()
     }
 }

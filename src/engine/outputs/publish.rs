@@ -9,10 +9,11 @@ use serde::{Deserialize, Serialize};
 
 use tempfile::NamedTempFile;
 
-use super::content::Content;
-use super::report::Activity;
-use super::{Event, Inputs, Session, assemble, guard};
+use super::{assemble, guard};
 use crate::digest::{Digest, sha256};
+use crate::engine::inputs::content::Content;
+use crate::engine::report::Activity;
+use crate::engine::{Event, Inputs, Session};
 use crate::onnx::FilePlan;
 use crate::scratch;
 use crate::store::{Shelf, Stamp, boot_id};

@@ -4,10 +4,10 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::Result;
 
-use super::Session;
-use super::inputs::Inputs;
+use super::Inputs;
 use super::source::{Kind, Source};
 use crate::digest::Digest;
+use crate::engine::Session;
 use crate::recipe::{RecipeError, Samples};
 use crate::runtime::{Form, SampleFiles};
 use crate::source::Location;

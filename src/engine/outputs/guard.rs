@@ -3,8 +3,9 @@
 use std::collections::BTreeMap;
 use std::path::{Component, Path, PathBuf};
 
-use super::{Inputs, Options, Order, manifest};
+use super::manifest;
 use crate::conventions::transformers_js;
+use crate::engine::{Inputs, Options, Order};
 use crate::onnx::data_locations;
 use crate::recipe::{Consumer, Recipe, RecipeError, Span};
 

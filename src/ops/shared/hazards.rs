@@ -4,9 +4,9 @@
 use std::collections::BTreeMap;
 
 use super::observe::Extremes;
+use super::roles::{self, Roles, only_moves};
 use crate::kernels::range::Magnitude;
 use crate::onnx::{DataType, Flow, Graph, Type, Unit, ValueId};
-use crate::ops::roles::{self, Roles, only_moves};
 
 /// A few values of this size add up to an overflow.
 const HUGE: f32 = 16384.0;

@@ -8,11 +8,11 @@ use rayon::prelude::*;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use super::commands::{Files, files_in};
 use super::publish::{Delivered, Receipt};
-use super::source::Source;
-use super::{Inputs, Session};
 use crate::digest::sha256;
+use crate::engine::inputs::source::Source;
+use crate::engine::steps::commands::{Files, files_in};
+use crate::engine::{Inputs, Session};
 use crate::ops::Configured;
 use crate::source::{Location, Pin, Pins};
 

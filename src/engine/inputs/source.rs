@@ -3,19 +3,19 @@
 use std::collections::HashMap;
 use std::io::{Read, Seek, SeekFrom};
 use std::path::{Path, PathBuf};
+use std::sync::OnceLock;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Mutex, OnceLock};
 
 use anyhow::{Context, Result, ensure};
 use fs_err::File;
+use parking_lot::Mutex;
 use prost::Message;
 use rayon::prelude::*;
 use serde::{Deserialize, Serialize};
 
-use super::Session;
-use super::report::Activity;
-use super::session::lock;
 use crate::digest::Digest;
+use crate::engine::Session;
+use crate::engine::report::Activity;
 use crate::onnx::{Extent, ModelProto, Piece, SourceModel};
 use crate::source::{Hub, Location};
 use crate::store::{Shelf, Stamp};
@@ -133,7 +133,7 @@ impl Source {
             Activity::start(session.observer, format!("reading {}", path.file_name().unwrap_or_default().display()));
         let (mut files, mut paths) = (vec![SeenFile::at("", &path)?], vec![path.clone()]);
         let blobs = Mutex::new(Vec::new());
-        let put = |bytes: &[u8]| session.store.put(bytes).inspect(|digest| lock(&blobs).push(*digest));
+        let put = |bytes: &[u8]| session.store.put(bytes).inspect(|digest| blobs.lock().push(*digest));
         let mut data_file = |relative: &str| {
             let found = find_data_file(&session.hub, location, &path, relative)?;
             files.push(SeenFile::at(relative, &found)?);
@@ -160,7 +160,7 @@ impl Source {
         let extents = put(&serde_json::to_vec(&located)?)?;
 
         let is_settled = Mutex::new(files.iter().all(|file| file.is_settled));
-        let record = Record { files, digest, extents, blobs: lock(&blobs).clone() };
+        let record = Record { files, digest, extents, blobs: blobs.lock().clone() };
         let source = Self {
             location: location.clone(),
             kind,
@@ -216,12 +216,12 @@ impl Source {
     pub fn while_unchanged<T>(&self, session: &Session, work: impl FnOnce() -> Result<T>) -> Result<T> {
         let result = work();
         self.require_same_stamps()?;
-        let mut is_settled = lock(&self.is_settled);
+        let mut is_settled = self.is_settled.lock();
         if !*is_settled {
             let again = Self::open(session, &self.location, self.paths[0].clone(), self.kind)?;
             self.require_same_stamps()?;
             ensure!(again.digest() == self.digest(), changed(&self.paths[0]));
-            *is_settled = *lock(&again.is_settled);
+            *is_settled = *again.is_settled.lock();
         }
         result
     }

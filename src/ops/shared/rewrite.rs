@@ -8,10 +8,10 @@ use rayon::prelude::*;
 
 use super::coverage::Kept;
 use super::selection::Globs;
-use super::{Context, Coverage, Lab};
 use crate::kernels::Simd;
 use crate::kernels::range::Magnitude;
 use crate::onnx::{DataType, Graph, Matrix, ModelProto, NodeId, PIECE_BYTES, PieceStore, TensorProto, ValueId, Weight};
+use crate::ops::{Context, Coverage, Lab};
 
 /// The size from which a matrix counts as a weight worth converting or reporting.
 pub const LARGE_ELEMENTS: usize = 4096;

@@ -3,9 +3,10 @@
 use anyhow::Result;
 use indexmap::IndexMap;
 
+use super::roles;
 use super::selection::Globs;
-use super::{Configured, OptionError, roles};
 use crate::onnx::{Graph, ModelProto};
+use crate::ops::{Configured, OptionError};
 
 pub struct Candidate {
     pub name: String,

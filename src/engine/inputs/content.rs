@@ -6,9 +6,9 @@ use anyhow::{Result, ensure};
 use fs_err::File;
 use prost::Message;
 
-use super::Session;
 use super::source::Source;
 use crate::digest::Digest;
+use crate::engine::Session;
 use crate::onnx::{FilePlan, ModelProto, Piece, PieceStore, Segment};
 
 #[derive(Clone, Copy)]

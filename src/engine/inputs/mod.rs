@@ -1,20 +1,26 @@
 //! Finds and hashes everything that a build reads, before any step runs. That includes running the exports.
 
+pub mod content;
+pub mod dataset;
+mod exports;
+pub mod pins;
+pub mod source;
+
 use std::collections::HashMap;
 use std::path::Path;
-use std::sync::{Mutex, OnceLock};
+use std::sync::OnceLock;
 
 use anyhow::{Error, Result, ensure};
 use glob::{MatchOptions, Pattern};
+use parking_lot::Mutex;
 use petgraph::graph::DiGraph;
 
-use super::commands::{self, Files, Made};
-use super::dataset::{Dataset, Feed};
-use super::session::lock;
-use super::source::{Kind, Source};
+use super::steps::commands::{self, Made};
 use super::{Plan, Session, StepReport, schedule};
-use crate::recipe::{Input, Setup, Step};
+use crate::recipe::{Input, Step};
 use crate::source::{Location, NotDownloaded};
+use dataset::{Dataset, Feed};
+use source::{Kind, Source};
 
 /// An output of a command that has not run: because this is a dry run, or because it failed.
 #[derive(Debug, thiserror::Error)]
@@ -138,21 +144,6 @@ impl Inputs {
         self.held_out(step).or_else(|| self.calibration(step))
     }
 
-    pub fn command_files(&self, setup: &Setup) -> Option<Files<'_>> {
-        let mut files = Files::new();
-        for input in &setup.inputs {
-            let name = |inner: &str| format!("{}/{inner}", input.name).trim_end_matches('/').to_owned();
-            files.extend(
-                self.command_inputs.get(&input.location)?.get()?.iter().map(|(inner, source)| (name(inner), source)),
-            );
-        }
-        Some(files)
-    }
-
-    pub fn export_reports(&self) -> Vec<StepReport> {
-        self.export_reports.iter().map(|report| lock(report).clone()).collect()
-    }
-
     /// `None` if there is no such file.
     pub fn find(&self, session: &Session, location: &Location, kind: Kind) -> Result<Option<Source>> {
         let Location::Made { step, path } = location else {
@@ -191,60 +182,6 @@ impl Inputs {
         };
         files.sort_by(|(one, _), (other, _)| one.cmp(other));
         Ok(Some(files))
-    }
-
-    fn made(&self, step: &str, location: &Location) -> Result<&Made> {
-        Ok(self.exports.get(step).and_then(OnceLock::get).ok_or_else(|| NotMade(location.to_string()))?)
-    }
-
-    fn run_exports(&self, session: &Session, plan: &Plan) -> Vec<Error> {
-        let (recipe, mut tasks, mut nodes) = (session.recipe, DiGraph::new(), HashMap::new());
-        for (index, report) in plan.exports.iter().zip(&self.export_reports) {
-            let (export, node) = (&recipe.exports[*index], tasks.add_node((&recipe.exports[*index], report)));
-            let earlier = export.setup.inputs.iter().filter_map(|input| recipe.export_of(&input.location));
-            earlier.for_each(|earlier| _ = tasks.add_edge(nodes[&earlier], node, ()));
-            nodes.insert(*index, node);
-        }
-        let failures = schedule::run(
-            &tasks,
-            session.options.jobs,
-            session.options.keep_going,
-            |_| 0,
-            |(export, report), _| {
-                session.attend(&mut lock(report), |report| {
-                    self.read_command_inputs(session, &export.setup)?;
-                    report.reason = "its inputs are not here yet".to_owned();
-                    let made = self
-                        .command_files(&export.setup)
-                        .map(|files| commands::export(session, export, &files, report));
-                    made.transpose()?.flatten().into_iter().for_each(|made| _ = self.exports[&export.name].set(made));
-                    Ok(())
-                })
-            },
-        );
-        failures.into_iter().map(|(_, error)| error).collect()
-    }
-
-    fn read_command_inputs(&self, session: &Session, setup: &Setup) -> Result<()> {
-        for input in setup.inputs.iter().filter(|input| self.command_inputs[&input.location].get().is_none()) {
-            let open = |(name, location): (String, Location)| {
-                // A folder on disk has its models' data files in it. Any other model is laid out anew.
-                let is_model =
-                    (name.is_empty() || location.step().is_some()) && commands::is_model(&location.to_string());
-                let input = Input { location, ..input.clone() };
-                Ok((name, self.required(session, &input, if is_model { Kind::Model } else { Kind::Plain })?))
-            };
-            let read = || {
-                let files = self
-                    .list(&input.location, "**/*")?
-                    .unwrap_or_else(|| vec![(String::new(), input.location.clone())]);
-                files.into_iter().map(open).collect()
-            };
-            unless_awaited(session, read())?
-                .into_iter()
-                .for_each(|files| _ = self.command_inputs[&input.location].set(files));
-        }
-        Ok(())
     }
 
     fn add_companions(&mut self, session: &Session) -> Result<()> {

@@ -1,23 +1,30 @@
 //! Gives each step a result: from the cache, or by running its action.
 
+pub mod action;
+pub mod commands;
+pub mod gate;
+pub mod job;
+pub mod lab;
+pub mod memo;
+pub mod slurm;
+
 use std::collections::BTreeSet;
-use std::sync::{Mutex, MutexGuard};
 
 use anyhow::{Context, Result};
+use parking_lot::{Mutex, MutexGuard};
 use rayon::prelude::*;
 
-use super::action::{self, Action, Outcome};
-use super::content::Content;
-use super::lab::Bench;
+use super::inputs::content::Content;
 use super::report::Activity;
-use super::session::lock;
-use super::{Inputs, Plan, Session, Slot, Status, StepReport, commands, gate, slurm};
+use super::{Inputs, Plan, Session, Slot, Status, StepReport};
 use crate::digest::Digest;
 use crate::onnx::DataFiles;
 use crate::ops::Goal;
 use crate::recipe::Step;
 use crate::runtime::NotInstalled;
 use crate::store::{Damaged, Shelf};
+use action::{Action, Outcome};
+use lab::Bench;
 
 type Done = Option<(StepReport, Option<Digest>)>;
 
@@ -149,7 +156,7 @@ impl<'a> Steps<'a> {
     }
 
     fn done(&self, index: usize) -> MutexGuard<'_, Done> {
-        lock(&self.done[index])
+        self.done[index].lock()
     }
 
     fn obtain(

@@ -4,11 +4,11 @@ use std::time::Instant;
 
 use anyhow::{Context, Result, bail};
 
-use super::content::Content;
-use super::dataset::Feed;
 use super::lab::Staged;
-use super::report::{Activity, Check, Latency, Verdict};
 use crate::digest::Digest;
+use crate::engine::inputs::content::Content;
+use crate::engine::inputs::dataset::Feed;
+use crate::engine::report::{Activity, Check, Latency, Verdict};
 use crate::recipe::Gate;
 use crate::runtime::{Comparison, Measurement, Model, OutputError, Purpose};
 use crate::suggest;

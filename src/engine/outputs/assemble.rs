@@ -6,8 +6,8 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 
-use super::content::Content;
 use crate::digest::Digest;
+use crate::engine::inputs::content::Content;
 use crate::onnx::{DataFiles, FilePlan, Segment, lay_out};
 
 const BLOCK_BYTES: u64 = 2 << 20;

@@ -10,12 +10,13 @@ use serde::{Deserialize, Serialize};
 use tempfile::TempDir;
 
 use super::action::Action;
-use super::content::Content;
 use super::lab::Bench;
-use super::report::Activity;
-use super::source::{Kind, Source, Stored};
-use super::{Session, StepReport, assemble};
 use crate::digest::Digest;
+use crate::engine::inputs::content::Content;
+use crate::engine::inputs::source::{Kind, Source, Stored};
+use crate::engine::outputs::assemble;
+use crate::engine::report::Activity;
+use crate::engine::{Session, StepReport};
 use crate::onnx::{DataFiles, ModelProto, pieces_of};
 use crate::ops::{Command, Configured};
 use crate::recipe::{Export, MODEL_IN, MODEL_OUT, RecipeError, Setup};

@@ -8,10 +8,12 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use tempfile::TempDir;
 
-use super::content::Content;
-use super::dataset::Feed;
-use super::{Event, Session, assemble, commands, gate};
+use super::{commands, gate};
 use crate::digest::Digest;
+use crate::engine::inputs::content::Content;
+use crate::engine::inputs::dataset::Feed;
+use crate::engine::outputs::assemble;
+use crate::engine::{Event, Session};
 use crate::onnx::{DataFiles, ModelProto, lay_out};
 use crate::ops::{Lab, Measure};
 use crate::recipe::Gate;

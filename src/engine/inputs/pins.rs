@@ -5,8 +5,8 @@ use std::path::{MAIN_SEPARATOR, Path};
 use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
 
-use super::{Event, Inputs, Observer, Options, Order, Session, Shared};
 use crate::digest::{Digest, sha256};
+use crate::engine::{Event, Inputs, Observer, Options, Order, Session, Shared};
 use crate::recipe::RecipeError;
 use crate::source::Pins;
 use crate::store::{Shelf, Stamp, Store};

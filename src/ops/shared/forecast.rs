@@ -6,16 +6,15 @@ use anyhow::Result;
 
 use super::rewrite::Rewrite;
 use super::selection::Globs;
-use super::{Configured, Context};
 use crate::onnx::{DataType, ModelProto, Weight};
+use crate::ops::{Configured, Context};
 
 /// One quantized form of a weight.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
 pub struct Shrink {
     pub weight: Weight,
-    pub bits: usize,
-    /// How many values share a scale.
-    pub block_size: usize,
+    pub code_bytes: usize,
+    pub scales: usize,
 }
 
 /// How many bytes of tensors `op` would save, and how many of them would still be float32.
@@ -26,11 +25,10 @@ pub fn forecast(model: ModelProto, op: &Configured, context: &Context) -> Result
     let constants = graph.value_ids().filter_map(|value| Some((value, graph[value].constant.as_ref()?)));
     let mut left: BTreeMap<_, _> = constants.collect();
     let (mut removed, mut added, mut floats) = (0, 0, 0);
-    for Shrink { weight, bits, block_size } in shrinks {
-        let count = weight.tensor(graph).element_count();
-        let scales = (count.div_ceil(block_size) * weight.element.encode(&[0.0]).len()) as u64;
+    for Shrink { weight, code_bytes, scales } in shrinks {
+        let scales = (scales * weight.element.encode(&[0.0]).len()) as u64;
         removed += left.remove(&weight.source).map_or(0, |tensor| tensor.byte_length());
-        added += (count * bits / 8) as u64 + scales;
+        added += code_bytes as u64 + scales;
         floats += if weight.element == DataType::Float { scales } else { 0 };
     }
     floats += left

@@ -9,12 +9,12 @@ use serde_json::Value;
 
 use super::action::{self, Action};
 use super::commands::Files;
-use super::content::Content;
-use super::dataset::Feed;
 use super::lab::Bench;
-use super::source::{Source, Stored};
-use super::{Observer, Options, Order, Shared};
 use crate::digest::Digest;
+use crate::engine::inputs::content::Content;
+use crate::engine::inputs::dataset::Feed;
+use crate::engine::inputs::source::{Source, Stored};
+use crate::engine::{Observer, Options, Order, Shared};
 use crate::onnx::{DataFiles, Piece, pieces_of};
 use crate::ops::{Configured, Kind};
 use crate::recipe::{Gate, Recipe};
@@ -53,8 +53,9 @@ struct Data {
     labels: Option<String>,
 }
 
-/// Uploads what a step reads. Returns the ticket's digest, or `None` if the remote did not take it all.
-pub fn pack(bench: &Bench, op: &Configured, key: Digest) -> Result<Option<Digest>> {
+/// Uploads what a step reads, and `afresh` also what the remote claims to have.
+/// Returns the ticket's digest, or `None` if the remote did not take it all.
+pub fn pack(bench: &Bench, op: &Configured, key: Digest, afresh: bool) -> Result<Option<Digest>> {
     let (content, session) = (bench.content, bench.content.session);
     let ticket = serde_json::to_vec(&Ticket {
         key,
@@ -75,6 +76,7 @@ pub fn pack(bench: &Bench, op: &Configured, key: Digest) -> Result<Option<Digest
     }
     let samples = bench.calibration.into_iter().chain(bench.gate.map(|(_, feed)| feed)).flat_map(|feed| feed.sources);
     pieces.extend(samples.map(|source| (Content { session, source }, source.as_piece())));
+    pieces.iter().filter(|_| afresh).flat_map(|(_, piece)| piece.id()).for_each(|piece| session.store.distrust(piece));
     let is_shared =
         content.source.while_unchanged(session, || Ok(at_once(&pieces, |(content, piece)| content.share(piece))))?;
     Ok(is_shared.then_some(digest))

@@ -6,8 +6,8 @@ use anyhow::{Context, Result};
 use serde::de::DeserializeOwned;
 
 use super::action::Action;
-use super::{Event, Session, Status, StepReport};
 use crate::digest::Digest;
+use crate::engine::{Event, Session, Status, StepReport};
 use crate::recipe::RecipeError;
 use crate::store::{Damaged, Shelf};
 
