@@ -30,7 +30,7 @@ VERSIONS = {
 DIGESTS = {
     "q4": "2ad60ff0c4f63b428728f9edfa05523873b247cace75873c308ad39a7aa83c85",
     "q8_gemm": "bacb26ca442efd8d8e432bf08c3967e6d34a1b62ea9dff32db03e81ea473b572",
-    "q4_all": "x",
+    "q4_all": "4be4c02e58b7db85272741106892dfa55072332152c1958c1db8011f7a982de9",
     "bnb4": "b0cf0e61068a7e50ec2b93051968d3060cdb46bab910fa6af9ec092433eda1c0",
     "fp16": "c6f00778bf98710c3b1b5d5c6f30deeea0836ef9ed2aa275fa3073042b26ef66",
     "fp16_io": "9adf69dc6d5f9c90bb703e9fae26cb65ecbf0c3303e2b37e0a4b12c581229d4d",
@@ -106,3 +106,21 @@ def test_threads_and_folder_change_nothing(serial, tmp_path):
 
 def test_the_portable_kernels_give_the_same_bytes(serial, tmp_path):
     assert digests(tmp_path, env={"QBUILD_SIMD": "portable"}) == serial
+
+
+CALIBRATED = {
+    "imatrix": "8bd99a3653700de86605430218e30ca69388f5999718f9d7001360a90d77842a",
+    "gptq": "5048b8f3703bfdc9bfadb9996121c0e0a62a609d49917708b5ec4b2ccdef6724",
+}
+
+
+@pytest.mark.parametrize("method", CALIBRATED)
+def test_calibrated_bytes_are_the_recorded_ones(project, method):
+    project.save(case("y = MatMul(x, w)", "(float[1,70] x) => (float[1,50] y)", w=noise(70, 50)).model)
+    # With one channel in each sample, every matrix product has one term, and so is the same on any CPU.
+    rows = np.eye(70, dtype=np.float32) * np.arange(1, 71, dtype=np.float32)
+    np.savez(project.folder / "samples.npz", x=rows)
+    project.recipe(recipe({"m": "model.onnx"}, {"q": {"op": "nbits", "method": method, "calibration": "samples.npz"}}))
+    project.build()
+    digest = hashlib.sha256((project.out / "m.q.onnx").read_bytes()).hexdigest()
+    assert digest == CALIBRATED[method], "raise the version of nbits, then record the digest"

@@ -6,16 +6,20 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 
 use crate::engine::Report;
+use crate::recipe::RecipeError;
 use crate::scratch;
 
 /// Without a `target`, the rule is for all outputs.
 pub fn write(path: &Path, target: Option<&Path>, reports: &[Report]) -> Result<()> {
     let outputs = reports.iter().flat_map(|report| &report.outputs).map(|output| output.path.as_path());
     let targets: Vec<&Path> = target.map_or_else(|| outputs.collect(), |target| vec![target]);
+    ensure!(
+        !targets.is_empty(),
+        RecipeError::plain("the build has no output").help("name the rule's target with `--depfile-target`")
+    );
     let read: BTreeSet<&PathBuf> =
         reports.iter().flat_map(|report| &report.read).filter(|path| path.exists()).collect();
     let text = || {
-        ensure!(!targets.is_empty(), "the build has no output; name the rule's target with `--depfile-target`");
         let targets: Vec<String> = targets.iter().map(|path| spell(path)).collect::<Result<_>>()?;
         let read: Vec<String> = read.iter().map(|path| spell(path)).collect::<Result<_>>()?;
         let needs: String = read.iter().map(|path| format!(" \\\n  {path}")).collect();

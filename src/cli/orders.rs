@@ -62,7 +62,8 @@ pub fn load(paths: &[PathBuf], out: Option<&Path>, loading: &Loading) -> Result<
 fn refuse_mistaken(path: &Path) -> Result<(), RecipeError> {
     let name = path.to_string_lossy();
     if name.ends_with(".onnx") || name.starts_with("hf://") {
-        return Err(RecipeError::plain(format!("{name} is not a recipe")).help("`qbuild init` writes one for a model"));
+        return Err(RecipeError::plain(format!("{name} is not a recipe"))
+            .help("a recipe is a TOML file; `qbuild init` writes one for a model"));
     }
     if path.extension().is_some() || path.exists() {
         return Ok(());

@@ -80,7 +80,7 @@ pub fn check(order: &Order, all: &[Order], options: &Options, inputs: Option<&In
     if let Some((report, other)) =
         reports.iter().find_map(|report| Some((report, taken.get(&folded(&resolver.file(report)))?)))
     {
-        return Err(RecipeError::plain(format!("the report {} would overwrite {other}", report.display())));
+        return Err(RecipeError::plain(format!("writing {} would overwrite {other}", report.display())));
     }
     for (claim, path) in placed {
         let starting = |prefix: String| {

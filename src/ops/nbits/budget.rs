@@ -125,7 +125,7 @@ impl Search<'_> {
         let limit = limit.min(u64::MAX / 4) as i64;
         let (mut room, mut best) = (limit - least as i64, (0, knapsack.first(0)));
         for _ in 0..CORRECTIONS {
-            let choice = knapsack.fill(room, limit / 100);
+            let choice = knapsack.fill(room, limit / 50);
             let candidate = self.convert(&self.at(&choice.levels))?.0;
             let bytes = self.lab.file_bytes(&candidate)? as i64;
             room = choice.bytes + limit - bytes;

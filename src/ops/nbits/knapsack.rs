@@ -3,7 +3,7 @@
 /// How many other ways to spend the bytes are tried, each with one upgrade that greed had no room for.
 const ALTERNATIVES: usize = 64;
 /// How much more damage a choice may leave for coming close to its size.
-const TOLERANCE: f64 = 1.25;
+const TOLERANCE: f64 = 1.05;
 
 struct Upgrade {
     unit: usize,
