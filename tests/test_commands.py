@@ -238,3 +238,48 @@ def test_own_command_needs_no_consent(project):
     Repository(project).commit({"base.toml": 'vars = { a = "1", b = "2", unused = "3" }'}, "v1")
     project.recipe(include() + 'vars.a = "own"\n' + RESULT + make(0, env='{ A = "{a}{b}" }'))
     assert project.build("--set=b=given").built == {":make"}
+
+
+def test_a_model_name_from_git_needs_consent_where_the_command_has_it(project):
+    repository = Repository(project)
+    project.save(layers(), "shared/theirs.onnx")
+    repository.commit({"base.toml": 'models.theirs = "theirs.onnx"'}, "v1")
+    project.recipe(include() + step("own", SAME, output='"{model}.onnx"'))
+    assert project.build().built == {"theirs:own"}
+    project.recipe(include() + step("own", SAME, output='"{model}.onnx"', env='{ NAME = "{model}" }'))
+    assert "--allow-commands" in project.build(status=2).stderr
+
+
+def test_a_data_file_travels_only_inside_its_model(project):
+    names = step("make", "open('result', 'w').write(repr(os.listdir('in')))", outputs=["result"])
+    names += 'inputs.in = "step://export/source"\n'
+    project.recipe(RESULT + export("pass", outputs=["source"]) + names)
+    project.build()
+    assert "model.onnx" in result(project) and "model.weights" not in result(project)
+
+
+def test_secrets_of_several_lines_are_hidden(project):
+    project.recipe(RESULT + step("make", "sys.exit(os.environ['KEY'])", outputs=["result"], pass_env=["KEY"]))
+    stderr = project.build(status=1, env={"KEY": "first-secret-line\nsecond-secret-line\n"}).stderr
+    assert "***" in stderr and "secret-line" not in stderr
+
+
+def test_an_explanation_does_not_show_a_variable(project):
+    for token in ("old-token", "new-token"):
+        project.recipe(RESULT + make(0, env=f'{{ TOKEN = "{token}" }}'))
+        stderr = project.build("--explain").stderr
+    assert "env.TOKEN changed" in stderr and "-token" not in stderr
+
+
+def test_an_input_folder_may_hold_the_outputs_and_the_cache(project):
+    project.recipe(RESULT + make(0, inputs='{ all = "." }'))
+    assert project.build().built == {":make"}
+    assert project.build().built == set()
+
+
+def test_a_target_does_not_overwrite_the_input_of_another_step(project):
+    kept = project.write("folder/q4.onnx", "An input")
+    steps = MODEL.replace("step://export", "source") + make(0, inputs='{ other = "folder/q4.onnx" }')
+    project.recipe(steps)
+    assert "would overwrite the source" in project.build("q4", "-o", "folder", status=2).stderr
+    assert kept.read_text() == "An input"

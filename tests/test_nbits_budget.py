@@ -241,3 +241,29 @@ def test_the_printed_lines_give_the_same_bytes(project, name):
         assert differing(files(project.out), files(project.folder / "pasted")) == []
         choices.add(lines)
     assert len(choices) == 3
+
+
+@pytest.fixture
+def scorer(project):
+    """One score for each row, to which only the last of three layers matters."""
+    body = (
+        "p0 = MatMul(x, w0) p1 = MatMul(x, w1) p2 = MatMul(x, w2) s = Sum(p0, p1, p2) logits = ReduceMax<axes=[1]>(s)"
+    )
+    weights = {f"w{i}": matrix(64, 64, seed=i) * gain for i, gain in enumerate([0.001, 0.001, 1])}
+    project.save(case(body, "(float[n,64] x) => (float[n,1] logits)", **weights).model)
+    np.savez(project.folder / "calibration.npz", x=normal(2, 64))
+    return project
+
+
+def test_a_single_score_is_judged_by_its_error(scorer):
+    one_step(scorer, op="nbits")
+    scorer.build()
+    one_step(scorer, **STEP, budget=size(scorer) + 2500)
+    scorer.build()
+    assert formats(result(scorer)) == {"p0": (4, 32), "p1": (4, 32), "p2": (8, 32)}
+
+
+@pytest.mark.parametrize("limit", ["max_kl", "min_top1_agreement"])
+def test_a_limit_on_classes_does_not_pass_a_single_score(scorer, limit):
+    one_step(scorer, op="nbits", verify={"data": "calibration.npz", limit: 0.5})
+    assert f"`{limit}` applies to no output" in scorer.build(status=1).stderr

@@ -2,7 +2,7 @@
 
 use std::collections::{HashMap, HashSet};
 
-use console::{Style, style};
+use console::{Style, Term, style};
 use indexmap::IndexMap;
 use indicatif::{MultiProgress, ProgressBar, ProgressDrawTarget, ProgressStyle};
 use parking_lot::Mutex;
@@ -12,8 +12,6 @@ use super::{count, printable, size, to_stderr};
 use crate::engine::{Event, Observer, Status, StepReport};
 use crate::ops::Coverage;
 use crate::source::{Hub, Network};
-
-const BAR: &str = "{wide_msg} {bar:24.cyan/dim} {percent:>3}%";
 
 pub struct Progress {
     bars: MultiProgress,
@@ -53,7 +51,9 @@ impl Progress {
         }
         let mut active = self.active.lock();
         let bar = active.entry(task.to_owned()).or_insert_with(|| {
-            let look = ProgressStyle::with_template(BAR).expect("the template is valid").progress_chars("━╸─");
+            let width = (Term::stderr().size().1 / 6).min(24);
+            let template = format!("{{wide_msg}} {{bar:{width}.cyan/dim}} {{percent:>3}}%");
+            let look = ProgressStyle::with_template(&template).expect("the template is valid").progress_chars("━╸─");
             self.bars.add(ProgressBar::new(1).with_style(look).with_message(printable(task)))
         });
         bar.set_length(total.max(1));

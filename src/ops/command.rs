@@ -82,8 +82,15 @@ impl Command {
         }
         let said = Some(end_of_log(&errors)?).filter(|text| !text.is_empty()).map_or_else(|| end_of_log(&out), Ok)?;
         // Shorter values, such as 1, are no secrets, and hiding them would garble the text.
-        let secrets = self.pass_env.iter().flat_map(std::env::var).filter(|value| value.len() >= 8);
-        bail!("`{name}` ended with {status}{}", secrets.fold(said, |text, secret| text.replace(&secret, "***")))
+        let values: Vec<String> = self.pass_env.iter().flat_map(std::env::var).collect();
+        let mut secrets: Vec<&str> = values
+            .iter()
+            .flat_map(|value| value.split(['\n', '\r', '\t']))
+            .map(str::trim)
+            .filter(|part| part.len() >= 8)
+            .collect();
+        secrets.sort_by_key(|secret| std::cmp::Reverse(secret.len()));
+        bail!("`{name}` ended with {status}{}", secrets.iter().fold(said, |text, secret| text.replace(secret, "***")))
     }
 }
 

@@ -10,6 +10,8 @@ use crate::suggest;
 
 pub const OP: &str = "command";
 pub const KEY: &str = "inputs";
+/// The keys that decide what runs.
+pub const DECIDING: [&str; 4] = ["run", "env", "pass_env", KEY];
 /// The names in the scratch folder of a command that runs for each model.
 pub const MODEL_IN: &str = "input.onnx";
 pub const MODEL_OUT: &str = "output.onnx";

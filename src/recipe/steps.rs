@@ -39,6 +39,7 @@ pub fn resolve(table: &Table, models: &[Input], variables: &Variables) -> Result
         let (named, overrides) = (shared.remove("models"), shared.remove("for"));
         let overrides = overrides.as_ref().map(Item::table).transpose()?.cloned().unwrap_or_default();
         overrides.entries().try_for_each(|(model, _)| model_index(model, models).map(drop))?;
+        let chosen_by = named.as_ref().and_then(|list| variables.trace(list, &[]).ok()?.1);
         let named = named.map(|list| {
             variables.expand(&list, &[])?.array()?.iter().map(|model| model_index(model, models)).collect()
         });
@@ -49,7 +50,19 @@ pub fn resolve(table: &Table, models: &[Input], variables: &Variables) -> Result
             let mut keys = shared.clone();
             keys.merge(overrides.table(&input.name)?);
             let item = Item { value: Value::Table(keys), span: key.span.clone() };
-            let (item, include) = variables.trace(&item, &[("model", &input.name), ("step", name)])?;
+            let for_model = |model| variables.trace(&item, &[("model", model), ("step", name)]);
+            let (item, mut include) = for_model(&input.name)?;
+            // An include that names the model has a say wherever the command has `{model}`.
+            if include.is_none() && input.span.document.include.is_some() {
+                let [own, other] = [item.to_json(), for_model("")?.0.to_json()];
+                include = input
+                    .span
+                    .document
+                    .include
+                    .clone()
+                    .filter(|_| commands::DECIDING.iter().any(|key| own[key] != other[key]));
+            }
+            let include = include.or(chosen_by.clone());
             let (step, from) = configure(&item, model, name, &known_keys, include)?;
             drafts.push(Draft { step, from, is_named: named.is_some() });
         }

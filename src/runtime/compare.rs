@@ -23,9 +23,10 @@ pub struct OutputError {
     pub cosine: f64,
     pub relative_error: f64,
     pub max_abs_diff: f64,
-    /// The mean over rows of the last axis. Whole numbers have none.
+    /// The mean over rows of the last axis. Whole numbers have none, and nor has a single score.
     pub kl: Option<f64>,
-    pub top1_agreement: f64,
+    /// A single score has none, since it would always agree.
+    pub top1_agreement: Option<f64>,
     pub is_broken: bool,
 }
 
@@ -42,6 +43,7 @@ struct Sums {
     distance: Distance,
     rows: usize,
     agreeing_rows: usize,
+    has_classes: bool,
     kl: Option<f64>,
 }
 
@@ -86,6 +88,7 @@ impl Comparison {
                 self.score(labels, &old.name, [&expected, &found])?;
             }
             let sums = self.outputs.entry(old.name.clone()).or_default();
+            sums.has_classes |= !expected.is_real || expected.width > 1;
             if old.shape() != new.shape() {
                 sums.distance.is_broken = true;
                 continue;
@@ -138,14 +141,14 @@ impl Comparison {
                 cosine: if is_broken { -1.0 } else { sums.distance.cosine() },
                 relative_error: worst(sums.distance.relative_error()),
                 max_abs_diff: worst(sums.distance.largest),
-                kl: sums.kl.map(|kl| worst(kl / sums.rows.max(1) as f64)),
-                top1_agreement: if is_broken {
+                kl: sums.kl.filter(|_| sums.has_classes).map(|kl| worst(kl / sums.rows.max(1) as f64)),
+                top1_agreement: sums.has_classes.then_some(if is_broken {
                     0.0
                 } else if sums.rows == 0 {
                     1.0
                 } else {
                     sums.agreeing_rows as f64 / sums.rows as f64
-                },
+                }),
                 is_broken,
             }
         };

@@ -43,8 +43,10 @@ fn details(variant: &Variant) -> String {
     }
     if let Some(measurement) = variant.measurement() {
         let rows = measurement.outputs.iter().map(|output| {
-            let (kl, agreement) =
-                (output.kl.map(figure).unwrap_or_default(), format!("{:.1}%", 100.0 * output.top1_agreement));
+            let (kl, agreement) = (
+                output.kl.map(figure).unwrap_or_default(),
+                output.top1_agreement.map(|share| format!("{:.1}%", 100.0 * share)).unwrap_or_default(),
+            );
             vec![
                 output.name.clone(),
                 format!("{:.6}", output.cosine),

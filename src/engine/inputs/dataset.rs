@@ -38,7 +38,7 @@ impl Dataset {
                 .find(session, location, Kind::Plain)?
                 .ok_or_else(|| blame(format!("{location} does not exist")))?)
         };
-        let listing = if samples.text.is_none() { inputs.list(&samples.location, "*.npz")? } else { None };
+        let listing = if samples.text.is_none() { inputs.list(session, &samples.location, "*.npz")? } else { None };
         let is_folder = listing.is_some();
         let files = listing.map_or_else(|| samples.files(), |files| files.into_iter().map(|(_, file)| file).collect());
         if files.is_empty() {

@@ -6,6 +6,7 @@ use std::sync::OnceLock;
 use anyhow::{Error, Result};
 use petgraph::graph::DiGraph;
 
+use super::pins;
 use super::source::Kind;
 use super::{NotMade, unless_awaited};
 use crate::engine::steps::commands::{self, Files, Made};
@@ -45,6 +46,7 @@ impl Inputs {
             |(export, report), _| {
                 session.attend(&mut report.lock(), |report| {
                     self.read_command_inputs(session, &export.setup)?;
+                    pins::keep(session, false)?;
                     report.reason = "its inputs are not here yet".to_owned();
                     let made = self
                         .command_files(&export.setup)
@@ -68,7 +70,7 @@ impl Inputs {
             };
             let read = || {
                 let files = self
-                    .list(&input.location, "**/*")?
+                    .list(session, &input.location, "**/*")?
                     .unwrap_or_else(|| vec![(String::new(), input.location.clone())]);
                 files.into_iter().map(open).collect()
             };

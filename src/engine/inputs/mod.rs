@@ -16,7 +16,7 @@ use parking_lot::Mutex;
 use petgraph::graph::DiGraph;
 
 use super::steps::commands::{self, Made};
-use super::{Plan, Session, StepReport, schedule};
+use super::{Plan, Session, StepReport, real_folder, schedule};
 use crate::recipe::{Input, Step};
 use crate::source::{Location, NotDownloaded};
 use dataset::{Dataset, Feed};
@@ -158,15 +158,24 @@ impl Inputs {
         Ok(Some(Source::stored(location, *stored)))
     }
 
-    /// The files that match a glob, by name, or `None` if this is not a folder. Hidden ones are left out.
-    pub fn list(&self, location: &Location, pattern: &str) -> Result<Option<Vec<(String, Location)>>> {
+    /// The files that match a glob, by name, or `None` if this is not a folder. Hidden ones are left out,
+    /// and so are the build's own outputs and cache.
+    pub fn list(
+        &self,
+        session: &Session,
+        location: &Location,
+        pattern: &str,
+    ) -> Result<Option<Vec<(String, Location)>>> {
         let options =
             MatchOptions { case_sensitive: false, require_literal_separator: true, require_literal_leading_dot: true };
         let mut files = match location {
-            Location::Local(folder) if folder.is_dir() => commands::files_in(folder, pattern, options)?
-                .into_iter()
-                .map(|name| (name.clone(), Location::Local(folder.join(name))))
-                .collect(),
+            Location::Local(folder) if folder.is_dir() => {
+                let (real, own) = (real_folder(folder), [session.out, &session.options.cache].map(real_folder));
+                let is_own =
+                    |name: &String| own.iter().any(|own| !real.starts_with(own) && real.join(name).starts_with(own));
+                let names = commands::files_in(folder, pattern, options)?.into_iter().filter(|name| !is_own(name));
+                names.map(|name| (name.clone(), Location::Local(folder.join(name)))).collect()
+            }
             Location::Made { step, path } if !self.made(step, location)?.files.contains_key(path) => {
                 let (pattern, names) = (Pattern::new(pattern)?, self.made(step, location)?.files.keys());
                 let inner = |name: &String| Some(Path::new(name).strip_prefix(path).ok()?.to_str()?.to_owned());

@@ -31,8 +31,8 @@ pub fn check(order: &Order, all: &[Order], options: &Options, inputs: Option<&In
     }
     // What each path, in lower case, is taken by: macOS and Windows ignore case.
     let mut taken: BTreeMap<String, String> = BTreeMap::new();
-    let declared = all.iter().flat_map(|order| order.recipe.models.iter().chain(&order.recipe.files));
-    let declared = declared.filter_map(|input| input.location.local()).chain(recipe.lock.path.as_deref());
+    let declared: Vec<PathBuf> =
+        all.iter().flat_map(|order| order.recipe.local_paths()).filter(|path| !path.is_dir()).collect();
     let read = inputs.into_iter().flat_map(Inputs::sources).flat_map(|source| &source.paths);
     // The targets may leave out a model whose data files lie among the outputs.
     let unread = recipe
@@ -47,7 +47,7 @@ pub fn check(order: &Order, all: &[Order], options: &Options, inputs: Option<&In
     let near = unread.filter_map(|(_, model)| model.location.local()).filter(is_near);
     let their_data: Vec<PathBuf> =
         near.flat_map(|model| data_locations(model).into_iter().map(|name| model.with_file_name(name))).collect();
-    for path in declared.chain(read.chain(&their_data).chain(&recipe.paths).map(PathBuf::as_path)) {
+    for path in declared.iter().chain(read).chain(&their_data) {
         let target = path.is_symlink().then(|| path.canonicalize().ok()).flatten();
         taken.extend(
             [resolver.file(path)]

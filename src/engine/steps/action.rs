@@ -63,7 +63,10 @@ impl Action {
             inputs.extend([("calibration", feed.digest()?), ("ONNX Runtime", content.session.runtime()?.digest())]);
         }
         if op.op.goal() == Some(Goal::Size) {
-            inputs.push(("data layout", Digest::of_json(&bench.layout)?));
+            inputs.push((
+                "data layout",
+                Digest::of_json(&(bench.layout.wanted, bench.layout.name.len(), bench.layout.chunk_bytes))?,
+            ));
         }
         if let Some((gate, feed)) = bench.gate {
             inputs.push(("gate", Digest::of_json(&(gate, feed.digest()?, content.source.digest()))?));
@@ -99,6 +102,9 @@ fn compare(path: &str, before: &Value, after: &Value, changes: &mut Vec<String>)
             let [before, after] = [before, after].map(|options| options.get(key).unwrap_or(&Value::Null));
             compare(&if path.is_empty() { key.clone() } else { format!("{path}.{key}") }, before, after, changes);
         }
+    } else if before != after && path.starts_with("env.") {
+        // It may be a token.
+        changes.push(format!("{path} changed"));
     } else if before != after {
         let [before, after] =
             [before, after].map(|value| if value.is_null() { "unset".to_owned() } else { value.to_string() });

@@ -1,6 +1,6 @@
 //! Gives a command a scratch folder with copies of its inputs, and takes what it writes into the cache.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
@@ -17,7 +17,7 @@ use crate::engine::inputs::source::{Kind, Source, Stored};
 use crate::engine::outputs::assemble;
 use crate::engine::report::Activity;
 use crate::engine::{Session, StepReport};
-use crate::onnx::{DataFiles, ModelProto, pieces_of};
+use crate::onnx::{DataFiles, ModelProto, data_locations, pieces_of};
 use crate::ops::{Command, Configured};
 use crate::recipe::{Export, MODEL_IN, MODEL_OUT, RecipeError, Setup};
 use crate::scratch;
@@ -58,14 +58,24 @@ pub fn export(session: &Session, export: &Export, files: &Files, report: &mut St
         let (workshop, mut made) = (Workshop::new(session, files)?, Made::default());
         workshop.run(&export.command)?;
         let options = MatchOptions { require_literal_leading_dot: true, ..MatchOptions::new() };
+        let (folder, mut names) = (workshop.folder(), BTreeSet::new());
         for pattern in &export.command.outputs {
-            let is_folder = workshop.folder().join(pattern).is_dir();
-            let whole = if is_folder { format!("{}/**/*", Pattern::escape(pattern)) } else { pattern.clone() };
-            let names = files_in(&workshop.folder(), &whole, options)?;
-            ensure!(!names.is_empty(), "the command did not write `{pattern}`, which is in its `outputs`");
-            for name in names {
-                made.add(session, &workshop.folder(), name)?;
-            }
+            let whole = if folder.join(pattern).is_dir() {
+                format!("{}/**/*", Pattern::escape(pattern))
+            } else {
+                pattern.clone()
+            };
+            let found = files_in(&folder, &whole, options)?;
+            ensure!(!found.is_empty(), "the command did not write `{pattern}`, which is in its `outputs`");
+            names.extend(found);
+        }
+        // A data file is a part of its model, which is laid out anew wherever it goes.
+        let models = names.iter().filter(|name| is_model(name)).map(|name| folder.join(name));
+        let data: BTreeSet<PathBuf> = models
+            .flat_map(|model| data_locations(&model).into_iter().map(move |name| model.with_file_name(name)))
+            .collect();
+        for name in names.into_iter().filter(|name| !data.contains(&folder.join(name))) {
+            made.add(session, &folder, name)?;
         }
         session.keep(Shelf::Actions, key, &made).map(|()| made)
     })
@@ -75,7 +85,7 @@ pub fn export(session: &Session, export: &Export, files: &Files, report: &mut St
 pub fn convert(bench: &Bench, command: &Command, model: &ModelProto) -> Result<ModelProto> {
     let (content, session) = (bench.content, bench.content.session);
     let workshop = Workshop::new(session, &bench.files)?;
-    workshop.add_model(content, &model.encode_to_vec(), MODEL_IN)?;
+    workshop.add_model(content, &model.encode_to_vec(), MODEL_IN, &bench.files)?;
     workshop.run(command)?;
     let path = workshop.folder().join(MODEL_OUT);
     ensure!(
@@ -130,9 +140,12 @@ impl Workshop {
             let target = workshop.folder().join(name);
             fs_err::create_dir_all(target.with_file_name(""))?;
             match source.kind {
-                Kind::Model => {
-                    workshop.add_model(Content { session, source }, &session.store.read(source.digest())?, name)?
-                }
+                Kind::Model => workshop.add_model(
+                    Content { session, source },
+                    &session.store.read(source.digest())?,
+                    name,
+                    files,
+                )?,
                 Kind::Plain => {
                     _ = source.while_unchanged(session, || Ok(fs_err::copy(source.path(session)?, &target)?))?
                 }
@@ -141,12 +154,14 @@ impl Workshop {
         Ok(workshop)
     }
 
-    fn add_model(&self, content: Content, graph: &[u8], name: &str) -> Result<()> {
-        let layout = DataFiles {
-            wanted: None,
-            name: format!("{}_data", name.rsplit('/').next().unwrap_or(name)),
-            chunk_bytes: None,
-        };
+    /// Its data file takes a name that none of `others` has.
+    fn add_model(&self, content: Content, graph: &[u8], name: &str, others: &Files) -> Result<()> {
+        let mut data = format!("{name}_data");
+        while others.contains_key(&data) {
+            data.push('_');
+        }
+        let layout =
+            DataFiles { wanted: None, name: data.rsplit('/').next().unwrap_or(&data).to_owned(), chunk_bytes: None };
         assemble::write_model(content, graph, &layout, &self.folder().join(name)).map(drop)
     }
 

@@ -83,7 +83,7 @@ fn checks(gate: &Gate, measurement: &Measurement) -> Result<Vec<Check>> {
         ("max_relative_error", gate.max_relative_error, |output| Some(output.relative_error), usize::MAX),
         ("max_abs_diff", gate.max_abs_diff, |output| Some(output.max_abs_diff), usize::MAX),
         ("max_kl", gate.max_kl, |output| output.kl, 1),
-        ("min_top1_agreement", gate.min_top1_agreement, |output| Some(output.top1_agreement), 1),
+        ("min_top1_agreement", gate.min_top1_agreement, |output| output.top1_agreement, 1),
     ];
     let mut checks = Vec::new();
     for (limit, required, figure, by_default) in limits {
@@ -93,7 +93,7 @@ fn checks(gate: &Gate, measurement: &Measurement) -> Result<Vec<Check>> {
         let measured: Vec<(&OutputError, f64)> =
             outputs.into_iter().filter_map(|output| Some((output, figure(output)?))).take(count).collect();
         if measured.is_empty() {
-            bail!("`{limit}` applies to no output of the model");
+            bail!("`{limit}` applies to no output of the model; it needs a score for each of several classes");
         }
         checks.extend(
             measured

@@ -112,9 +112,10 @@ impl Search<'_> {
             self.lab.run(&candidate, samples, &[], &mut |index, outputs| {
                 comparison.add(&reference[index], &outputs, None, None)
             })?;
-            let outputs = comparison.finish().outputs.into_iter();
-            let damages = outputs
-                .filter_map(|output| output.kl.map(|kl| if has_logits { kl } else { output.relative_error.powi(2) }));
+            let is_real = |name: &str| reference[0].iter().any(|output| output.name == name && output.is_real());
+            let outputs = comparison.finish().outputs.into_iter().filter(|output| is_real(&output.name));
+            let damages =
+                outputs.map(|output| output.kl.filter(|_| has_logits).unwrap_or(output.relative_error.powi(2)));
             Ok(vec![serde_json::to_vec(&damages.sum::<f64>().min(f64::MAX))?])
         })?;
         Ok(serde_json::from_slice(&answers[0])?)
