@@ -1,8 +1,19 @@
 import pytest
 
+from support.hub_server import Hub
 from support.project import Project
 
 
 @pytest.fixture
 def project(tmp_path):
     return Project(tmp_path)
+
+
+@pytest.fixture
+def hub(project):
+    hub = Hub()
+    inherited = {name: text for name, text in project.env.items() if not name.startswith(("HF_", "HUGGING"))}
+    project.env = {name: text for name, text in inherited.items() if not name.lower().endswith("_proxy")}
+    project.env |= {"HF_ENDPOINT": hub.url, "HF_HOME": str(project.folder / "home")}
+    yield hub
+    hub.close()

@@ -5,22 +5,16 @@ import os
 
 import pytest
 
-from support.hub_server import Hub
 from support.models import EXTERNAL, RECIPE, STEPS, clean_build, differing, files, layers
 
 SOURCE = "hf://owner/repo/onnx/model.onnx"
 
 
 @pytest.fixture
-def hub(project):
-    hub = Hub()
-    inherited = {name: text for name, text in project.env.items() if not name.startswith(("HF_", "HUGGING"))}
-    project.env = {name: text for name, text in inherited.items() if not name.lower().endswith("_proxy")}
-    project.env |= {"HF_ENDPOINT": hub.url, "HF_HOME": str(project.folder / "home")}
+def hub(project, hub):
     project.recipe(RECIPE.replace('"model.onnx"', f'"{SOURCE}"'))
     hub.push(version(project, 0))
-    yield hub
-    hub.close()
+    return hub
 
 
 def version(project, seed):

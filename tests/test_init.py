@@ -11,7 +11,6 @@ import pytest
 from onnx import TensorProto, helper
 
 import test_conventions_sherpa as nemo
-from support.hub_server import Hub
 from support.models import EXTERNAL, WIDTH, files, layers, model_of, value, weight
 
 VARIANTS = ["q4", "q4f16", "fp16", "int8"]
@@ -52,15 +51,10 @@ def assert_close(source, paths):
 
 
 @pytest.fixture
-def hub(project):
-    hub = Hub()
-    inherited = {name: text for name, text in project.env.items() if not name.startswith(("HF_", "HUGGING"))}
-    project.env = {name: text for name, text in inherited.items() if not name.lower().endswith("_proxy")}
-    project.env |= {"HF_ENDPOINT": hub.url, "HF_HOME": str(project.folder / "home")}
+def hub(hub):
     hub.push({"config.json": b"{}", "onnx/model.onnx": MODEL, "onnx/model_q4.onnx": MODEL})
     hub.push({"deep/er/net.onnx": MODEL, "deep/other.onnx": MODEL}, "refs/pr/1")
-    yield hub
-    hub.close()
+    return hub
 
 
 @pytest.mark.parametrize("layout", [{}, EXTERNAL], ids=["one file", "data file"])

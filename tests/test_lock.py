@@ -6,7 +6,6 @@ import shutil
 import pytest
 
 from support.git import Repository, mark, pins, use
-from support.hub_server import Hub
 from support.models import EXTERNAL, files, layers
 
 ON_HUB = """
@@ -50,16 +49,6 @@ def shared(project):
 @pytest.fixture
 def lock(project):
     return project.folder / "recipe.lock"
-
-
-@pytest.fixture
-def hub(project):
-    hub = Hub()
-    inherited = {name: text for name, text in project.env.items() if not name.startswith(("HF_", "HUGGING"))}
-    project.env = {name: text for name, text in inherited.items() if not name.lower().endswith("_proxy")}
-    project.env |= {"HF_ENDPOINT": hub.url, "HF_HOME": str(project.folder / "home")}
-    yield hub
-    hub.close()
 
 
 def push(project, hub, seed):
