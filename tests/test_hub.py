@@ -141,7 +141,8 @@ def test_bad_download_never_enters_the_cache(project, hub, fault, sound, name):
 def test_stalled_download_is_given_up_and_tried_again(project, hub):
     hub.faults = [None, "stall"]
     project.build(env={"HF_HUB_DOWNLOAD_TIMEOUT": "1"})
-    assert hub.hung_up.is_set()
+    # The server notices a moment after qbuild has ended.
+    assert hub.hung_up.wait(10)
 
 
 @pytest.mark.parametrize(
