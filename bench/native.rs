@@ -22,13 +22,19 @@ use kernels::range::{Channels, Ranges};
 use kernels::{Region, Simd, Tile, float16};
 
 fn main() -> Result<()> {
-    let arguments: Vec<String> = std::env::args().skip(1).filter(|argument| argument != "--bench").collect();
+    let arguments: Vec<String> = std::env::args()
+        .skip(1)
+        .filter(|argument| argument != "--bench")
+        .collect();
     let started = Instant::now();
     match &arguments[..] {
-        [mode, threads] if mode == "kernels" => {
-            rayon::ThreadPoolBuilder::new().num_threads(threads.parse()?).build()?.install(run_kernels)
+        [mode, threads] if mode == "kernels" => rayon::ThreadPoolBuilder::new()
+            .num_threads(threads.parse()?)
+            .build()?
+            .install(run_kernels),
+        [mode, source, out, sizes @ ..] if mode == "floor" => {
+            floor(source.as_ref(), out.as_ref(), sizes)?
         }
-        [mode, source, out, sizes @ ..] if mode == "floor" => floor(source.as_ref(), out.as_ref(), sizes)?,
         _ => bail!("bench/run.py runs this"),
     }
     println!("{}", started.elapsed().as_secs_f64());
@@ -37,20 +43,43 @@ fn main() -> Result<()> {
 
 fn run_kernels() {
     let region = Region::whole(32, 1024);
-    let values: Vec<f32> = (0..region.area()).map(|index| (index as f32).sin()).collect();
-    let (tile, simd) = (Tile { region: region.clone(), values: &values }, Simd::best());
-    let quantizer = Quantizer { signed: true, channels: Channels::Whole, scales: vec![0.01], zero_points: vec![0] };
+    let values: Vec<f32> = (0..region.area())
+        .map(|index| (index as f32).sin())
+        .collect();
+    let (tile, simd) = (
+        Tile {
+            region: region.clone(),
+            values: &values,
+        },
+        Simd::best(),
+    );
+    let quantizer = Quantizer {
+        signed: true,
+        channels: Channels::Whole,
+        scales: vec![0.01],
+        zero_points: vec![0],
+    };
     let buffers = || (vec![0; values.len()], vec![half::f16::ZERO; values.len()]);
-    (0..10_000).into_par_iter().for_each_init(buffers, |(codes, halves), _| {
-        let mut strip =
-            Strip::new(Format { bits: 4, block_size: 32, symmetric: true, half_scales: false }, 32, 0..1024);
-        let mut ranges = Ranges::new(Channels::Whole, &region);
-        strip.add(simd, black_box(&tile));
-        ranges.add(simd, &tile);
-        quantizer.quantize(simd, &tile, &region, codes);
-        float16::narrow(simd, &values, halves);
-        black_box((strip.finish(), ranges, codes, halves));
-    });
+    (0..10_000)
+        .into_par_iter()
+        .for_each_init(buffers, |(codes, halves), _| {
+            let mut strip = Strip::new(
+                Format {
+                    bits: 4,
+                    block_size: 32,
+                    symmetric: true,
+                    half_scales: false,
+                },
+                32,
+                0..1024,
+            );
+            let mut ranges = Ranges::new(Channels::Whole, &region);
+            strip.add(simd, black_box(&tile));
+            ranges.add(simd, &tile);
+            quantizer.quantize(simd, &tile, &region, codes);
+            float16::narrow(simd, &values, halves);
+            black_box((strip.finish(), ranges, codes, halves));
+        });
 }
 
 fn floor(source: &Path, out: &Path, sizes: &[String]) -> Result<()> {
@@ -58,20 +87,37 @@ fn floor(source: &Path, out: &Path, sizes: &[String]) -> Result<()> {
     let mut chunks = Vec::new();
     for entry in fs_err::read_dir(source)? {
         let path = entry?.path();
-        let length = if path.is_file() { path.metadata()?.len() } else { 0 };
-        chunks.extend((0..length).step_by(CHUNK as usize).map(|offset| (path.clone(), offset)));
+        let length = if path.is_file() {
+            path.metadata()?.len()
+        } else {
+            0
+        };
+        chunks.extend(
+            (0..length)
+                .step_by(CHUNK as usize)
+                .map(|offset| (path.clone(), offset)),
+        );
     }
     chunks.par_iter().try_for_each(|(path, offset)| {
         let mut file = File::open(path)?;
         file.seek(SeekFrom::Start(*offset))?;
-        blake3::Hasher::new().update_reader(file.take(CHUNK)).map(|hasher| _ = black_box(hasher.finalize()))
+        blake3::Hasher::new()
+            .update_reader(file.take(CHUNK))
+            .map(|hasher| _ = black_box(hasher.finalize()))
     })?;
     fs_err::create_dir_all(out)?;
     let bytes = vec![1; CHUNK as usize];
-    sizes.par_iter().enumerate().with_max_len(1).try_for_each(|(index, size)| {
-        let (mut file, size) = (File::create(out.join(index.to_string()))?, size.parse::<u64>()?);
-        Ok((0..size)
-            .step_by(CHUNK as usize)
-            .try_for_each(|offset| file.write_all(&bytes[..CHUNK.min(size - offset) as usize]))?)
-    })
+    sizes
+        .par_iter()
+        .enumerate()
+        .with_max_len(1)
+        .try_for_each(|(index, size)| {
+            let (mut file, size) = (
+                File::create(out.join(index.to_string()))?,
+                size.parse::<u64>()?,
+            );
+            Ok((0..size).step_by(CHUNK as usize).try_for_each(|offset| {
+                file.write_all(&bytes[..CHUNK.min(size - offset) as usize])
+            })?)
+        })
 }

@@ -5,8 +5,8 @@ use std::path::{Path, PathBuf};
 
 use parking_lot::Mutex;
 
-use crate::engine::{self, Event, Observer, Options, Order, Status};
-use crate::recipe::{Loading, Recipe, RecipeError};
+use crate::engine::{self, BuildRequest, Event, Observer, Options, Status};
+use crate::recipe::{LoadOptions, Recipe, RecipeError};
 use crate::store::{RemoteOptions, Store};
 
 /// One build of one recipe. Its defaults are those of the `qbuild` command, but it reads no `QBUILD_` variable for
@@ -79,12 +79,18 @@ impl Build {
 
     /// The output folder, as `--out`.
     pub fn out(self, folder: impl Into<PathBuf>) -> Self {
-        Self { out: Some(folder.into()), ..self }
+        Self {
+            out: Some(folder.into()),
+            ..self
+        }
     }
 
     /// The cache folder, as `--cache`.
     pub fn cache(self, folder: impl Into<PathBuf>) -> Self {
-        Self { cache: folder.into(), ..self }
+        Self {
+            cache: folder.into(),
+            ..self
+        }
     }
 
     /// Overrides a variable, as `--set`.
@@ -101,12 +107,18 @@ impl Build {
 
     /// How many threads to use, as `-j`. Zero counts as one.
     pub fn jobs(self, jobs: usize) -> Self {
-        Self { jobs: jobs.max(1), ..self }
+        Self {
+            jobs: jobs.max(1),
+            ..self
+        }
     }
 
     /// A shared cache to read and write, as `--remote`.
     pub fn remote(self, address: impl Into<String>) -> Self {
-        Self { remote: Some(address.into()), ..self }
+        Self {
+            remote: Some(address.into()),
+            ..self
+        }
     }
 
     /// Fails rather than change the lock file, as `--locked`.
@@ -131,25 +143,55 @@ impl Build {
             outputs: report
                 .outputs
                 .into_iter()
-                .map(|output| Output { path: output.path, bytes: output.bytes })
+                .map(|output| Output {
+                    path: output.path,
+                    bytes: output.bytes,
+                })
                 .collect(),
             warnings: warnings.0.into_inner().into_iter().collect(),
         })
     }
 
     fn report(&self, warnings: &Warnings) -> anyhow::Result<engine::Report> {
-        let Self { recipe, out, cache, overrides, targets, jobs, remote, is_locked } = self.clone();
+        let Self {
+            recipe,
+            out,
+            cache,
+            overrides,
+            targets,
+            jobs,
+            remote,
+            is_locked,
+        } = self.clone();
         let remote = remote
             .map(|address| RemoteOptions::new(&address))
             .transpose()
             .map_err(|error| RecipeError::plain(error.to_string()))?;
         let recipe = Recipe::load(
             &recipe,
-            &Loading { overrides, checkouts: Store::checkouts(&cache), is_locked, ..Loading::default() },
+            &LoadOptions {
+                overrides,
+                checkouts: Store::checkouts(&cache),
+                is_locked,
+                ..LoadOptions::default()
+            },
         )?;
-        let order = Order { out: out.unwrap_or_else(|| Path::new("out").join(recipe.name())), recipe };
-        Ok(engine::build(&[order], &Options { targets, jobs, remote, is_locked, ..Options::new(&cache) }, warnings)?
-            .remove(0))
+        let order = BuildRequest {
+            out: out.unwrap_or_else(|| Path::new("out").join(recipe.name())),
+            recipe,
+        };
+        Ok(engine::build(
+            &[order],
+            &Options {
+                targets,
+                jobs,
+                remote,
+                is_locked,
+                ..Options::new(&cache)
+            },
+            warnings,
+        )?
+        .remove(0))
     }
 }
 

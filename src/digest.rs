@@ -8,7 +8,10 @@ use serde::{Deserialize, Serialize};
 use sha2::{Digest as _, Sha256};
 
 pub fn sha256(path: &Path) -> io::Result<String> {
-    let (mut file, mut hasher) = (BufReader::with_capacity(1 << 18, fs_err::File::open(path)?), Sha256::new());
+    let (mut file, mut hasher) = (
+        BufReader::with_capacity(1 << 18, fs_err::File::open(path)?),
+        Sha256::new(),
+    );
     while let bytes @ [_, ..] = file.fill_buf()? {
         hasher.update(bytes);
         let count = bytes.len();

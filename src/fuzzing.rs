@@ -10,13 +10,17 @@ use serde_json::json;
 
 use crate::digest::Digest;
 use crate::onnx::{DataFiles, Graph, ModelProto, Opset, Piece, PieceStore, SourceModel, lay_out};
-use crate::ops::{Calibration, Context, KINDS};
-use crate::recipe::{Loading, Recipe};
+use crate::ops::{Calibration, Context, OP_KINDS};
+use crate::recipe::{LoadOptions, Recipe};
 use crate::runtime::Header;
 use crate::source::Network;
 
 static POOL: LazyLock<ThreadPool> = LazyLock::new(|| {
-    ThreadPoolBuilder::new().num_threads(1).use_current_thread().build().expect("a pool of one thread")
+    ThreadPoolBuilder::new()
+        .num_threads(1)
+        .use_current_thread()
+        .build()
+        .expect("a pool of one thread")
 });
 
 struct NoPieces;
@@ -37,11 +41,18 @@ pub fn model(bytes: &[u8]) {
     file.write_all(bytes).expect("room for it");
     let path = file.path().to_owned();
     // The file stands in for its own data files.
-    let Ok(source) = SourceModel::read(&path, &mut |_| Ok(path.clone()), &|bytes| NoPieces.put(bytes)) else { return };
+    let Ok(source) = SourceModel::read(&path, &mut |_| Ok(path.clone()), &|bytes| {
+        NoPieces.put(bytes)
+    }) else {
+        return;
+    };
     let digests = vec![Digest::of(b""); source.extents.len()];
     let model = source.with_digests(&digests);
-    let _ = Graph::new(model.clone())
-        .and_then(|mut graph| graph.require_opset(Opset::V13).and_then(|()| graph.into_model()));
+    let _ = Graph::new(model.clone()).and_then(|mut graph| {
+        graph
+            .require_opset(Opset::V13)
+            .and_then(|()| graph.into_model())
+    });
     let context = Context {
         pool: &POOL,
         lab: None,
@@ -50,17 +61,28 @@ pub fn model(bytes: &[u8]) {
         progress: &|_, _| (),
     };
     let is_odd = bytes.len() % 2 == 1;
-    for kind in KINDS.iter().filter(|kind| kind.name != "command") {
+    for kind in OP_KINDS.iter().filter(|kind| kind.name != "command") {
         let options = json!({
             "per_channel": is_odd, "activation_matmuls": is_odd, "keep_io_types": is_odd, "min_elements": 1, "ops": ["MatMul", "Gemm", "Conv", "Gather"],
         });
-        let op = kind.configure(if bytes.len() % 4 < 2 { options } else { json!({}) }).expect("valid options").op;
+        let op = kind
+            .configure(if bytes.len() % 4 < 2 {
+                options
+            } else {
+                json!({})
+            })
+            .expect("valid options")
+            .op;
         if op.calibration() != Calibration::Required
             && let Ok((result, _)) = op.apply(model.clone(), &context)
         {
             let _ = lay_out(
                 &result.encode_to_vec(),
-                &DataFiles { wanted: Some(is_odd), name: "data".into(), chunk_bytes: Some(2000) },
+                &DataFiles {
+                    wanted: Some(is_odd),
+                    name: "data".into(),
+                    chunk_bytes: Some(2000),
+                },
             );
         }
     }
@@ -70,11 +92,18 @@ pub fn model(bytes: &[u8]) {
 pub fn recipe(bytes: &[u8]) {
     let text = String::from_utf8_lossy(bytes);
     let (text, last) = text.rsplit_once('\n').unwrap_or((&text, ""));
-    let overrides = Vec::from_iter(last.split_once('=').map(|(name, value)| (name.to_owned(), value.to_owned())));
+    let overrides = Vec::from_iter(
+        last.split_once('=')
+            .map(|(name, value)| (name.to_owned(), value.to_owned())),
+    );
     if let Err(error) = Recipe::from_text(
         "recipe.toml",
         text.to_owned(),
-        &Loading { overrides, network: Network::Offline, ..Loading::default() },
+        &LoadOptions {
+            overrides,
+            network: Network::Offline,
+            ..LoadOptions::default()
+        },
     ) {
         error.render(false);
     }
@@ -85,16 +114,35 @@ pub fn samples(bytes: &[u8]) {
     let mut data = bytes;
     if let Ok(header) = Header::read(&mut data, bytes.len() as u64) {
         let first_rows = header.shape.first().map(|count| 0..(*count).min(3));
-        for arrays in [None, first_rows].into_iter().flat_map(|rows| header.read_rows(&mut { data }, rows)) {
-            arrays.iter().flat_map(|array| array.numbers()).for_each(|number| _ = number.whole::<i32>());
+        for arrays in [None, first_rows]
+            .into_iter()
+            .flat_map(|rows| header.read_rows(&mut { data }, rows))
+        {
+            arrays
+                .iter()
+                .flat_map(|array| array.numbers())
+                .for_each(|number| _ = number.whole::<i32>());
         }
     }
-    let entries = ["vocab_size", "subsampling_factor", "pred_rnn_layers", "pred_hidden"].map(|key| (key, "2"));
+    let entries = [
+        "vocab_size",
+        "subsampling_factor",
+        "pred_rnn_layers",
+        "pred_hidden",
+    ]
+    .map(|key| (key, "2"));
     let entry = |(key, value): (&str, &str)| crate::onnx::proto::StringStringEntryProto {
         key: Some(key.into()),
         value: Some(value.into()),
     };
-    let metadata_props = entries.into_iter().chain([("model_type", "EncDecRNNTBPEModel")]).map(entry).collect();
-    let encoder = ModelProto { metadata_props, ..ModelProto::default() };
+    let metadata_props = entries
+        .into_iter()
+        .chain([("model_type", "EncDecRNNTBPEModel")])
+        .map(entry)
+        .collect();
+    let encoder = ModelProto {
+        metadata_props,
+        ..ModelProto::default()
+    };
     let _ = crate::conventions::sherpa::check(&encoder, &encoder, bytes);
 }

@@ -7,7 +7,9 @@ pub fn escaped(text: &str) -> String {
 
 /// A TOML string on one line. JSON's escapes are all valid there.
 pub fn quoted(text: &str) -> String {
-    serde_json::Value::from(text).to_string().replace('\u{7f}', "\\u007f")
+    serde_json::Value::from(text)
+        .to_string()
+        .replace('\u{7f}', "\\u007f")
 }
 
 pub fn literal(text: &str) -> String {
@@ -15,12 +17,26 @@ pub fn literal(text: &str) -> String {
 }
 
 pub fn key(name: &str) -> String {
-    let is_bare = !name.is_empty() && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_".contains(&byte));
-    if is_bare { name.to_owned() } else { quoted(name) }
+    let is_bare = !name.is_empty()
+        && name
+            .bytes()
+            .all(|byte| byte.is_ascii_alphanumeric() || b"-_".contains(&byte));
+    if is_bare {
+        name.to_owned()
+    } else {
+        quoted(name)
+    }
 }
 
 /// One item on each line.
 pub fn list<'a>(items: impl IntoIterator<Item = &'a str>, indent: &str) -> String {
-    let lines: String = items.into_iter().map(|item| format!("{indent}    {},\n", literal(item))).collect();
-    if lines.is_empty() { "[]".to_owned() } else { format!("[\n{lines}{indent}]") }
+    let lines: String = items
+        .into_iter()
+        .map(|item| format!("{indent}    {},\n", literal(item)))
+        .collect();
+    if lines.is_empty() {
+        "[]".to_owned()
+    } else {
+        format!("[\n{lines}{indent}]")
+    }
 }

@@ -94,7 +94,7 @@ def test_bytes_are_the_recorded_ones(serial, step):
 
 
 def test_versions_are_the_recorded_ones():
-    registered = re.findall(r'Kind::of::<.*>\("(.+)", (\d+)\)', (ROOT / "src/ops/mod.rs").read_text())
+    registered = re.findall(r'OpKind::of::<.*>\("(.+)", (\d+)\)', (ROOT / "src/ops/mod.rs").read_text())
     assert {op: int(version) for op, version in registered} == VERSIONS
     # test_static.py has the digests of the op that needs samples, and a command's bytes are its program's.
     assert {step["op"] for step in ALL_STEPS.values()} == VERSIONS.keys() - {"int8-static", "command"}

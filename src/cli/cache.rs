@@ -21,15 +21,20 @@ pub fn run(args: &CacheArgs) -> Result<u8> {
             store.usage()?
         }
         CacheCommand::Gc { max_size, max_age } => {
-            let (bytes, age) =
-                (max_size.map_or(u64::MAX, |size| size.as_u64()), max_age.map_or(Duration::MAX, Into::into));
-            let [before, after] =
-                Store::collect_garbage(folder, bytes, age, || to_stderr("waiting for running builds to end"))?;
+            let (bytes, age) = (
+                max_size.map_or(u64::MAX, |size| size.as_u64()),
+                max_age.map_or(Duration::MAX, Into::into),
+            );
+            let [before, after] = Store::collect_garbage(folder, bytes, age, || {
+                to_stderr("waiting for running builds to end")
+            })?;
             freed = before.bytes.saturating_sub(after.bytes);
             after
         }
     };
-    faults.iter().for_each(|fault| to_stderr(&format!("removed: {fault}")));
+    faults
+        .iter()
+        .for_each(|fault| to_stderr(&format!("removed: {fault}")));
     if args.json {
         let path = folder.to_string_lossy();
         let document = json!({ "path": path, "results": usage.results, "blobs": usage.blobs, "bytes": usage.bytes, "freed_bytes": freed, "damaged": faults });
@@ -41,7 +46,11 @@ pub fn run(args: &CacheArgs) -> Result<u8> {
             CacheCommand::Gc { .. } => format!("; freed {}", size(freed)),
         };
         let (results, blobs) = (count(usage.results, "result"), count(usage.blobs, "blob"));
-        to_stdout(&format!("{}: {results}, {blobs}, {}{news}", folder.display(), size(usage.bytes)));
+        to_stdout(&format!(
+            "{}: {results}, {blobs}, {}{news}",
+            folder.display(),
+            size(usage.bytes)
+        ));
     }
     Ok(if faults.is_empty() { 0 } else { FAILED })
 }

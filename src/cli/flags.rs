@@ -7,7 +7,7 @@ use clap::builder::BoolishValueParser;
 use clap::{Args, ValueEnum};
 
 use crate::engine::{Options, SlurmOptions};
-use crate::recipe::{Loading, RecipeError};
+use crate::recipe::{LoadOptions, RecipeError};
 use crate::source::Network;
 use crate::store::{RemoteOptions, Store};
 
@@ -62,7 +62,13 @@ pub struct LoadArgs {
 #[derive(Args)]
 pub struct CacheFolder {
     /// The cache folder
-    #[arg(long = "cache", value_name = "DIR", env = "QBUILD_CACHE", default_value = "cache", global = true)]
+    #[arg(
+        long = "cache",
+        value_name = "DIR",
+        env = "QBUILD_CACHE",
+        default_value = "cache",
+        global = true
+    )]
     pub path: PathBuf,
 }
 
@@ -70,7 +76,12 @@ pub struct CacheFolder {
 #[command(next_help_heading = "Sharing")]
 pub struct RemoteArgs {
     /// A shared cache: s3://BUCKET/PREFIX, or a folder
-    #[arg(long, value_name = "URL", env = "QBUILD_REMOTE", hide_env_values = true)]
+    #[arg(
+        long,
+        value_name = "URL",
+        env = "QBUILD_REMOTE",
+        hide_env_values = true
+    )]
     pub remote: Option<String>,
     /// Take results from the remote, and give it none
     #[arg(long, env = "QBUILD_REMOTE_READ_ONLY", value_parser = BoolishValueParser::new())]
@@ -103,10 +114,17 @@ pub enum Executor {
 impl RunArgs {
     pub fn options(&self) -> Result<Options, RecipeError> {
         let (remote, executor) = (self.remote.options()?, &self.executor);
-        let slurm = SlurmOptions { min_bytes: executor.slurm_min_size.as_u64(), arguments: executor.slurm_arg.clone() };
-        if executor.executor == Executor::Slurm && remote.as_ref().is_none_or(|remote| remote.is_read_only) {
-            let error = RecipeError::plain("`--executor slurm` needs a remote that it can write to");
-            return Err(error.help("pass `--remote` with an S3 address, or with a folder that all nodes see"));
+        let slurm = SlurmOptions {
+            min_bytes: executor.slurm_min_size.as_u64(),
+            arguments: executor.slurm_arg.clone(),
+        };
+        if executor.executor == Executor::Slurm
+            && remote.as_ref().is_none_or(|remote| remote.is_read_only)
+        {
+            let error =
+                RecipeError::plain("`--executor slurm` needs a remote that it can write to");
+            return Err(error
+                .help("pass `--remote` with an S3 address, or with a folder that all nodes see"));
         }
         Ok(Options {
             jobs: self.jobs.map_or_else(Options::all_cores, usize::from),
@@ -124,26 +142,47 @@ impl RunArgs {
 impl RemoteArgs {
     /// An empty address is none, as an unset secret of a CI system gives.
     pub fn options(&self) -> Result<Option<RemoteOptions>, RecipeError> {
-        let Some(address) = self.remote.clone().filter(|address| !address.is_empty()) else { return Ok(None) };
-        let options = RemoteOptions::new(&address).map_err(|error| RecipeError::plain(error.to_string()))?;
+        let Some(address) = self.remote.clone().filter(|address| !address.is_empty()) else {
+            return Ok(None);
+        };
+        let options =
+            RemoteOptions::new(&address).map_err(|error| RecipeError::plain(error.to_string()))?;
         let timeout = self.remote_timeout.map_or(options.timeout, Into::into);
-        Ok(Some(RemoteOptions { is_read_only: self.remote_read_only, timeout, ..options }))
+        Ok(Some(RemoteOptions {
+            is_read_only: self.remote_read_only,
+            timeout,
+            ..options
+        }))
     }
 }
 
 impl LoadArgs {
-    pub fn apply(&self, options: Options, refreshes: bool) -> (Loading, Options) {
+    pub fn apply(&self, options: Options, refreshes: bool) -> (LoadOptions, Options) {
         let network = match () {
             _ if self.offline => Network::Offline,
             _ if refreshes => Network::Refresh,
             _ => Network::AsNeeded,
         };
         let checkouts = Store::checkouts(&options.cache);
-        let loading = Loading { overrides: self.set.clone(), checkouts, network, is_locked: self.locked };
-        (loading, Options { network, is_locked: self.locked, ..options })
+        let loading = LoadOptions {
+            overrides: self.set.clone(),
+            checkouts,
+            network,
+            is_locked: self.locked,
+        };
+        (
+            loading,
+            Options {
+                network,
+                is_locked: self.locked,
+                ..options
+            },
+        )
     }
 }
 
 pub fn assignment(text: &str) -> Result<(String, String), &'static str> {
-    text.split_once('=').map(|(name, value)| (name.to_owned(), value.to_owned())).ok_or("expected NAME=VALUE")
+    text.split_once('=')
+        .map(|(name, value)| (name.to_owned(), value.to_owned()))
+        .ok_or("expected NAME=VALUE")
 }

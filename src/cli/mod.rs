@@ -56,9 +56,14 @@ pub fn main() -> ExitCode {
         Some(Command::Cache(args)) => cache::run(&args),
         Some(Command::Job(args)) => job::run(&args),
     };
-    let lost =
-        STDOUT_FAULT.get().map(|error| print_error(&anyhow::anyhow!("cannot write to standard output: {error}")));
-    ExitCode::from(status.unwrap_or_else(|error| print_error(&error)).max(lost.unwrap_or(0)))
+    let lost = STDOUT_FAULT
+        .get()
+        .map(|error| print_error(&anyhow::anyhow!("cannot write to standard output: {error}")));
+    ExitCode::from(
+        status
+            .unwrap_or_else(|error| print_error(&error))
+            .max(lost.unwrap_or(0)),
+    )
 }
 
 fn print(document: &str) -> anyhow::Result<u8> {
@@ -68,14 +73,25 @@ fn print(document: &str) -> anyhow::Result<u8> {
 
 /// Marks an error as the caller's, and not the build's.
 fn usage(error: anyhow::Error) -> anyhow::Error {
-    if error.is::<RecipeError>() { error } else { RecipeError::plain(format!("{error:#}")).into() }
+    if error.is::<RecipeError>() {
+        error
+    } else {
+        RecipeError::plain(format!("{error:#}")).into()
+    }
 }
 
 /// Returns the exit status that the error calls for.
 fn print_error(error: &anyhow::Error) -> u8 {
     let (text, status) = match error.downcast_ref::<RecipeError>() {
         Some(error) => (error.render(console::colors_enabled_stderr()), BAD_USAGE),
-        None => (format!("{} {}", style("error:").for_stderr().red().bold(), printable(&format!("{error:#}"))), FAILED),
+        None => (
+            format!(
+                "{} {}",
+                style("error:").for_stderr().red().bold(),
+                printable(&format!("{error:#}"))
+            ),
+            FAILED,
+        ),
     };
     to_stderr(&text);
     status
@@ -83,7 +99,13 @@ fn print_error(error: &anyhow::Error) -> u8 {
 
 /// Names come from files, and must not steer the terminal.
 fn printable(text: &str) -> String {
-    let escape = |c: char| if c.is_control() && c != '\n' { c.escape_default().to_string() } else { c.to_string() };
+    let escape = |c: char| {
+        if c.is_control() && c != '\n' {
+            c.escape_default().to_string()
+        } else {
+            c.to_string()
+        }
+    };
     text.chars().map(escape).collect()
 }
 
@@ -93,15 +115,18 @@ fn one_line(text: &str) -> String {
 
 /// Unlike `println!`, these do not panic on a closed pipe.
 fn to_stdout(line: &str) {
-    if let Some(error) =
-        writeln!(std::io::stdout().lock(), "{line}").err().filter(|error| error.kind() != ErrorKind::BrokenPipe)
+    if let Some(error) = writeln!(std::io::stdout().lock(), "{line}")
+        .err()
+        .filter(|error| error.kind() != ErrorKind::BrokenPipe)
     {
         let _ = STDOUT_FAULT.set(error);
     }
 }
 
 fn to_stderr(line: &str) {
-    let _ = std::io::stderr().lock().write_all(format!("{line}\n").as_bytes());
+    let _ = std::io::stderr()
+        .lock()
+        .write_all(format!("{line}\n").as_bytes());
 }
 
 /// In decimal units, as the hub shows sizes.

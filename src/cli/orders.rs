@@ -7,12 +7,18 @@ use anyhow::Result;
 use clap::CommandFactory;
 
 use super::args::Cli;
-use crate::engine::Order;
-use crate::recipe::{Loading, Recipe, RecipeError};
+use crate::engine::BuildRequest;
+use crate::recipe::{LoadOptions, Recipe, RecipeError};
 use crate::suggest;
 
 /// TOML files that lie beside recipes, and are none.
-const OTHER_TOOLS: [&str; 5] = ["Cargo.toml", "pyproject.toml", "ruff.toml", "rustfmt.toml", "uv.toml"];
+const OTHER_TOOLS: [&str; 5] = [
+    "Cargo.toml",
+    "pyproject.toml",
+    "ruff.toml",
+    "rustfmt.toml",
+    "uv.toml",
+];
 
 /// Tells further recipes from targets. A step may have a folder's name, so a bare name counts only after
 /// another folder, and if it holds recipes.
@@ -24,36 +30,68 @@ pub fn recipes_and_targets(first: &Path, rest: &[PathBuf]) -> (Vec<PathBuf>, Vec
                     || first.is_dir() && recipes_in(path).is_ok_and(|found| !found.is_empty()))
     };
     let (recipes, targets): (Vec<&PathBuf>, Vec<&PathBuf>) = rest.iter().partition(is_recipe);
-    let recipes = [first.to_owned()].into_iter().chain(recipes.into_iter().cloned());
-    (recipes.collect(), targets.iter().map(|target| target.to_string_lossy().into_owned()).collect())
+    let recipes = [first.to_owned()]
+        .into_iter()
+        .chain(recipes.into_iter().cloned());
+    (
+        recipes.collect(),
+        targets
+            .iter()
+            .map(|target| target.to_string_lossy().into_owned())
+            .collect(),
+    )
 }
 
 /// One recipe writes to `out` itself. Of several, or a folder, each has a folder of its own there.
-pub fn load(paths: &[PathBuf], out: Option<&Path>, loading: &Loading) -> Result<Vec<Order>> {
+pub fn load(
+    paths: &[PathBuf],
+    out: Option<&Path>,
+    loading: &LoadOptions,
+) -> Result<Vec<BuildRequest>> {
     paths.iter().try_for_each(|path| refuse_mistaken(path))?;
     let mut files = Vec::new();
     for path in paths {
-        let found = if path.is_dir() { recipes_in(path)? } else { vec![path.clone()] };
+        let found = if path.is_dir() {
+            recipes_in(path)?
+        } else {
+            vec![path.clone()]
+        };
         files.extend(found.into_iter().map(|file| (file, path.is_dir())));
     }
     let mut seen = HashSet::new();
     files.retain(|(file, _)| seen.insert(file.canonicalize().unwrap_or_else(|_| file.clone())));
     let recipes = Recipe::load_all(&files, loading)?;
     if recipes.is_empty() {
-        return Err(RecipeError::plain(format!("{} has no recipe with models", paths[0].display()))
-            .help("`qbuild init` writes one")
-            .into());
+        return Err(RecipeError::plain(format!(
+            "{} has no recipe with models",
+            paths[0].display()
+        ))
+        .help("`qbuild init` writes one")
+        .into());
     }
     let (is_alone, mut names) = (paths.len() == 1 && !paths[0].is_dir(), HashMap::new());
     let order = |mut recipe: Recipe| {
         let name = recipe.name();
         if let Some(other) = names.insert(name.to_lowercase(), recipe.paths[0].clone()) {
-            let message = format!("{} and {} would share an output folder", other.display(), recipe.paths[0].display());
-            return Err(RecipeError::plain(message).help("rename one, or build them apart").into());
+            let message = format!(
+                "{} and {} would share an output folder",
+                other.display(),
+                recipe.paths[0].display()
+            );
+            return Err(RecipeError::plain(message)
+                .help("rename one, or build them apart")
+                .into());
         }
-        recipe.prefix = if is_alone { String::new() } else { format!("{name}/") };
+        recipe.prefix = if is_alone {
+            String::new()
+        } else {
+            format!("{name}/")
+        };
         let own = out.filter(|_| is_alone).map(Path::to_owned);
-        Ok(Order { recipe, out: own.unwrap_or_else(|| out.unwrap_or(Path::new("out")).join(name)) })
+        Ok(BuildRequest {
+            recipe,
+            out: own.unwrap_or_else(|| out.unwrap_or(Path::new("out")).join(name)),
+        })
     };
     recipes.into_iter().map(order).collect()
 }
@@ -69,23 +107,34 @@ fn refuse_mistaken(path: &Path) -> Result<(), RecipeError> {
         return Ok(());
     }
     let cli = Cli::command();
-    let nearest = suggest::nearest(&name, cli.get_subcommands().map(|command| command.get_name()));
+    let nearest = suggest::nearest(
+        &name,
+        cli.get_subcommands().map(|command| command.get_name()),
+    );
     nearest.map_or(Ok(()), |command| {
-        Err(RecipeError::plain(format!("there is no recipe or command `{name}`"))
-            .help(format!("did you mean `{command}`?")))
+        Err(
+            RecipeError::plain(format!("there is no recipe or command `{name}`"))
+                .help(format!("did you mean `{command}`?")),
+        )
     })
 }
 
 fn recipes_in(folder: &Path) -> Result<Vec<PathBuf>> {
-    let mut paths = fs_err::read_dir(folder)?.map(|entry| Ok(entry?.path())).collect::<Result<Vec<_>>>()?;
+    let mut paths = fs_err::read_dir(folder)?
+        .map(|entry| Ok(entry?.path()))
+        .collect::<Result<Vec<_>>>()?;
     paths.retain(|path| {
         let name = path.file_name().unwrap_or_default().to_string_lossy();
-        is_toml(path) && path.is_file() && !name.starts_with(['.', '_']) && !OTHER_TOOLS.contains(&&*name)
+        is_toml(path)
+            && path.is_file()
+            && !name.starts_with(['.', '_'])
+            && !OTHER_TOOLS.contains(&&*name)
     });
     paths.sort();
     Ok(paths)
 }
 
 fn is_toml(path: &Path) -> bool {
-    path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("toml"))
+    path.extension()
+        .is_some_and(|extension| extension.eq_ignore_ascii_case("toml"))
 }

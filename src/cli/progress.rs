@@ -25,11 +25,19 @@ pub struct Progress {
 
 impl Progress {
     pub fn new(args: &RunArgs) -> Self {
-        Self { is_dry_run: args.dry_run, explains: args.explain, ..Self::plain(args.quiet) }
+        Self {
+            is_dry_run: args.dry_run,
+            explains: args.explain,
+            ..Self::plain(args.quiet)
+        }
     }
 
     pub fn plain(is_quiet: bool) -> Self {
-        let target = if is_quiet { ProgressDrawTarget::hidden() } else { ProgressDrawTarget::stderr() };
+        let target = if is_quiet {
+            ProgressDrawTarget::hidden()
+        } else {
+            ProgressDrawTarget::stderr()
+        };
         Self {
             bars: MultiProgress::with_draw_target(target),
             active: Mutex::default(),
@@ -42,7 +50,9 @@ impl Progress {
 
     /// For commands that download without building.
     pub fn hub(&self) -> Hub<'_> {
-        Hub::new(Network::AsNeeded, &[], |file, done, total| self.notify(Event::Download { file, done, total }))
+        Hub::new(Network::AsNeeded, &[], |file, done, total| {
+            self.notify(Event::Download { file, done, total })
+        })
     }
 
     fn advance(&self, task: &str, done: u64, total: u64) {
@@ -53,8 +63,14 @@ impl Progress {
         let bar = active.entry(task.to_owned()).or_insert_with(|| {
             let width = (Term::stderr().size().1 / 6).min(24);
             let template = format!("{{wide_msg}} {{bar:{width}.cyan/dim}} {{percent:>3}}%");
-            let look = ProgressStyle::with_template(&template).expect("the template is valid").progress_chars("━╸─");
-            self.bars.add(ProgressBar::new(1).with_style(look).with_message(printable(task)))
+            let look = ProgressStyle::with_template(&template)
+                .expect("the template is valid")
+                .progress_chars("━╸─");
+            self.bars.add(
+                ProgressBar::new(1)
+                    .with_style(look)
+                    .with_message(printable(task)),
+            )
         });
         bar.set_length(total.max(1));
         bar.set_position(done);
@@ -75,24 +91,46 @@ impl Progress {
 
     fn say(&self, verb: &str, colour: Style, text: &str) {
         if !self.is_quiet {
-            self.say_once(format!("{:>11} {}", colour.for_stderr().bold().apply_to(verb), printable(text)));
+            self.say_once(format!(
+                "{:>11} {}",
+                colour.for_stderr().bold().apply_to(verb),
+                printable(text)
+            ));
         }
     }
 
     fn step(&self, step: &StepReport) {
         let label = &step.label;
-        let because = if self.explains { format!(" ({})", step.reason) } else { String::new() };
+        let because = if self.explains {
+            format!(" ({})", step.reason)
+        } else {
+            String::new()
+        };
         match step.status {
             Status::Built => {
                 let weights = step.weights.as_ref().map(describe).unwrap_or_default();
-                self.say("built", Style::new().green(), &format!("{label} in {:.2} s{because}{weights}", step.seconds));
+                self.say(
+                    "built",
+                    Style::new().green(),
+                    &format!("{label} in {:.2} s{because}{weights}", step.seconds),
+                );
             }
-            Status::Cached if self.explains => self.say("cached", Style::new().dim(), &format!("{label}{because}")),
+            Status::Cached if self.explains => {
+                self.say("cached", Style::new().dim(), &format!("{label}{because}"))
+            }
             Status::Cached => {}
             Status::Failed => self.say("failed", Style::new().red(), label),
             Status::Skipped => {
-                let verb = if self.is_dry_run { "would build" } else { "skipped" };
-                self.say(verb, Style::new().yellow(), &format!("{label} ({})", step.reason));
+                let verb = if self.is_dry_run {
+                    "would build"
+                } else {
+                    "skipped"
+                };
+                self.say(
+                    verb,
+                    Style::new().yellow(),
+                    &format!("{label} ({})", step.reason),
+                );
             }
         }
     }
@@ -105,24 +143,35 @@ impl Observer for Progress {
             Event::Ended { task } => self.end(task),
             Event::Download { file, done, total } if done == total => self.end(file),
             Event::Download { file, done, total } => {
-                self.say("downloading", Style::new().cyan(), &format!("{file} ({})", size(total)));
+                self.say(
+                    "downloading",
+                    Style::new().cyan(),
+                    &format!("{file} ({})", size(total)),
+                );
                 self.advance(file, done, total);
             }
-            Event::Waiting { task } => {
-                self.say("waiting", Style::new().cyan(), &format!("for the same work as {task}"))
-            }
+            Event::Waiting { task } => self.say(
+                "waiting",
+                Style::new().cyan(),
+                &format!("for the same work as {task}"),
+            ),
             Event::Measuring { task } => self.say("measuring", Style::new().cyan(), task),
-            Event::Installing { version, folder } => {
-                self.say_once(format!("installing ONNX Runtime {version} from PyPI into {}, once", folder.display()))
-            }
-            Event::Submitted { task, job } => {
-                self.say("submitted", Style::new().cyan(), &format!("{task} as Slurm job {job}"))
-            }
+            Event::Installing { version, folder } => self.say_once(format!(
+                "installing ONNX Runtime {version} from PyPI into {}, once",
+                folder.display()
+            )),
+            Event::Submitted { task, job } => self.say(
+                "submitted",
+                Style::new().cyan(),
+                &format!("{task} as Slurm job {job}"),
+            ),
             Event::Locked(change) => self.say("locked", Style::new().cyan(), change),
             Event::Step(step) => self.step(step),
-            Event::Warning(text) => {
-                self.say_once(format!("{} {}", style("warning:").for_stderr().yellow().bold(), printable(text)))
-            }
+            Event::Warning(text) => self.say_once(format!(
+                "{} {}",
+                style("warning:").for_stderr().yellow().bold(),
+                printable(text)
+            )),
         }
     }
 }
@@ -142,8 +191,17 @@ fn describe(coverage: &Coverage) -> String {
         text += &format!(", {} left in float32", size(coverage.float32_bytes));
     }
     for (reason, (bytes, names)) in reasons.iter().take(SHOWN_REASONS) {
-        let others = if names.len() > 1 { format!(" and {} more", names.len() - 1) } else { String::new() };
-        text += &format!("\n{:12}kept {}{others} ({}): {reason}", "", names[0], size(*bytes));
+        let others = if names.len() > 1 {
+            format!(" and {} more", names.len() - 1)
+        } else {
+            String::new()
+        };
+        text += &format!(
+            "\n{:12}kept {}{others} ({}): {reason}",
+            "",
+            names[0],
+            size(*bytes)
+        );
     }
     if reasons.len() > SHOWN_REASONS {
         text += "; --json lists all";

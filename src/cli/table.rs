@@ -7,15 +7,29 @@ use super::to_stdout;
 
 /// Columns that are empty in every row are left out.
 pub fn print(columns: &[(&str, Align)], rows: Vec<Vec<String>>) {
-    let header: Vec<String> = columns.iter().map(|(title, _)| style(title).bold().to_string()).collect();
-    let used: Vec<usize> =
-        (0..columns.len()).filter(|column| rows.iter().any(|row| !row[*column].is_empty())).collect();
-    let width =
-        |column: &usize| rows.iter().chain([&header]).map(|row| measure_text_width(&row[*column])).fold(0, usize::max);
+    let header: Vec<String> = columns
+        .iter()
+        .map(|(title, _)| style(title).bold().to_string())
+        .collect();
+    let used: Vec<usize> = (0..columns.len())
+        .filter(|column| rows.iter().any(|row| !row[*column].is_empty()))
+        .collect();
+    let width = |column: &usize| {
+        rows.iter()
+            .chain([&header])
+            .map(|row| measure_text_width(&row[*column]))
+            .fold(0, usize::max)
+    };
     let widths: Vec<usize> = used.iter().map(width).collect();
-    for row in [&header].into_iter().chain(&rows).filter(|_| !used.is_empty()) {
-        let cells =
-            used.iter().zip(&widths).map(|(column, width)| pad_str(&row[*column], *width, columns[*column].1, None));
+    for row in [&header]
+        .into_iter()
+        .chain(&rows)
+        .filter(|_| !used.is_empty())
+    {
+        let cells = used
+            .iter()
+            .zip(&widths)
+            .map(|(column, width)| pad_str(&row[*column], *width, columns[*column].1, None));
         to_stdout(cells.collect::<Vec<_>>().join("  ").trim_end());
     }
 }

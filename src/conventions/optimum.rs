@@ -7,7 +7,15 @@ use serde_json::{Value, json};
 use crate::spelling::escaped;
 
 pub const CONFIG: &str = "ort_config.json";
-const OPERATORS: [&str; 7] = ["Conv", "MatMul", "Attention", "LSTM", "Gather", "Transpose", "EmbedLayerNormalization"];
+const OPERATORS: [&str; 7] = [
+    "Conv",
+    "MatMul",
+    "Attention",
+    "LSTM",
+    "Gather",
+    "Transpose",
+    "EmbedLayerNormalization",
+];
 
 #[derive(Default, Deserialize)]
 pub struct OrtConfig {
@@ -63,24 +71,42 @@ impl OrtConfig {
     /// The presets differ only in the type of weights: `--avx2` has unsigned ones.
     pub fn preset(unsigned: bool, per_channel: bool) -> Self {
         let weights_dtype = if unsigned { "QUInt8" } else { "QInt8" }.to_owned();
-        Self { quantization: Quantization { weights_dtype, per_channel, ..Quantization::default() }, ..Self::default() }
+        Self {
+            quantization: Quantization {
+                weights_dtype,
+                per_channel,
+                ..Quantization::default()
+            },
+            ..Self::default()
+        }
     }
 
     pub fn parse(text: &str) -> Result<Self> {
         let root: Value = serde_json::from_str(text.trim_start_matches('\u{feff}'))?;
-        ensure!(root["quantization"].get("is_static").is_some(), "it has no `quantization` section");
+        ensure!(
+            root["quantization"].get("is_static").is_some(),
+            "it has no `quantization` section"
+        );
         let mut config: Self = serde_path_to_error::deserialize(root)?;
         let quantization = &mut config.quantization;
         ensure!(
             !quantization.is_static,
             "static quantization needs sample data; write a recipe with an `int8-static` step"
         );
-        if (&*quantization.mode, &*quantization.activations_dtype, quantization.activations_symmetric)
-            != ("IntegerOps", "QUInt8", false)
+        if (
+            &*quantization.mode,
+            &*quantization.activations_dtype,
+            quantization.activations_symmetric,
+        ) != ("IntegerOps", "QUInt8", false)
         {
-            bail!("dynamic quantization needs the `mode` IntegerOps and asymmetric QUInt8 activations");
+            bail!(
+                "dynamic quantization needs the `mode` IntegerOps and asymmetric QUInt8 activations"
+            );
         }
-        ensure!(["QInt8", "QUInt8"].contains(&&*quantization.weights_dtype), "`weights_dtype` must be QInt8 or QUInt8");
+        ensure!(
+            ["QInt8", "QUInt8"].contains(&&*quantization.weights_dtype),
+            "`weights_dtype` must be QInt8 or QUInt8"
+        );
         if quantization.operators_to_quantize.is_empty() {
             quantization.operators_to_quantize = Quantization::default().operators_to_quantize;
         }
@@ -103,14 +129,28 @@ impl OrtConfig {
         let quantization = &self.quantization;
         // Optimum splits Gemm first, and knows the result as a MatMul with a longer name.
         let patterns = |names: &[String]| -> Vec<String> {
-            let names = names.iter().flat_map(|name| [Some(name.as_str()), name.strip_suffix("_MatMul")]).flatten();
-            names.map(|name| escaped(&crate::ops::pattern_for(name))).collect()
+            let names = names
+                .iter()
+                .flat_map(|name| [Some(name.as_str()), name.strip_suffix("_MatMul")])
+                .flatten();
+            names
+                .map(|name| escaped(&crate::ops::pattern_for(name)))
+                .collect()
         };
         let mut ops: Vec<&str> = OPERATORS
             .into_iter()
-            .filter(|op| quantization.operators_to_quantize.iter().any(|listed| listed == op))
+            .filter(|op| {
+                quantization
+                    .operators_to_quantize
+                    .iter()
+                    .any(|listed| listed == op)
+            })
             .collect();
-        ensure!(!ops.is_empty(), "`operators_to_quantize` has none of {}", OPERATORS.join(", "));
+        ensure!(
+            !ops.is_empty(),
+            "`operators_to_quantize` has none of {}",
+            OPERATORS.join(", ")
+        );
         ops.extend(ops.contains(&"MatMul").then_some("Gemm"));
         let recipe = json!({
             "include": ["std:transformers-files"],

@@ -12,8 +12,10 @@ use serde_json::json;
 
 use super::inputs::source::find_data_file;
 use crate::digest::Digest;
-use crate::onnx::{Extent, Graph, Interface, ModelProto, Piece, PieceStore, SourceModel, TensorProto, TensorReader};
-use crate::ops::{self, Context, Kind};
+use crate::onnx::{
+    Extent, Graph, Interface, ModelProto, Piece, PieceStore, SourceModel, TensorProto, TensorReader,
+};
+use crate::ops::{self, Context, OpKind};
 use crate::source::{Hub, Location};
 
 pub struct Inspected {
@@ -66,28 +68,49 @@ struct Files {
 
 impl Inspected {
     pub fn read(location: &Location, hub: &Hub) -> Result<Self> {
-        let path = location.fetch(hub)?.with_context(|| format!("{location} does not exist"))?;
-        let (model, files) = Files::read(location, path, hub).with_context(|| format!("cannot read {location}"))?;
-        let bytes = files.paths.iter().map(|path| Ok(fs_err::metadata(path)?.len())).sum::<Result<u64>>()?;
+        let path = location
+            .fetch(hub)?
+            .with_context(|| format!("{location} does not exist"))?;
+        let (model, files) =
+            Files::read(location, path, hub).with_context(|| format!("cannot read {location}"))?;
+        let bytes = files
+            .paths
+            .iter()
+            .map(|path| Ok(fs_err::metadata(path)?.len()))
+            .sum::<Result<u64>>()?;
         let graph = Graph::new(model.clone())?;
         let (mut types, mut ops, mut readers) = (BTreeMap::new(), BTreeMap::new(), HashMap::new());
         for node in graph.node_ids() {
             tally(&mut ops, graph[node].op_type(), 1, 0);
             // The last reader is the one beyond any Identity or Transpose.
-            let weights = graph[node].inputs.iter().flatten().filter_map(|input| graph.weight(*input));
+            let weights = graph[node]
+                .inputs
+                .iter()
+                .flatten()
+                .filter_map(|input| graph.weight(*input));
             readers.extend(weights.map(|weight| (weight.source, graph[node].op_type())));
         }
         let (mut listed, mut tensors) = (Vec::new(), HashMap::new());
-        for (value, tensor) in graph.value_ids().filter_map(|value| Some((value, graph[value].constant.as_ref()?))) {
+        for (value, tensor) in graph
+            .value_ids()
+            .filter_map(|value| Some((value, graph.constant(value)?)))
+        {
             let (element, bytes) = (tensor.element().label(), tensor.byte_length());
             tally(&mut types, &element, 1, bytes);
-            readers.get(&value).into_iter().for_each(|op| tally(&mut ops, op, 0, bytes));
+            readers
+                .get(&value)
+                .into_iter()
+                .for_each(|op| tally(&mut ops, op, 0, bytes));
             // Branches may use one name for tensors of their own.
             let mut name = graph[value].name.clone();
             while tensors.contains_key(&name) {
                 name.push('\'');
             }
-            listed.push(Tensor { name: name.clone(), ty: format!("{element}{:?}", tensor.dims), bytes });
+            listed.push(Tensor {
+                name: name.clone(),
+                ty: format!("{element}{:?}", tensor.dims),
+                bytes,
+            });
             tensors.insert(name, tensor.clone());
         }
         listed.sort_by_key(|tensor| Reverse(tensor.bytes));
@@ -101,8 +124,14 @@ impl Inspected {
             bytes,
             data_files: files.paths.len() - 1,
             ir_version: model.ir_version(),
-            producer: format!("{} {}", model.producer_name(), model.producer_version()).trim().to_owned(),
-            opsets: model.opset_import.iter().map(|import| (domain(import.domain()), import.version())).collect(),
+            producer: format!("{} {}", model.producer_name(), model.producer_version())
+                .trim()
+                .to_owned(),
+            opsets: model
+                .opset_import
+                .iter()
+                .map(|import| (domain(import.domain()), import.version()))
+                .collect(),
             metadata: model
                 .metadata_props
                 .iter()
@@ -114,14 +143,22 @@ impl Inspected {
             tensors: listed,
             variants: variants(&model, bytes, &files)?,
         };
-        Ok(Self { facts, tensors, files })
+        Ok(Self {
+            facts,
+            tensors,
+            files,
+        })
     }
 
     /// Whether two models have the same bytes in a tensor that has one name, type and shape in both.
     pub fn has_same_values(&self, other: &Self, name: &str) -> Result<bool> {
         const STEP: u64 = 256 << 10;
-        let mut readers =
-            [self, other].map(|model| (TensorReader::new(&model.files, &model.tensors[name]), Vec::new()));
+        let mut readers = [self, other].map(|model| {
+            (
+                TensorReader::new(&model.files, &model.tensors[name]),
+                Vec::new(),
+            )
+        });
         let length = self.tensors[name].byte_length();
         for start in (0..length).step_by(STEP as usize) {
             for (reader, bytes) in &mut readers {
@@ -152,9 +189,16 @@ fn variants(model: &ModelProto, bytes: u64, files: &Files) -> Result<IndexMap<&'
         progress: &|_, _| (),
     };
     let size = |(name, op, is_halved): (&'static str, &str, bool)| {
-        let (saved, floats) =
-            ops::forecast(model.clone(), &Kind::named(op)?.configure(json!({})).ok()?, &context).ok()?;
-        Some((name, bytes.saturating_sub(saved + if is_halved { floats / 2 } else { 0 })))
+        let (saved, floats) = ops::forecast(
+            model.clone(),
+            &OpKind::named(op)?.configure(json!({})).ok()?,
+            &context,
+        )
+        .ok()?;
+        Some((
+            name,
+            bytes.saturating_sub(saved + if is_halved { floats / 2 } else { 0 }),
+        ))
     };
     let all = [
         ("fp16", "copy", true),
@@ -169,12 +213,28 @@ fn variants(model: &ModelProto, bytes: u64, files: &Files) -> Result<IndexMap<&'
 impl Files {
     fn read(location: &Location, path: PathBuf, hub: &Hub) -> Result<(ModelProto, Self)> {
         let mut paths = vec![path.clone()];
-        let mut files = Self { paths: Vec::new(), extents: HashMap::new(), decoded: tempfile::tempdir()? };
-        let mut data_file =
-            |name: &str| find_data_file(hub, location, &path, name).inspect(|found| paths.push(found.clone()));
+        let mut files = Self {
+            paths: Vec::new(),
+            extents: HashMap::new(),
+            decoded: tempfile::tempdir()?,
+        };
+        let mut data_file = |name: &str| {
+            find_data_file(hub, location, &path, name).inspect(|found| paths.push(found.clone()))
+        };
         let source = SourceModel::read(&path, &mut data_file, &|bytes| files.put(bytes))?;
-        let digests: Vec<Digest> = source.extents.iter().map(Digest::of_json).collect::<Result<_, _>>()?;
-        (files.paths, files.extents) = (paths, digests.iter().copied().zip(source.extents.clone()).collect());
+        let digests: Vec<Digest> = source
+            .extents
+            .iter()
+            .map(Digest::of_json)
+            .collect::<Result<_, _>>()?;
+        (files.paths, files.extents) = (
+            paths,
+            digests
+                .iter()
+                .copied()
+                .zip(source.extents.clone())
+                .collect(),
+        );
         Ok((source.with_digests(&digests), files))
     }
 }
@@ -183,7 +243,10 @@ impl PieceStore for Files {
     fn open(&self, piece: &Piece) -> Result<(File, u64)> {
         Ok(match self.extents.get(&piece.id()?) {
             Some(extent) => (File::open(&self.paths[extent.file])?, extent.offset),
-            None => (File::open(self.decoded.path().join(piece.id()?.to_string()))?, 0),
+            None => (
+                File::open(self.decoded.path().join(piece.id()?.to_string()))?,
+                0,
+            ),
         })
     }
 

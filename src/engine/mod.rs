@@ -58,7 +58,11 @@ pub struct Options {
 
 impl Options {
     pub fn new(cache: &Path) -> Self {
-        Self { cache: cache.to_owned(), jobs: Self::all_cores(), ..Self::default() }
+        Self {
+            cache: cache.to_owned(),
+            jobs: Self::all_cores(),
+            ..Self::default()
+        }
     }
 
     pub fn all_cores() -> usize {
@@ -67,46 +71,69 @@ impl Options {
 }
 
 /// A recipe, and the folder for its outputs.
-pub struct Order {
+pub struct BuildRequest {
     pub recipe: Recipe,
     pub out: PathBuf,
 }
 
 /// Builds all orders as one graph, and reports on each. Fails if the build cannot start.
-pub fn build(orders: &[Order], options: &Options, observer: &dyn Observer) -> Result<Vec<Report>> {
+pub fn build(
+    orders: &[BuildRequest],
+    options: &Options,
+    observer: &dyn Observer,
+) -> Result<Vec<Report>> {
     let planned = Plan::for_each(orders, &options.targets)?;
-    planned.iter().try_for_each(|(order, _)| guard::check(order, orders, options, None))?;
+    planned
+        .iter()
+        .try_for_each(|(order, _)| guard::check(order, orders, options, None))?;
     let shared = Shared::new(options, observer)?;
-    let jobs: Vec<(Session, Plan)> = planned.into_iter().map(|(order, plan)| (shared.session(order), plan)).collect();
+    let jobs: Vec<(Session, Plan)> = planned
+        .into_iter()
+        .map(|(order, plan)| (shared.session(order), plan))
+        .collect();
     // What came from git is checked before any of its commands runs.
-    jobs.iter().try_for_each(|(session, _)| pins::keep(session, false))?;
+    jobs.iter()
+        .try_for_each(|(session, _)| pins::keep(session, false))?;
     let mut reports = pass(&shared, &jobs, orders)?;
     let errors = reports.iter().flat_map(|report| &report.errors);
     if let Some(damage) = { errors }.find_map(|error| error.downcast_ref::<Damaged>()) {
         shared.become_wary(damage);
         let earlier = std::mem::replace(&mut reports, pass(&shared, &jobs, orders)?);
-        reports.iter_mut().zip(&earlier).for_each(|(report, earlier)| report.credit(earlier));
+        reports
+            .iter_mut()
+            .zip(&earlier)
+            .for_each(|(report, earlier)| report.credit(earlier));
     }
     shared.share();
     Ok(reports)
 }
 
-fn pass(shared: &Shared, jobs: &[(Session, Plan)], orders: &[Order]) -> Result<Vec<Report>> {
+fn pass(shared: &Shared, jobs: &[(Session, Plan)], orders: &[BuildRequest]) -> Result<Vec<Report>> {
     let options = shared.options;
-    let (inputs, mut errors): (Vec<Inputs>, Vec<Vec<anyhow::Error>>) =
-        jobs.iter().map(|(session, plan)| Inputs::read(session, plan)).unzip();
+    let (inputs, mut errors): (Vec<Inputs>, Vec<Vec<anyhow::Error>>) = jobs
+        .iter()
+        .map(|(session, plan)| Inputs::read(session, plan))
+        .unzip();
     let mut parts = Vec::new();
     for (((session, plan), inputs), errors) in jobs.iter().zip(&inputs).zip(&errors) {
         guard::check(session.order, orders, options, Some(inputs))?;
         pins::keep(session, errors.is_empty())?;
         parts.push((session, plan, inputs, Steps::new(session, inputs)));
     }
-    let outputs: Vec<Outputs> =
-        parts.iter().map(|(session, _, inputs, steps)| Outputs::new(session, inputs, steps)).collect();
+    let outputs: Vec<Outputs> = parts
+        .iter()
+        .map(|(session, _, inputs, steps)| Outputs::new(session, inputs, steps))
+        .collect();
     let mut runnable = Vec::new();
     for (index, ((_, plan), errors)) in jobs.iter().zip(&mut errors).enumerate() {
-        let unsuitable = errors.is_empty().then(|| outputs[index].check(&plan.checked).err()).flatten();
-        runnable.extend((unsuitable.is_none() && (errors.is_empty() || plan.checked.is_empty())).then_some(index));
+        let unsuitable = errors
+            .is_empty()
+            .then(|| outputs[index].check(&plan.checked).err())
+            .flatten();
+        runnable.extend(
+            (unsuitable.is_none() && (errors.is_empty() || plan.checked.is_empty()))
+                .then_some(index),
+        );
         errors.extend(unsuitable);
     }
     runnable.retain(|_| options.keep_going || errors.iter().all(Vec::is_empty));
@@ -114,7 +141,13 @@ fn pass(shared: &Shared, jobs: &[(Session, Plan)], orders: &[Order]) -> Result<V
     let mut tasks = DiGraph::new();
     for index in runnable.iter().copied() {
         let (session, plan, inputs, _) = &parts[index];
-        plan.add_tasks(&mut tasks, index, session.recipe, inputs, options.keep_going);
+        plan.add_tasks(
+            &mut tasks,
+            index,
+            session.recipe,
+            inputs,
+            options.keep_going,
+        );
     }
     let run = |&(index, task): &(usize, Task), slot: &Slot| match task {
         Task::Step(step) => parts[index].3.run(step, Some(slot)),
@@ -128,22 +161,41 @@ fn pass(shared: &Shared, jobs: &[(Session, Plan)], orders: &[Order]) -> Result<V
         Task::Publish(step) => parts[index].3.bytes(step),
         Task::Files => 0,
     };
-    for ((index, _), error) in schedule::run(&tasks, options.jobs, options.keep_going, urgency, run) {
+    for ((index, _), error) in schedule::run(&tasks, options.jobs, options.keep_going, urgency, run)
+    {
         errors[*index].push(error);
     }
-    runnable.iter().for_each(|index| errors[*index].extend(outputs[*index].finish().err()));
+    runnable
+        .iter()
+        .for_each(|index| errors[*index].extend(outputs[*index].finish().err()));
 
     let mut reports = Vec::new();
-    for (((session, plan, inputs, steps), outputs), mut errors) in parts.iter().zip(&outputs).zip(errors) {
+    for (((session, plan, inputs, steps), outputs), mut errors) in
+        parts.iter().zip(&outputs).zip(errors)
+    {
         // Timing comes last, when nothing else runs.
         if options.latency && errors.is_empty() && !options.dry_run {
-            errors.extend(plan.wanted.iter().try_for_each(|step| steps.time(*step)).err());
+            errors.extend(
+                plan.wanted
+                    .iter()
+                    .try_for_each(|step| steps.time(*step))
+                    .err(),
+            );
         }
         let sources = inputs.sources().flat_map(|source| source.paths.clone());
         reports.push(Report {
             out: session.out.to_owned(),
-            read: session.recipe.local_paths().into_iter().chain(sources).collect(),
-            steps: inputs.export_reports().into_iter().chain(steps.reports(plan)).collect(),
+            read: session
+                .recipe
+                .local_paths()
+                .into_iter()
+                .chain(sources)
+                .collect(),
+            steps: inputs
+                .export_reports()
+                .into_iter()
+                .chain(steps.reports(plan))
+                .collect(),
             outputs: outputs.reports(),
             errors,
         });

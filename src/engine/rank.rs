@@ -9,7 +9,7 @@ use super::inputs::dataset::Feed;
 use super::report::Activity;
 use super::steps::action::{self, Action};
 use super::steps::gate::{Deployed, compare};
-use super::{Inputs, Observer, Options, Order, Plan, Session, Shared, Steps};
+use super::{BuildRequest, Inputs, Observer, Options, Plan, Session, Shared, Steps};
 use crate::digest::Digest;
 use crate::ops;
 use crate::recipe::RecipeError;
@@ -35,16 +35,35 @@ pub struct Damage {
 }
 
 /// Ranks the nodes of each target, on at most `limit` samples.
-pub fn rank(order: &Order, options: &Options, limit: usize, observer: &dyn Observer) -> Result<Vec<Ranking>> {
-    let (recipe, (_, plan)) = (&order.recipe, Plan::for_each(slice::from_ref(order), &options.targets)?.remove(0));
+pub fn rank(
+    order: &BuildRequest,
+    options: &Options,
+    limit: usize,
+    observer: &dyn Observer,
+) -> Result<Vec<Ranking>> {
+    let (recipe, (_, plan)) = (
+        &order.recipe,
+        Plan::for_each(slice::from_ref(order), &options.targets)?.remove(0),
+    );
     let shared = Shared::new(options, observer)?;
     let session = shared.session(order);
     let (inputs, errors) = Inputs::read(&session, &plan);
     errors.into_iter().next().map_or(Ok(()), Err)?;
     let steps = Steps::new(&session, &inputs);
-    let is_input = |step: &usize| plan.steps.iter().any(|other| recipe.steps[*other].from == Some(*step));
-    plan.steps.iter().copied().filter(is_input).try_for_each(|step| steps.run(step, None))?;
-    plan.wanted.iter().map(|step| rank_step(&session, &inputs, &steps, *step, limit)).collect()
+    let is_input = |step: &usize| {
+        plan.steps
+            .iter()
+            .any(|other| recipe.steps[*other].from == Some(*step))
+    };
+    plan.steps
+        .iter()
+        .copied()
+        .filter(is_input)
+        .try_for_each(|step| steps.run(step, None))?;
+    plan.wanted
+        .iter()
+        .map(|step| rank_step(&session, &inputs, &steps, *step, limit))
+        .collect()
 }
 
 fn rank_step<'a>(
@@ -54,32 +73,61 @@ fn rank_step<'a>(
     index: usize,
     limit: usize,
 ) -> Result<Ranking> {
-    let (step, label) = (&session.recipe.steps[index], session.recipe.label(&session.recipe.steps[index]));
-    let refuse = |message: &str, help: &str| RecipeError::plain(format!("{label} {message}")).help(help);
+    let (step, label) = (
+        &session.recipe.steps[index],
+        session.recipe.label(&session.recipe.steps[index]),
+    );
+    let refuse =
+        |message: &str, help: &str| RecipeError::plain(format!("{label} {message}")).help(help);
     if !step.op.converts_weights() {
         return Err(refuse("converts no weights", "name the step before it that does").into());
     }
-    let feed = inputs
-        .any_feed(step)
-        .ok_or_else(|| refuse("has no sample data", "pass `--data`, or give the step a `verify` with `data`"))?;
-    let feed = Feed { labels: None, limit, ..feed };
+    let feed = inputs.any_feed(step).ok_or_else(|| {
+        refuse(
+            "has no sample data",
+            "pass `--data`, or give the step a `verify` with `data`",
+        )
+    })?;
+    let feed = Feed {
+        labels: None,
+        limit,
+        ..feed
+    };
     let mut bench = steps.bench(step).context("its input could not be read")?;
     let (content, input) = (bench.content, bench.input);
     bench.gate = None;
 
     let candidates = ops::candidates(content.model(input)?, &step.op)?;
-    let (activity, mut reference) =
-        (Activity::start(session.observer, format!("ranking {label}")), Deployed::new(content, input)?);
+    let (activity, mut reference) = (
+        Activity::start(session.observer, format!("ranking {label}")),
+        Deployed::new(content, input)?,
+    );
     let (total, mut nodes) = (candidates.len() as u64, Vec::new());
     for (done, candidate) in candidates.into_iter().enumerate() {
         let op = step.op.only(&candidate.name)?;
         let action = Action::of_step(&bench, &op)?;
-        let key = Digest::of_json(&("rank", action.key()?, feed.digest()?, session.runtime()?.digest()))?;
-        let measurement: Measurement = session.remember_json(key, &format!("each node of {label}"), || {
-            let outcome = action::execute(&bench, &op, &|_, _| ())?;
-            compare(content, &mut reference, &mut Deployed::new(content, outcome.graph)?, feed, None)
-        })?;
-        if let Some(worst) = measurement.outputs.iter().max_by(|a, b| a.relative_error.total_cmp(&b.relative_error)) {
+        let key = Digest::of_json(&(
+            "rank",
+            action.key()?,
+            feed.digest()?,
+            session.runtime()?.digest(),
+        ))?;
+        let measurement: Measurement =
+            session.remember_json(key, &format!("each node of {label}"), || {
+                let outcome = action::execute(&bench, &op, &|_, _| ())?;
+                compare(
+                    content,
+                    &mut reference,
+                    &mut Deployed::new(content, outcome.graph)?,
+                    feed,
+                    None,
+                )
+            })?;
+        if let Some(worst) = measurement
+            .outputs
+            .iter()
+            .max_by(|a, b| a.relative_error.total_cmp(&b.relative_error))
+        {
             let (relative_error, cosine) = (worst.relative_error, worst.cosine);
             nodes.push(Damage {
                 node: candidate.name,
@@ -93,5 +141,9 @@ fn rank_step<'a>(
     }
     nodes.retain(|node| node.relative_error > 0.0);
     nodes.sort_by(|a, b| b.relative_error.total_cmp(&a.relative_error));
-    Ok(Ranking { model: session.recipe.models[step.model].name.clone(), step: step.name.clone(), nodes })
+    Ok(Ranking {
+        model: session.recipe.models[step.model].name.clone(),
+        step: step.name.clone(),
+        nodes,
+    })
 }

@@ -64,17 +64,31 @@ pub struct Report {
 impl Report {
     /// Counts as this pass's work what an earlier one did before it met a damaged cache.
     pub(super) fn credit(&mut self, earlier: &Self) {
-        let built: HashSet<&str> =
-            earlier.steps.iter().filter(|step| step.status == Status::Built).map(|step| &*step.label).collect();
-        for step in self.steps.iter_mut().filter(|step| step.status == Status::Cached && built.contains(&*step.label)) {
+        let built: HashSet<&str> = earlier
+            .steps
+            .iter()
+            .filter(|step| step.status == Status::Built)
+            .map(|step| &*step.label)
+            .collect();
+        for step in self
+            .steps
+            .iter_mut()
+            .filter(|step| step.status == Status::Cached && built.contains(&*step.label))
+        {
             step.status = Status::Built;
-            let origins = self.outputs.iter_mut().filter_map(|output| output.origin.as_mut());
+            let origins = self
+                .outputs
+                .iter_mut()
+                .filter_map(|output| output.origin.as_mut());
             origins
                 .filter(|origin| origin.model == step.model && origin.step == step.step)
                 .for_each(|origin| origin.status = Status::Built);
         }
         for output in &mut self.outputs {
-            output.written |= earlier.outputs.iter().any(|other| other.written && other.path == output.path);
+            output.written |= earlier
+                .outputs
+                .iter()
+                .any(|other| other.written && other.path == output.path);
         }
     }
 }
@@ -119,7 +133,11 @@ impl StepReport {
     /// Of a step that has not run.
     pub(super) fn new(recipe: &Recipe, model: &str, step: &str, op: &'static str) -> Self {
         Self {
-            label: format!("{}{model}{}{step}", recipe.prefix, if model.is_empty() { "" } else { ":" }),
+            label: format!(
+                "{}{model}{}{step}",
+                recipe.prefix,
+                if model.is_empty() { "" } else { ":" }
+            ),
             recipe: recipe.name(),
             model: model.to_owned(),
             step: step.to_owned(),
@@ -160,8 +178,18 @@ pub struct Check {
 
 impl Check {
     pub fn new(limit: &'static str, output: Option<String>, measured: f64, required: f64) -> Self {
-        let passed = if limit.starts_with("min_") { measured >= required } else { measured <= required };
-        Self { limit, output, measured, required, passed }
+        let passed = if limit.starts_with("min_") {
+            measured >= required
+        } else {
+            measured <= required
+        };
+        Self {
+            limit,
+            output,
+            measured,
+            required,
+            passed,
+        }
     }
 }
 
@@ -212,7 +240,11 @@ impl<'a> Activity<'a> {
     }
 
     pub fn progress(&self, done: u64, total: u64) {
-        self.observer.notify(Event::Progress { task: &self.task, done, total });
+        self.observer.notify(Event::Progress {
+            task: &self.task,
+            done,
+            total,
+        });
     }
 }
 

@@ -24,7 +24,11 @@ pub struct Slot {
 
 enum News {
     SlotIsFree,
-    Ended { task: NodeIndex, result: Result<()>, had_slot: bool },
+    Ended {
+        task: NodeIndex,
+        result: Result<()>,
+        had_slot: bool,
+    },
 }
 
 impl Slot {
@@ -46,27 +50,52 @@ pub fn run<T: Sync>(
     urgency: impl Fn(&T) -> u64,
     work: impl Fn(&T, &Slot) -> Result<()> + Sync,
 ) -> Vec<(&T, Error)> {
-    let mut waiting: Vec<usize> =
-        tasks.node_indices().map(|task| tasks.neighbors_directed(task, Incoming).count()).collect();
+    let mut waiting: Vec<usize> = tasks
+        .node_indices()
+        .map(|task| tasks.neighbors_directed(task, Incoming).count())
+        .collect();
     let ranked = |task: NodeIndex| (urgency(&tasks[task]), Reverse(task));
     let mut ready: BinaryHeap<_> = tasks.externals(Incoming).map(ranked).collect();
     let (mut errors, mut started, mut slots) = (Vec::new(), 0, 0);
     let (sender, receiver) = mpsc::channel();
     thread::scope(|scope| {
         loop {
-            while slots < jobs && started < MAX_STARTED.max(jobs) && (keep_going || errors.is_empty()) {
-                let Some((_, Reverse(task))) = ready.pop() else { break };
-                let (slot, work) = (Slot { news: sender.clone(), is_held: Cell::new(true) }, &work);
+            while slots < jobs
+                && started < MAX_STARTED.max(jobs)
+                && (keep_going || errors.is_empty())
+            {
+                let Some((_, Reverse(task))) = ready.pop() else {
+                    break;
+                };
+                let (slot, work) = (
+                    Slot {
+                        news: sender.clone(),
+                        is_held: Cell::new(true),
+                    },
+                    &work,
+                );
                 scope.spawn(move || {
                     let result = catch_unwind(AssertUnwindSafe(|| work(&tasks[task], &slot)));
-                    let result =
-                        result.unwrap_or_else(|_| Err(anyhow!("qbuild hit a bug; please report the message above")));
-                    let _ = slot.news.send(News::Ended { task, result, had_slot: slot.is_held.get() });
+                    let result = result.unwrap_or_else(|_| {
+                        Err(anyhow!("qbuild hit a bug; please report the message above"))
+                    });
+                    let _ = slot.news.send(News::Ended {
+                        task,
+                        result,
+                        had_slot: slot.is_held.get(),
+                    });
                 });
                 (started, slots) = (started + 1, slots + 1);
             }
-            let Some(news) = (started > 0).then(|| receiver.recv().ok()).flatten() else { break };
-            let News::Ended { task, result, had_slot } = news else {
+            let Some(news) = (started > 0).then(|| receiver.recv().ok()).flatten() else {
+                break;
+            };
+            let News::Ended {
+                task,
+                result,
+                had_slot,
+            } = news
+            else {
                 slots -= 1;
                 continue;
             };
@@ -86,5 +115,8 @@ pub fn run<T: Sync>(
         }
     });
     errors.sort_by_key(|(task, _)| *task);
-    errors.into_iter().map(|(task, error)| (&tasks[task], error)).collect()
+    errors
+        .into_iter()
+        .map(|(task, error)| (&tasks[task], error))
+        .collect()
 }

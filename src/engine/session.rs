@@ -12,11 +12,11 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::report::Activity;
-use super::{Event, Observer, Options, Order};
+use super::{BuildRequest, Event, Observer, Options};
 use crate::digest::Digest;
 use crate::recipe::Recipe;
 use crate::source::{Hub, Network};
-use crate::store::{Damaged, Shelf, Store};
+use crate::store::{Damaged, RecordKind, Store};
 
 /// One for a run, however many recipes it builds.
 pub struct Shared<'a> {
@@ -29,12 +29,12 @@ pub struct Shared<'a> {
     /// The keys that this run has worked out, which `--force` need not work out again.
     fresh: Mutex<HashSet<Digest>>,
     /// The records that the remote should have, with the name of their task.
-    offers: Mutex<IndexMap<Digest, (Shelf, String)>>,
+    offers: Mutex<IndexMap<Digest, (RecordKind, String)>>,
 }
 
 /// The build of one recipe.
 pub struct Session<'a> {
-    pub order: &'a Order,
+    pub order: &'a BuildRequest,
     pub recipe: &'a Recipe,
     pub out: &'a Path,
     pub options: &'a Options,
@@ -47,8 +47,10 @@ pub struct Session<'a> {
 
 impl<'a> Shared<'a> {
     pub fn new(options: &'a Options, observer: &'a dyn Observer) -> Result<Self> {
-        let remote =
-            options.remote.clone().filter(|remote| options.network != Network::Offline || remote.folder().is_some());
+        let remote = options
+            .remote
+            .clone()
+            .filter(|remote| options.network != Network::Offline || remote.folder().is_some());
         Ok(Self {
             options,
             observer,
@@ -60,10 +62,21 @@ impl<'a> Shared<'a> {
         })
     }
 
-    pub fn session(&'a self, order: &'a Order) -> Session<'a> {
-        let Self { options, observer, store, pool, .. } = self;
-        let network = if options.dry_run { Network::Offline } else { options.network };
-        let on_progress = |file: &str, done, total| observer.notify(Event::Download { file, done, total });
+    pub fn session(&'a self, order: &'a BuildRequest) -> Session<'a> {
+        let Self {
+            options,
+            observer,
+            store,
+            pool,
+            ..
+        } = self;
+        let network = if options.dry_run {
+            Network::Offline
+        } else {
+            options.network
+        };
+        let on_progress =
+            |file: &str, done, total| observer.notify(Event::Download { file, done, total });
         let hub = Hub::new(network, &order.recipe.lock.pins.hub, on_progress);
         Session {
             order,
@@ -90,8 +103,12 @@ impl<'a> Shared<'a> {
     pub fn share(&self) {
         for (key, (shelf, task)) in std::mem::take(&mut *self.offers.lock()) {
             let activity = Activity::start(self.observer, format!("sharing {task}"));
-            self.store
-                .share(shelf, key, self.fresh.lock().contains(&key), &|done, total| activity.progress(done, total));
+            self.store.share(
+                shelf,
+                key,
+                self.fresh.lock().contains(&key),
+                &|done, total| activity.progress(done, total),
+            );
         }
         self.pass_on_warnings();
     }
@@ -103,8 +120,14 @@ impl<'a> Shared<'a> {
     }
 
     fn pass_on_warnings(&self) {
-        let warnings = self.store.remote().map(|remote| remote.take_warnings()).unwrap_or_default();
-        warnings.iter().for_each(|warning| self.observer.notify(Event::Warning(warning)));
+        let warnings = self
+            .store
+            .remote()
+            .map(|remote| remote.take_warnings())
+            .unwrap_or_default();
+        warnings
+            .iter()
+            .for_each(|warning| self.observer.notify(Event::Warning(warning)));
     }
 }
 
@@ -118,7 +141,7 @@ impl Session<'_> {
     }
 
     /// A damaged record is a warning and a miss.
-    pub fn record<T: DeserializeOwned>(&self, shelf: Shelf, key: Digest) -> Option<T> {
+    pub fn record<T: DeserializeOwned>(&self, shelf: RecordKind, key: Digest) -> Option<T> {
         let record = self.store.record(shelf, key).unwrap_or_else(|error| {
             self.warn(format!("{error}; doing that work again"));
             None
@@ -127,25 +150,38 @@ impl Session<'_> {
     }
 
     /// A record that is worth sharing, from the cache or else from the remote, with whether it came from there.
-    pub fn shared_record<T: DeserializeOwned>(&self, shelf: Shelf, key: Digest, task: &str) -> Option<(T, bool)> {
-        let own = self.record(shelf, key).inspect(|_| self.offer(shelf, key, task)).map(|record| (record, false));
+    pub fn shared_record<T: DeserializeOwned>(
+        &self,
+        shelf: RecordKind,
+        key: Digest,
+        task: &str,
+    ) -> Option<(T, bool)> {
+        let own = self
+            .record(shelf, key)
+            .inspect(|_| self.offer(shelf, key, task))
+            .map(|record| (record, false));
         let found = own.or_else(|| Some((self.store.borrow(shelf, key)?, true)));
         self.shared.pass_on_warnings();
         found
     }
 
     /// Stores the result of work that this run did.
-    pub fn keep(&self, shelf: Shelf, key: Digest, record: &impl Serialize) -> Result<()> {
-        self.store.put_record(shelf, key, record).map(|()| self.count_as_fresh(key))
+    pub fn keep(&self, shelf: RecordKind, key: Digest, record: &impl Serialize) -> Result<()> {
+        self.store
+            .put_record(shelf, key, record)
+            .map(|()| self.count_as_fresh(key))
     }
 
     pub fn count_as_fresh(&self, key: Digest) {
         self.shared.fresh.lock().insert(key);
     }
 
-    pub fn offer(&self, shelf: Shelf, key: Digest, task: &str) {
+    pub fn offer(&self, shelf: RecordKind, key: Digest, task: &str) {
         if self.store.can_share() {
-            self.shared.offers.lock().insert(key, (shelf, task.to_owned()));
+            self.shared
+                .offers
+                .lock()
+                .insert(key, (shelf, task.to_owned()));
         }
     }
 

@@ -39,7 +39,12 @@ const FP4_BOUNDS: [(f32, u32); 7] = [
 ];
 
 /// The packed codes of finite `values` and the largest magnitude of each block. `block_size` is even.
-pub fn quantize(simd: Simd, book: CodeBook, block_size: usize, values: &[f32]) -> (Vec<u8>, Vec<f32>) {
+pub fn quantize(
+    simd: Simd,
+    book: CodeBook,
+    block_size: usize,
+    values: &[f32],
+) -> (Vec<u8>, Vec<f32>) {
     simd.run(
         #[inline(always)]
         || match book {
@@ -50,12 +55,24 @@ pub fn quantize(simd: Simd, book: CodeBook, block_size: usize, values: &[f32]) -
 }
 
 #[inline(always)]
-fn quantize_with(code: impl Fn(f32) -> u32, block_size: usize, values: &[f32]) -> (Vec<u8>, Vec<f32>) {
+fn quantize_with(
+    code: impl Fn(f32) -> u32,
+    block_size: usize,
+    values: &[f32],
+) -> (Vec<u8>, Vec<f32>) {
     let mut packed = vec![0; values.len().div_ceil(2)];
     let mut peaks = Vec::with_capacity(values.len().div_ceil(block_size));
     let mut codes = vec![0; block_size];
-    for (block, bytes) in values.chunks(block_size).zip(packed.chunks_mut(block_size / 2)) {
-        let peak = f32::from_bits(block.iter().map(|value| value.abs().to_bits()).fold(0, u32::max));
+    for (block, bytes) in values
+        .chunks(block_size)
+        .zip(packed.chunks_mut(block_size / 2))
+    {
+        let peak = f32::from_bits(
+            block
+                .iter()
+                .map(|value| value.abs().to_bits())
+                .fold(0, u32::max),
+        );
         let reciprocal = if peak == 0.0 { 0.0 } else { 1.0 / peak };
         codes[block.len()..].fill(code(0.0));
         for (target, value) in codes.iter_mut().zip(block) {
@@ -71,11 +88,17 @@ fn quantize_with(code: impl Fn(f32) -> u32, block_size: usize, values: &[f32]) -
 
 #[inline(always)]
 fn nf4(value: f32) -> u32 {
-    NF4_BOUNDS.iter().map(|bound| u32::from(value > *bound)).sum()
+    NF4_BOUNDS
+        .iter()
+        .map(|bound| u32::from(value > *bound))
+        .sum()
 }
 
 #[inline(always)]
 fn fp4(value: f32) -> u32 {
-    let magnitude = FP4_BOUNDS.iter().fold(0, |code, (bound, above)| if value.abs() > *bound { *above } else { code });
+    let magnitude = FP4_BOUNDS.iter().fold(
+        0,
+        |code, (bound, above)| if value.abs() > *bound { *above } else { code },
+    );
     magnitude + if value < 0.0 { 8 } else { 0 }
 }

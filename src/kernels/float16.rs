@@ -29,7 +29,9 @@ fn narrow_f16c(source: &[f32], target: &mut [f16]) {
     let (vectors, rest) = source.as_chunks::<8>();
     let (halves, rest_target) = target.as_chunks_mut::<8>();
     for (half, vector) in halves.iter_mut().zip(vectors) {
-        *half = bytemuck::cast(_mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(bytemuck::cast(*vector)));
+        *half = bytemuck::cast(_mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(
+            bytemuck::cast(*vector),
+        ));
     }
     narrow_portable(rest, rest_target);
 }

@@ -27,10 +27,17 @@ impl Grid {
     pub fn search(simd: Simd, format: Format, weights: &[f32], importance: &[f32]) -> Self {
         let width = weights.len() / importance.len();
         let (mut scales, mut zeros, mut rows) = (Vec::new(), Vec::new(), Vec::new());
-        for (block, importance) in weights.chunks(format.block_size * width).zip(importance.chunks(format.block_size)) {
+        for (block, importance) in weights
+            .chunks(format.block_size * width)
+            .zip(importance.chunks(format.block_size))
+        {
             for first in 0..width / LANES {
                 rows.clear();
-                rows.extend(block.as_chunks::<LANES>().0[first..].iter().step_by(width / LANES));
+                rows.extend(
+                    block.as_chunks::<LANES>().0[first..]
+                        .iter()
+                        .step_by(width / LANES),
+                );
                 let (scale, zero) = simd.run(
                     #[inline(always)]
                     || search_block(format, &rows, importance),
@@ -39,7 +46,12 @@ impl Grid {
                 zeros.extend(zero);
             }
         }
-        Self { format, width, scales, zeros }
+        Self {
+            format,
+            width,
+            scales,
+            zeros,
+        }
     }
 
     /// Sets `steps` to the nearest whole numbers of steps, from the zero point, to these values of a row.
@@ -61,14 +73,23 @@ impl Grid {
 impl Format {
     /// The scale as the file will have it.
     pub(super) fn storable(self, scale: f32) -> f32 {
-        if self.half_scales { f16::from_f32(scale).to_f32() } else { scale }
+        if self.half_scales {
+            f16::from_f32(scale).to_f32()
+        } else {
+            scale
+        }
     }
 }
 
 #[inline(always)]
 fn nearest(steps: f32, zero: f32, top: f32) -> f32 {
     let steps = if steps > -zero { steps } else { -zero };
-    (if steps < top - zero { steps } else { top - zero } + ROUNDER) - ROUNDER
+    (if steps < top - zero {
+        steps
+    } else {
+        top - zero
+    } + ROUNDER)
+        - ROUNDER
 }
 
 #[inline(always)]
@@ -76,8 +97,20 @@ fn search_block(format: Format, rows: &[Lanes], importance: &[f32]) -> (Lanes, L
     let (top, middle) = (format.top(), (format.top() + 1.0) / 2.0);
     let (mut low, mut high) = ([0.0; LANES], [0.0; LANES]);
     for row in rows {
-        low = from_fn(|lane| if row[lane] < low[lane] { row[lane] } else { low[lane] });
-        high = from_fn(|lane| if row[lane] > high[lane] { row[lane] } else { high[lane] });
+        low = from_fn(|lane| {
+            if row[lane] < low[lane] {
+                row[lane]
+            } else {
+                low[lane]
+            }
+        });
+        high = from_fn(|lane| {
+            if row[lane] > high[lane] {
+                row[lane]
+            } else {
+                high[lane]
+            }
+        });
     }
     // Errors are counted in units of the block's range, so that their squares neither overflow nor vanish.
     let unit: Lanes = from_fn(|lane| 1.0 / (high[lane] - low[lane]));
@@ -86,12 +119,19 @@ fn search_block(format: Format, rows: &[Lanes], importance: &[f32]) -> (Lanes, L
         let (stretch, is_other) = ((index / 2) as f32 / 8.0 - 1.0, index % 2 == 1);
         let (scale, zero): (Lanes, Lanes) = if format.symmetric {
             // There is one more code below zero than above, and the largest value may go to either end.
-            let end = if is_other { middle - 1.0 + stretch } else { -middle - stretch };
+            let end = if is_other {
+                middle - 1.0 + stretch
+            } else {
+                -middle - stretch
+            };
             (from_fn(|lane| if high[lane] > -low[lane] { high[lane] } else { low[lane] } / end), [middle; LANES])
         } else {
             let scale: Lanes = from_fn(|lane| (high[lane] - low[lane]) / (top + stretch));
             let shift = stretch / 2.0 + if is_other { 0.5 } else { -0.5 };
-            (scale, from_fn(|lane| nearest(-low[lane] / scale[lane] - shift, 0.0, top)))
+            (
+                scale,
+                from_fn(|lane| nearest(-low[lane] / scale[lane] - shift, 0.0, top)),
+            )
         };
         let reciprocal: Lanes = from_fn(|lane| 1.0 / scale[lane]);
         let (mut errors, mut drift, mut sizes) = ([0.0; LANES], [0.0; LANES], [0.0; LANES]);
@@ -110,7 +150,11 @@ fn search_block(format: Format, rows: &[Lanes], importance: &[f32]) -> (Lanes, L
             let loss = (errors[lane] - correction * drift[lane]) * step * step;
             let wins = loss < least[lane];
             least[lane] = if wins { loss } else { least[lane] };
-            best.0[lane] = if wins { scale[lane] * (1.0 + correction) } else { best.0[lane] };
+            best.0[lane] = if wins {
+                scale[lane] * (1.0 + correction)
+            } else {
+                best.0[lane]
+            };
             best.1[lane] = if wins { zero[lane] } else { best.1[lane] };
         }
     }

@@ -22,12 +22,20 @@ impl Scheme {
             (false, false) => (0.0, 255.0),
         };
         let reach = f64::from(high.max(-low));
-        let (low, high) = if self.symmetric { (-reach, reach) } else { (f64::from(low), f64::from(high)) };
+        let (low, high) = if self.symmetric {
+            (-reach, reach)
+        } else {
+            (f64::from(low), f64::from(high))
+        };
         let scale = (high - low) / (last - first);
         if scale < f64::from(f32::MIN_POSITIVE) {
             return (1.0, 0);
         }
-        let zero: f64 = if self.symmetric { (first + last) / 2.0 } else { first - low / scale };
+        let zero: f64 = if self.symmetric {
+            (first + last) / 2.0
+        } else {
+            first - low / scale
+        };
         (scale as f32, zero.round_ties_even() as i32)
     }
 }
@@ -54,15 +62,27 @@ impl Quantizer {
             #[inline(always)]
             || {
                 for (row, values) in tile.rows() {
-                    let start = (row - region.rows.start) * region.columns.len() + columns.start - region.columns.start;
+                    let start = (row - region.rows.start) * region.columns.len() + columns.start
+                        - region.columns.start;
                     let target = &mut codes[start..start + values.len()];
                     if self.channels == Channels::Columns {
-                        let (scales, zeros) = (&self.scales[columns.clone()], &self.zero_points[columns.clone()]);
-                        fill(target, first, last, |index| (values[index] / scales[index], zeros[index]));
+                        let (scales, zeros) = (
+                            &self.scales[columns.clone()],
+                            &self.zero_points[columns.clone()],
+                        );
+                        fill(target, first, last, |index| {
+                            (values[index] / scales[index], zeros[index])
+                        });
                     } else {
-                        let channel = if self.channels == Channels::Rows { row } else { 0 };
+                        let channel = if self.channels == Channels::Rows {
+                            row
+                        } else {
+                            0
+                        };
                         let (scale, zero) = (self.scales[channel], self.zero_points[channel]);
-                        fill(target, first, last, move |index| (values[index] / scale, zero));
+                        fill(target, first, last, move |index| {
+                            (values[index] / scale, zero)
+                        });
                     }
                 }
             },
@@ -75,6 +95,9 @@ impl Quantizer {
 fn fill(target: &mut [u8], first: i32, last: i32, scaled: impl Fn(usize) -> (f32, i32)) {
     for (index, code) in target.iter_mut().enumerate() {
         let (value, zero) = scaled(index);
-        *code = round_ties_even(value).wrapping_add(zero).max(first).min(last) as u8;
+        *code = round_ties_even(value)
+            .wrapping_add(zero)
+            .max(first)
+            .min(last) as u8;
     }
 }

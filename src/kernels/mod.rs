@@ -1,11 +1,11 @@
 //! The arithmetic: slices in, slices out. Every kernel gives the same bytes on every CPU, except the matrix
-//! products of `moments` and `guided`, which give the same on one kind of CPU.
+//! products of `moments` and `gptq`, which give the same on one kind of CPU.
 
 pub mod bnb4;
 pub mod distance;
 pub mod float16;
+pub mod gptq;
 mod grid;
-pub mod guided;
 pub mod histogram;
 pub mod int8;
 pub mod moments;

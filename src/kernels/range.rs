@@ -27,7 +27,9 @@ fn ordered(bits: i32) -> i32 {
 #[inline(always)]
 fn widen(low: &mut i32, high: &mut i32, values: &[f32]) {
     let keys = values.iter().map(|value| ordered(value.to_bits() as i32));
-    (*low, *high) = keys.fold((*low, *high), |(low, high), key| (low.min(key), high.max(key)));
+    (*low, *high) = keys.fold((*low, *high), |(low, high), key| {
+        (low.min(key), high.max(key))
+    });
 }
 
 impl Ranges {
@@ -37,7 +39,12 @@ impl Ranges {
             Channels::Rows => region.rows.clone(),
             Channels::Columns => region.columns.clone(),
         };
-        Self { channels, first: span.start, low: vec![0; span.len()], high: vec![0; span.len()] }
+        Self {
+            channels,
+            first: span.start,
+            low: vec![0; span.len()],
+            high: vec![0; span.len()],
+        }
     }
 
     pub fn add(&mut self, simd: Simd, tile: &Tile) {
@@ -47,14 +54,20 @@ impl Ranges {
                 Channels::Whole => widen(&mut self.low[0], &mut self.high[0], tile.values),
                 Channels::Rows => {
                     for (row, values) in tile.rows() {
-                        widen(&mut self.low[row - self.first], &mut self.high[row - self.first], values);
+                        widen(
+                            &mut self.low[row - self.first],
+                            &mut self.high[row - self.first],
+                            values,
+                        );
                     }
                 }
                 Channels::Columns => {
                     let start = tile.region.columns.start - self.first;
                     for (_, values) in tile.rows() {
-                        for ((low, high), value) in
-                            self.low[start..].iter_mut().zip(&mut self.high[start..]).zip(values)
+                        for ((low, high), value) in self.low[start..]
+                            .iter_mut()
+                            .zip(&mut self.high[start..])
+                            .zip(values)
                         {
                             let key = ordered(value.to_bits() as i32);
                             (*low, *high) = ((*low).min(key), (*high).max(key));
@@ -67,7 +80,9 @@ impl Ranges {
 
     /// Takes in the ranges of a part of this region.
     pub fn merge(&mut self, part: &Self) {
-        for (channel, (low, high)) in (part.first - self.first..).zip(part.low.iter().zip(&part.high)) {
+        for (channel, (low, high)) in
+            (part.first - self.first..).zip(part.low.iter().zip(&part.high))
+        {
             self.low[channel] = self.low[channel].min(*low);
             self.high[channel] = self.high[channel].max(*high);
         }
@@ -96,8 +111,11 @@ impl Magnitude {
                 let sizes = values.iter().map(|value| value.abs().to_bits() as i32);
                 let infinity = f32::INFINITY.to_bits() as i32;
                 let peak = sizes.clone().fold(0, i32::max);
-                let finite =
-                    if peak < infinity { peak } else { sizes.filter(|size| *size < infinity).fold(0, i32::max) };
+                let finite = if peak < infinity {
+                    peak
+                } else {
+                    sizes.filter(|size| *size < infinity).fold(0, i32::max)
+                };
                 Self {
                     largest: f32::from_bits(finite as u32),
                     has_non_finite: peak >= infinity,

@@ -17,7 +17,9 @@ impl Simd {
         static BEST: LazyLock<Simd> = LazyLock::new(|| {
             #[cfg(target_arch = "x86_64")]
             if std::env::var_os("QBUILD_SIMD").is_none_or(|choice| choice != "portable") {
-                return Simd { avx2: is_x86_feature_detected!("avx2") && is_x86_feature_detected!("f16c") };
+                return Simd {
+                    avx2: is_x86_feature_detected!("avx2") && is_x86_feature_detected!("f16c"),
+                };
             }
             Simd::PORTABLE
         });

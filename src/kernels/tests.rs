@@ -15,29 +15,55 @@ fn paths() -> [Simd; 2] {
 
 /// Sixteenths make exact ties and zeros common.
 fn weight() -> impl Strategy<Value = f32> {
-    prop_oneof![-4.0f32..4.0, (-32i8..32).prop_map(|count| f32::from(count) / 16.0)]
+    prop_oneof![
+        -4.0f32..4.0,
+        (-32i8..32).prop_map(|count| f32::from(count) / 16.0)
+    ]
 }
 
 /// The width, and the values row by row.
 fn matrix() -> impl Strategy<Value = (usize, Vec<f32>)> {
-    (1usize..80, 1usize..40).prop_flat_map(|(rows, width)| (Just(width), prop::collection::vec(weight(), rows * width)))
+    (1usize..80, 1usize..40)
+        .prop_flat_map(|(rows, width)| (Just(width), prop::collection::vec(weight(), rows * width)))
 }
 
 fn tile(width: usize, values: &[f32]) -> Tile<'_> {
-    Tile { region: Region::whole(values.len() / width, width), values }
+    Tile {
+        region: Region::whole(values.len() / width, width),
+        values,
+    }
 }
 
 fn block_formula(format: Format, block: &[f32]) -> (f32, Vec<u8>) {
-    let (middle, top) = (f32::from(1u8 << (format.bits - 1)), f32::from(u8::MAX >> (8 - format.bits)));
-    let [low, high] = [f32::min, f32::max]
-        .map(|pick| block.iter().copied().fold(if format.symmetric { block[0] } else { 0.0 }, pick));
+    let (middle, top) = (
+        f32::from(1u8 << (format.bits - 1)),
+        f32::from(u8::MAX >> (8 - format.bits)),
+    );
+    let [low, high] = [f32::min, f32::max].map(|pick| {
+        block
+            .iter()
+            .copied()
+            .fold(if format.symmetric { block[0] } else { 0.0 }, pick)
+    });
     let (scale, zero) = match format.symmetric {
-        true => (-(if high.abs() > low.abs() { high } else { low }) / middle, middle),
+        true => (
+            -(if high.abs() > low.abs() { high } else { low }) / middle,
+            middle,
+        ),
         false if low == high => (0.0, 0.0),
-        false => ((high - low) / top, (-low / ((high - low) / top)).round().clamp(0.0, top)),
+        false => (
+            (high - low) / top,
+            (-low / ((high - low) / top)).round().clamp(0.0, top),
+        ),
     };
     let reciprocal = if scale == 0.0 { 0.0 } else { 1.0 / scale };
-    (scale, block.iter().map(|value| (value * reciprocal + zero).round().clamp(0.0, top) as u8).collect())
+    (
+        scale,
+        block
+            .iter()
+            .map(|value| (value * reciprocal + zero).round().clamp(0.0, top) as u8)
+            .collect(),
+    )
 }
 
 proptest! {
@@ -101,32 +127,53 @@ proptest! {
 #[test]
 fn narrowing_agrees_at_every_half_and_on_both_sides_of_every_tie() {
     let near = |bits: u16| {
-        [0, 0xfff, 0x1000, 0x1001]
-            .map(|offset| f32::from_bits(f16::from_bits(bits).to_f32().to_bits().wrapping_add(offset)))
+        [0, 0xfff, 0x1000, 0x1001].map(|offset| {
+            f32::from_bits(f16::from_bits(bits).to_f32().to_bits().wrapping_add(offset))
+        })
     };
-    let values: Vec<f32> = (0..=u16::MAX).flat_map(near).chain([f32::MAX, 1e-30, 2.9802322e-8]).collect();
+    let values: Vec<f32> = (0..=u16::MAX)
+        .flat_map(near)
+        .chain([f32::MAX, 1e-30, 2.9802322e-8])
+        .collect();
     let [portable, best] = paths().map(|simd| {
         let mut halves = vec![f16::ZERO; values.len()];
         float16::narrow(simd, &values, &mut halves);
         halves.into_iter().map(f16::to_bits).collect::<Vec<u16>>()
     });
     assert!(portable == best);
-    assert_eq!(best[4 * 0x3c00..][..8], [0x3c00, 0x3c00, 0x3c00, 0x3c01, 0x3c01, 0x3c01, 0x3c02, 0x3c02]);
+    assert_eq!(
+        best[4 * 0x3c00..][..8],
+        [
+            0x3c00, 0x3c00, 0x3c00, 0x3c01, 0x3c01, 0x3c01, 0x3c02, 0x3c02
+        ]
+    );
 }
 
 #[test]
 fn non_finite_values_are_noticed_in_any_lane() {
-    for (simd, position, bad) in paths()
-        .into_iter()
-        .flat_map(|simd| (0..40).flat_map(move |at| [f32::NAN, f32::NEG_INFINITY].map(|bad| (simd, at, bad))))
-    {
+    for (simd, position, bad) in paths().into_iter().flat_map(|simd| {
+        (0..40).flat_map(move |at| [f32::NAN, f32::NEG_INFINITY].map(|bad| (simd, at, bad)))
+    }) {
         let mut values = [-3.0; 40];
         values[position] = bad;
         assert_eq!(
             Magnitude::of(simd, &values),
-            Magnitude { largest: 3.0, has_non_finite: true, has_nan: bad.is_nan() }
+            Magnitude {
+                largest: 3.0,
+                has_non_finite: true,
+                has_nan: bad.is_nan()
+            }
         );
-        let mut strip = Strip::new(Format { bits: 4, block_size: 16, symmetric: true, half_scales: false }, 2, 0..20);
+        let mut strip = Strip::new(
+            Format {
+                bits: 4,
+                block_size: 16,
+                symmetric: true,
+                half_scales: false,
+            },
+            2,
+            0..20,
+        );
         strip.add(simd, &tile(20, &values));
         assert!(strip.finish().is_none());
     }

@@ -10,7 +10,10 @@ pub struct Region {
 
 impl Region {
     pub fn whole(rows: usize, columns: usize) -> Self {
-        Self { rows: 0..rows, columns: 0..columns }
+        Self {
+            rows: 0..rows,
+            columns: 0..columns,
+        }
     }
 
     pub fn area(&self) -> usize {
@@ -21,10 +24,18 @@ impl Region {
     pub fn split(&self, height: usize, width: usize) -> Vec<Self> {
         let cut = |range: &Range<usize>, step: usize| {
             let (step, end) = (step.max(1), range.end);
-            range.clone().step_by(step).map(move |start| start..end.min(start.saturating_add(step)))
+            range
+                .clone()
+                .step_by(step)
+                .map(move |start| start..end.min(start.saturating_add(step)))
         };
         cut(&self.rows, height)
-            .flat_map(|rows| cut(&self.columns, width).map(move |columns| Self { rows: rows.clone(), columns }))
+            .flat_map(|rows| {
+                cut(&self.columns, width).map(move |columns| Self {
+                    rows: rows.clone(),
+                    columns,
+                })
+            })
             .collect()
     }
 
@@ -49,7 +60,10 @@ impl Tile<'_> {
     /// Each row, with its index in the whole matrix.
     #[inline(always)]
     pub fn rows(&self) -> impl Iterator<Item = (usize, &[f32])> {
-        self.region.rows.clone().zip(self.values.chunks_exact(self.width()))
+        self.region
+            .rows
+            .clone()
+            .zip(self.values.chunks_exact(self.width()))
     }
 }
 

@@ -59,7 +59,7 @@ pub struct Value {
     pub scope: ScopeId,
     pub producer: Option<NodeId>,
     /// The tensor of an initializer or a Constant node.
-    pub constant: Option<TensorProto>,
+    pub(super) constant: Option<TensorProto>,
     pub is_input: bool,
     /// The value that a new initializer was made from, whose place in the file it takes.
     pub(super) origin: Option<ValueId>,
@@ -105,7 +105,31 @@ impl Graph {
 
     pub fn opset(&self, domain: &str) -> Option<i64> {
         let imports = self.model.opset_import.iter();
-        imports.filter(|import| canonical_domain(import.domain()) == domain).map(|import| import.version()).max()
+        imports
+            .filter(|import| canonical_domain(import.domain()) == domain)
+            .map(|import| import.version())
+            .max()
+    }
+
+    /// The tensor of an initializer or a Constant node.
+    pub fn constant(&self, value: ValueId) -> Option<&TensorProto> {
+        self[value].constant.as_ref()
+    }
+
+    /// Gives an initializer or a Constant node another tensor. It is no longer an input's default.
+    pub fn replace_constant(&mut self, value: ValueId, tensor: TensorProto) {
+        self[value].constant = Some(tensor);
+        self[value].is_input = false;
+    }
+
+    /// Reads an encoded canonical model.
+    pub fn decode(encoded: &[u8]) -> Result<Self> {
+        Self::new(prost::Message::decode(encoded)?)
+    }
+
+    /// The encoded canonical model.
+    pub fn encode(self) -> Result<Vec<u8>> {
+        Ok(prost::Message::encode_to_vec(&self.into_model()?))
     }
 
     pub fn producer(&self, value: ValueId) -> Option<&Node> {
@@ -123,7 +147,12 @@ impl Graph {
     /// A new tensor value called `name`, or the nearest free name. A node must be added to produce it.
     pub fn add_value(&mut self, scope: ScopeId, name: &str, element: DataType) -> ValueId {
         let name = self.value_names.fresh(name);
-        self.values.push(Value { name, ty: Type::Tensor(element), scope, ..Value::default() });
+        self.values.push(Value {
+            name,
+            ty: Type::Tensor(element),
+            scope,
+            ..Value::default()
+        });
         ValueId(self.values.len() - 1)
     }
 
@@ -135,15 +164,28 @@ impl Graph {
     }
 
     /// Adds an initializer beside the value that it derives from, and named after it.
-    pub fn derive_initializer(&mut self, from: ValueId, suffix: &str, tensor: TensorProto) -> ValueId {
-        let value = self.add_initializer(self[from].scope, &format!("{}{suffix}", self[from].name), tensor);
+    pub fn derive_initializer(
+        &mut self,
+        from: ValueId,
+        suffix: &str,
+        tensor: TensorProto,
+    ) -> ValueId {
+        let value = self.add_initializer(
+            self[from].scope,
+            &format!("{}{suffix}", self[from].name),
+            tensor,
+        );
         self[value].origin = Some(from);
         value
     }
 
     /// A constant of another scope as a copy in `scope`. Any other value stays what it is.
     pub fn constant_in(&mut self, scope: ScopeId, value: ValueId) -> ValueId {
-        match self[value].constant.clone().filter(|_| self[value].scope != scope) {
+        match self[value]
+            .constant
+            .clone()
+            .filter(|_| self[value].scope != scope)
+        {
             Some(tensor) => self.add_initializer(scope, &self[value].name.clone(), tensor),
             None => value,
         }
@@ -176,14 +218,18 @@ impl Graph {
 
     /// Gives a value's name to another, which takes its place as a graph output, and renames it with `suffix`.
     pub fn hand_over_name(&mut self, from: ValueId, to: ValueId, suffix: &str) {
-        let renamed = self.value_names.fresh(&format!("{}{suffix}", self.values[from.0].name));
+        let renamed = self
+            .value_names
+            .fresh(&format!("{}{suffix}", self.values[from.0].name));
         self[to].name = std::mem::replace(&mut self[from].name, renamed);
     }
 
     /// Removes a node with one input and one output, which the producer of its input then writes directly.
     /// Nothing else may read that input.
     pub fn bypass(&mut self, node: NodeId) {
-        let Some((input, output)) = self[node].input(0).zip(self[node].output(0)) else { return };
+        let Some((input, output)) = self[node].input(0).zip(self[node].output(0)) else {
+            return;
+        };
         if let Some(producer) = self[input].producer.take() {
             self[producer]
                 .outputs
@@ -197,7 +243,11 @@ impl Graph {
 
     /// Whether a node still produces its outputs, and has not been replaced.
     pub fn is_current(&self, node: NodeId) -> bool {
-        self[node].outputs.iter().flatten().all(|output| self[*output].producer == Some(node))
+        self[node]
+            .outputs
+            .iter()
+            .flatten()
+            .all(|output| self[*output].producer == Some(node))
     }
 }
 

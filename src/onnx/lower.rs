@@ -40,7 +40,11 @@ pub fn lower(mut model: ModelProto) -> Result<Graph> {
     let main = model.graph.take().context("the model has no graph")?;
     let mut lowering = Lowering::default();
     for function in take(&mut model.functions) {
-        let key = (canonical_domain(function.domain()).into(), function.name().into(), function.overload().into());
+        let key = (
+            canonical_domain(function.domain()).into(),
+            function.name().into(),
+            function.overload().into(),
+        );
         lowering.functions.insert(key, Rc::new(function));
     }
     lowering.graph.model = model;
@@ -52,30 +56,62 @@ pub fn lower(mut model: ModelProto) -> Result<Graph> {
 }
 
 fn reserve_names(graph: &mut Graph, proto: &GraphProto) {
-    let sparse = proto.sparse_initializer.iter().flat_map(|sparse| &sparse.values);
-    let tensors = proto.initializer.iter().chain(sparse).map(TensorProto::name);
-    let outputs = proto.node.iter().flat_map(|node| &node.output).map(String::as_str);
-    for name in proto.input.iter().map(|input| input.name()).chain(tensors).chain(outputs) {
+    let sparse = proto
+        .sparse_initializer
+        .iter()
+        .flat_map(|sparse| &sparse.values);
+    let tensors = proto
+        .initializer
+        .iter()
+        .chain(sparse)
+        .map(TensorProto::name);
+    let outputs = proto
+        .node
+        .iter()
+        .flat_map(|node| &node.output)
+        .map(String::as_str);
+    for name in proto
+        .input
+        .iter()
+        .map(|input| input.name())
+        .chain(tensors)
+        .chain(outputs)
+    {
         graph.value_names.reserve(name);
     }
     for node in &proto.node {
         graph.node_names.reserve(node.name());
         for attribute in &node.attribute {
-            attribute.g.as_deref().into_iter().chain(&attribute.graphs).for_each(|body| reserve_names(graph, body));
+            attribute
+                .g
+                .as_deref()
+                .into_iter()
+                .chain(&attribute.graphs)
+                .for_each(|body| reserve_names(graph, body));
         }
     }
 }
 
 fn mark_unread(graph: &mut Graph) {
     let mut is_read = vec![false; graph.values.len()];
-    let inputs = graph.nodes.iter().flat_map(|node| node.inputs.iter().flatten());
+    let inputs = graph
+        .nodes
+        .iter()
+        .flat_map(|node| node.inputs.iter().flatten());
     for value in inputs.chain(graph.scopes.iter().flat_map(|scope| &scope.outputs)) {
         is_read[value.0] = true;
     }
-    let is_unread =
-        |node: &Node| node.standard_op() != "Constant" && !node.outputs.iter().flatten().any(|v| is_read[v.0]);
-    graph.idle_inputs = graph.value_ids().filter(|value| graph.is_overridable(*value) && !is_read[value.0]).collect();
-    graph.unread = graph.node_ids().filter(|node| is_unread(&graph[*node])).collect();
+    let is_unread = |node: &Node| {
+        node.standard_op() != "Constant" && !node.outputs.iter().flatten().any(|v| is_read[v.0])
+    };
+    graph.idle_inputs = graph
+        .value_ids()
+        .filter(|value| graph.is_overridable(*value) && !is_read[value.0])
+        .collect();
+    graph.unread = graph
+        .node_ids()
+        .filter(|node| is_unread(&graph[*node]))
+        .collect();
 }
 
 impl Lowering {
@@ -95,7 +131,11 @@ impl Lowering {
             self.graph[value].constant = Some(tensor);
             self.graph[scope].initializers.push(value);
         }
-        for tensor in proto.sparse_initializer.iter_mut().flat_map(|sparse| &mut sparse.values) {
+        for tensor in proto
+            .sparse_initializer
+            .iter_mut()
+            .flat_map(|sparse| &mut sparse.values)
+        {
             let value = self.define_initializer(tensor, scope, call)?;
             tensor.name = Some(self.graph[value].name.clone());
         }
@@ -107,7 +147,9 @@ impl Lowering {
         }
         for output in take(&mut proto.output) {
             let value = self.resolve(output.name()).ok().flatten();
-            let value = value.with_context(|| format!("nothing produces the graph output `{}`", output.name()))?;
+            let value = value.with_context(|| {
+                format!("nothing produces the graph output `{}`", output.name())
+            })?;
             self.graph[scope].outputs.push(value);
             self.graph[scope].declared_outputs.push(output);
         }
@@ -118,35 +160,74 @@ impl Lowering {
 
     /// Defines all outputs first, because some converters write nodes out of order.
     fn nodes(&mut self, nodes: Vec<NodeProto>, scope: ScopeId, call: Option<&Call>) -> Result<()> {
-        let bound = self.frames.last().filter(|_| call.is_some()).cloned().unwrap_or_default();
-        for name in nodes.iter().flat_map(|node| &node.output).filter(|name| !name.is_empty()) {
+        let bound = self
+            .frames
+            .last()
+            .filter(|_| call.is_some())
+            .cloned()
+            .unwrap_or_default();
+        for name in nodes
+            .iter()
+            .flat_map(|node| &node.output)
+            .filter(|name| !name.is_empty())
+        {
             // A function's results are bound to its caller's outputs already.
             if !bound.contains_key(name) {
                 self.define(name, scope, call)?;
             }
         }
-        nodes.into_iter().try_for_each(|node| self.node(node, scope, call))
+        nodes
+            .into_iter()
+            .try_for_each(|node| self.node(node, scope, call))
     }
 
     fn node(&mut self, mut proto: NodeProto, scope: ScopeId, call: Option<&Call>) -> Result<()> {
-        let resolve = |names: &[String]| names.iter().map(|name| self.resolve(name)).collect::<Result<Vec<_>>>();
-        let inputs = resolve(&proto.input).with_context(|| format!("{} node `{}`", proto.op_type(), proto.name()))?;
+        let resolve = |names: &[String]| {
+            names
+                .iter()
+                .map(|name| self.resolve(name))
+                .collect::<Result<Vec<_>>>()
+        };
+        let inputs = resolve(&proto.input)
+            .with_context(|| format!("{} node `{}`", proto.op_type(), proto.name()))?;
         let outputs = resolve(&proto.output)?;
         (proto.input, proto.output) = (Vec::new(), Vec::new());
         if let Some(call) = call {
-            proto.attribute = take(&mut proto.attribute).into_iter().filter_map(|a| call.substitute(a)).collect();
+            proto.attribute = take(&mut proto.attribute)
+                .into_iter()
+                .filter_map(|a| call.substitute(a))
+                .collect();
             let name = proto.name.take().filter(|name| !name.is_empty());
-            proto.name = name.map(|name| self.graph.node_names.fresh(&format!("{}/{name}", call.prefix)));
+            proto.name = name.map(|name| {
+                self.graph
+                    .node_names
+                    .fresh(&format!("{}/{name}", call.prefix))
+            });
         }
-        let mut node = Node { proto, inputs, outputs, scope, bodies: Vec::new() };
+        let mut node = Node {
+            proto,
+            inputs,
+            outputs,
+            scope,
+            bodies: Vec::new(),
+        };
         if !self.functions.is_empty() {
-            let key = (node.domain().to_owned(), node.op_type().to_owned(), node.proto.overload().to_owned());
+            let key = (
+                node.domain().to_owned(),
+                node.op_type().to_owned(),
+                node.proto.overload().to_owned(),
+            );
             if let Some(function) = self.functions.get(&key).cloned() {
                 return self.inline(&function, node);
             }
         }
         for attribute in &mut node.proto.attribute {
-            for body in attribute.g.as_deref_mut().into_iter().chain(&mut attribute.graphs) {
+            for body in attribute
+                .g
+                .as_deref_mut()
+                .into_iter()
+                .chain(&mut attribute.graphs)
+            {
                 node.bodies.push(self.scope(take(body), call)?);
             }
         }
@@ -157,8 +238,13 @@ impl Lowering {
         let id = NodeId(self.graph.nodes.len());
         for output in node.outputs.iter().flatten() {
             let value = &mut self.graph[*output];
-            let is_new = value.producer.replace(id).is_none() && !value.is_input && value.constant.is_none();
-            ensure!(is_new && value.scope == node.scope, "the value `{}` is defined twice", value.name);
+            let is_new =
+                value.producer.replace(id).is_none() && !value.is_input && value.constant.is_none();
+            ensure!(
+                is_new && value.scope == node.scope,
+                "the value `{}` is defined twice",
+                value.name
+            );
         }
         if let ("Constant", Some(output)) = (node.standard_op(), node.output(0)) {
             self.graph[output].constant = take_constant(&mut node);
@@ -170,18 +256,36 @@ impl Lowering {
 
     fn inline(&mut self, function: &FunctionProto, caller: Node) -> Result<()> {
         self.inlined_nodes += function.node.len() + 1;
-        self.inlined_bytes += function.encoded_len() + caller.proto.encoded_len() * function.node.len();
-        ensure!(self.inlined_bytes <= MAX_INLINED_BYTES, "its functions expand to more than 256 MiB");
-        ensure!(self.inlined_nodes <= MAX_INLINED_NODES, "its functions expand to more than {MAX_INLINED_NODES} nodes");
+        self.inlined_bytes +=
+            function.encoded_len() + caller.proto.encoded_len() * function.node.len();
+        ensure!(
+            self.inlined_bytes <= MAX_INLINED_BYTES,
+            "its functions expand to more than 256 MiB"
+        );
+        ensure!(
+            self.inlined_nodes <= MAX_INLINED_NODES,
+            "its functions expand to more than {MAX_INLINED_NODES} nodes"
+        );
         for import in &function.opset_import {
-            if self.graph.opset(canonical_domain(import.domain())).is_none() {
+            if self
+                .graph
+                .opset(canonical_domain(import.domain()))
+                .is_none()
+            {
                 self.graph.model.opset_import.push(import.clone());
             }
         }
-        let mut frame: Frame =
-            function.input.iter().enumerate().map(|(i, name)| (name.clone(), caller.input(i))).collect();
-        for (name, output) in
-            function.output.iter().zip(&caller.outputs).filter_map(|(name, out)| Some((name, (*out)?)))
+        let mut frame: Frame = function
+            .input
+            .iter()
+            .enumerate()
+            .map(|(i, name)| (name.clone(), caller.input(i)))
+            .collect();
+        for (name, output) in function
+            .output
+            .iter()
+            .zip(&caller.outputs)
+            .filter_map(|(name, out)| Some((name, (*out)?)))
         {
             // A result that is also an input, or is returned twice, needs a node of its own.
             if let Some(known) = frame.get(name) {
@@ -194,13 +298,37 @@ impl Lowering {
                 frame.insert(name.clone(), Some(output));
             }
         }
-        let prefix = if caller.name().is_empty() { function.name() } else { caller.name() }.to_owned();
-        let attributes = caller.proto.attribute.iter().chain(&function.attribute_proto).cloned().collect();
+        let prefix = if caller.name().is_empty() {
+            function.name()
+        } else {
+            caller.name()
+        }
+        .to_owned();
+        let attributes = caller
+            .proto
+            .attribute
+            .iter()
+            .chain(&function.attribute_proto)
+            .cloned()
+            .collect();
         self.enter(frame)?;
-        self.nodes(function.node.clone(), caller.scope, Some(&Call { prefix, attributes }))?;
+        self.nodes(
+            function.node.clone(),
+            caller.scope,
+            Some(&Call { prefix, attributes }),
+        )?;
         self.frames.pop();
-        match caller.outputs.iter().flatten().find(|output| self.graph[**output].producer.is_none()) {
-            Some(output) => bail!("the function `{}` does not produce `{}`", function.name(), self.graph[*output].name),
+        match caller
+            .outputs
+            .iter()
+            .flatten()
+            .find(|output| self.graph[**output].producer.is_none())
+        {
+            Some(output) => bail!(
+                "the function `{}` does not produce `{}`",
+                function.name(),
+                self.graph[*output].name
+            ),
             None => Ok(()),
         }
     }
@@ -216,20 +344,37 @@ impl Lowering {
 
     fn define(&mut self, name: &str, scope: ScopeId, call: Option<&Call>) -> Result<ValueId> {
         let id = ValueId(self.graph.values.len());
-        let is_new = self.frames.last_mut().is_some_and(|frame| frame.insert(name.to_owned(), Some(id)).is_none());
+        let is_new = self
+            .frames
+            .last_mut()
+            .is_some_and(|frame| frame.insert(name.to_owned(), Some(id)).is_none());
         ensure!(is_new, "the value `{name}` is defined twice");
         let name = match call {
-            Some(call) => self.graph.value_names.fresh(&format!("{}/{name}", call.prefix)),
+            Some(call) => self
+                .graph
+                .value_names
+                .fresh(&format!("{}/{name}", call.prefix)),
             None => name.to_owned(),
         };
-        self.graph.values.push(Value { name, scope, ..Value::default() });
+        self.graph.values.push(Value {
+            name,
+            scope,
+            ..Value::default()
+        });
         Ok(id)
     }
 
     /// An initializer may share its name with an input, whose default it then is.
-    fn define_initializer(&mut self, tensor: &TensorProto, scope: ScopeId, call: Option<&Call>) -> Result<ValueId> {
+    fn define_initializer(
+        &mut self,
+        tensor: &TensorProto,
+        scope: ScopeId,
+        call: Option<&Call>,
+    ) -> Result<ValueId> {
         let value = match self.local(tensor.name()) {
-            Some(input) if self.graph[input].is_input && self.graph[input].constant.is_none() => input,
+            Some(input) if self.graph[input].is_input && self.graph[input].constant.is_none() => {
+                input
+            }
             _ => self.define(tensor.name(), scope, call)?,
         };
         self.graph[value].ty = Type::Tensor(tensor.element());
@@ -245,7 +390,9 @@ impl Lowering {
             return Ok(None);
         }
         let found = self.frames.iter().rev().find_map(|frame| frame.get(name));
-        found.copied().with_context(|| format!("it reads `{name}`, which nothing produces"))
+        found
+            .copied()
+            .with_context(|| format!("it reads `{name}`, which nothing produces"))
     }
 }
 
@@ -255,19 +402,36 @@ impl Call {
         if attribute.ref_attr_name().is_empty() {
             return Some(attribute);
         }
-        let given = self.attributes.iter().find(|given| given.name() == attribute.ref_attr_name())?;
-        Some(AttributeProto { name: attribute.name, ..given.clone() })
+        let given = self
+            .attributes
+            .iter()
+            .find(|given| given.name() == attribute.ref_attr_name())?;
+        Some(AttributeProto {
+            name: attribute.name,
+            ..given.clone()
+        })
     }
 }
 
 /// Moves a numeric Constant's value out of the node, as a tensor.
 fn take_constant(node: &mut Node) -> Option<TensorProto> {
-    let names = ["value", "value_float", "value_floats", "value_int", "value_ints"];
-    let attribute = names.into_iter().find_map(|name| node.take_attribute(name))?;
+    let names = [
+        "value",
+        "value_float",
+        "value_floats",
+        "value_int",
+        "value_ints",
+    ];
+    let attribute = names
+        .into_iter()
+        .find_map(|name| node.take_attribute(name))?;
     Some(match attribute.name() {
         "value_float" => TensorProto::scalar(DataType::Float, attribute.f()),
         "value_floats" => TensorProto::from_floats(&attribute.floats),
-        "value_int" => TensorProto { dims: Vec::new(), ..TensorProto::from_ints(&[attribute.i()]) },
+        "value_int" => TensorProto {
+            dims: Vec::new(),
+            ..TensorProto::from_ints(&[attribute.i()])
+        },
         "value_ints" => TensorProto::from_ints(&attribute.ints),
         _ => *attribute.t?,
     })

@@ -26,18 +26,18 @@ pub mod proto {
     include!(concat!(env!("OUT_DIR"), "/onnx.rs"));
 }
 
-pub use flow::{Flow, Slot, Unit};
+pub use flow::{Flow, FlowNode, Slot};
 pub use graph::{Graph, NodeId, ScopeId, ValueId};
 pub use interface::{Interface, Port, fixed_size};
 pub use matrix::Matrix;
 pub use node::Node;
 pub use opset::Opset;
-pub use pieces::{NewTensor, PIECE_BYTES, PieceStore, TensorReader};
+pub use pieces::{INLINE_BYTES, NewTensor, PIECE_BYTES, PieceStore, TensorReader};
 pub use proto::tensor_proto::DataType;
-pub use proto::{ModelProto, Piece, TensorProto};
+pub use proto::{Expression, ModelProto, Piece, TensorProto};
 pub use read::{Extent, SourceModel, data_locations, read_outline};
 pub use signature::{Rule, Signature};
 pub use types::Type;
-pub use visit::pieces_of;
+pub use visit::{map_tensors, pieces_of, stored_pieces};
 pub use weight::Weight;
 pub use write::{DataFiles, FilePlan, Segment, lay_out};

@@ -20,11 +20,21 @@ pub struct Node {
 
 impl Node {
     pub fn new<I: Into<Option<ValueId>>>(op: &str, inputs: impl IntoIterator<Item = I>) -> Self {
-        let proto = NodeProto { op_type: Some(op.to_owned()), ..NodeProto::default() };
-        Self { proto, inputs: inputs.into_iter().map(Into::into).collect(), ..Self::default() }
+        let proto = NodeProto {
+            op_type: Some(op.to_owned()),
+            ..NodeProto::default()
+        };
+        Self {
+            proto,
+            inputs: inputs.into_iter().map(Into::into).collect(),
+            ..Self::default()
+        }
     }
 
-    pub fn microsoft<I: Into<Option<ValueId>>>(op: &str, inputs: impl IntoIterator<Item = I>) -> Self {
+    pub fn microsoft<I: Into<Option<ValueId>>>(
+        op: &str,
+        inputs: impl IntoIterator<Item = I>,
+    ) -> Self {
         let mut node = Self::new(op, inputs);
         node.proto.domain = Some(MICROSOFT.to_owned());
         node
@@ -48,12 +58,20 @@ impl Node {
 
     /// The operator if ONNX itself defines it, and otherwise an empty string.
     pub fn standard_op(&self) -> &str {
-        if self.domain() == "ai.onnx" { self.op_type() } else { "" }
+        if self.domain() == "ai.onnx" {
+            self.op_type()
+        } else {
+            ""
+        }
     }
 
     /// The operator if ONNX Runtime's own domain defines it, and otherwise an empty string.
     pub fn microsoft_op(&self) -> &str {
-        if self.domain() == MICROSOFT { self.op_type() } else { "" }
+        if self.domain() == MICROSOFT {
+            self.op_type()
+        } else {
+            ""
+        }
     }
 
     pub fn input(&self, index: usize) -> Option<ValueId> {
@@ -65,7 +83,10 @@ impl Node {
     }
 
     pub fn attribute(&self, name: &str) -> Option<&AttributeProto> {
-        self.proto.attribute.iter().find(|attribute| attribute.name() == name)
+        self.proto
+            .attribute
+            .iter()
+            .find(|attribute| attribute.name() == name)
     }
 
     pub fn int(&self, name: &str) -> Option<i64> {
@@ -81,7 +102,11 @@ impl Node {
     }
 
     pub fn take_attribute(&mut self, name: &str) -> Option<AttributeProto> {
-        let index = self.proto.attribute.iter().position(|attribute| attribute.name() == name)?;
+        let index = self
+            .proto
+            .attribute
+            .iter()
+            .position(|attribute| attribute.name() == name)?;
         Some(self.proto.attribute.remove(index))
     }
 
@@ -93,7 +118,11 @@ impl Node {
 
     /// Names this node after the one that it stands in for. The stand-in of an unnamed node has no name either.
     pub fn named_after(self, original: &Self, suffix: &str) -> Self {
-        if original.name().is_empty() { self } else { self.named(format!("{}{suffix}", original.name())) }
+        if original.name().is_empty() {
+            self
+        } else {
+            self.named(format!("{}{suffix}", original.name()))
+        }
     }
 
     pub fn with_attributes_of(mut self, original: &Self) -> Self {

@@ -15,10 +15,15 @@ impl Graph {
         graph[ScopeId::MAIN].declared_outputs = vec![ValueInfoProto::default(); outputs.len()];
         for value in known {
             let value = &mut graph[*value];
-            (value.producer, value.is_input, value.declared) = (None, true, Some(ValueInfoProto::default()));
+            (value.producer, value.is_input, value.declared) =
+                (None, true, Some(ValueInfoProto::default()));
         }
         let is_live = graph.live_values()?;
-        let read: Vec<ValueId> = known.iter().copied().filter(|value| is_live[value.0]).collect();
+        let read: Vec<ValueId> = known
+            .iter()
+            .copied()
+            .filter(|value| is_live[value.0])
+            .collect();
         graph[ScopeId::MAIN].inputs.extend(&read);
         Ok((graph, read))
     }
@@ -30,10 +35,19 @@ impl Graph {
             return Ok(Some(value));
         }
         let name = format!("{}_exposed", self[value].name);
-        let mut value = self.emit(scope, Node::cast(value, DataType::Float), &name, DataType::Float);
+        let mut value = self.emit(
+            scope,
+            Node::cast(value, DataType::Float),
+            &name,
+            DataType::Float,
+        );
         while scope != ScopeId::MAIN {
-            let owner = self.node_ids().find(|node| self[*node].bodies.contains(&scope));
-            let Some(owner) = owner.filter(|node| self[*node].standard_op() == "If") else { return Ok(None) };
+            let owner = self
+                .node_ids()
+                .find(|node| self[*node].bodies.contains(&scope));
+            let Some(owner) = owner.filter(|node| self[*node].standard_op() == "If") else {
+                return Ok(None);
+            };
             // Before this opset, both branches must give the same shape.
             self.require_opset(Opset::V11)?;
             for branch in self[owner].bodies.clone() {
@@ -41,10 +55,17 @@ impl Graph {
                     value
                 } else {
                     let empty = self.add_initializer(branch, &name, TensorProto::from_floats(&[]));
-                    self.emit(branch, Node::new("Identity", [empty]), &name, DataType::Float)
+                    self.emit(
+                        branch,
+                        Node::new("Identity", [empty]),
+                        &name,
+                        DataType::Float,
+                    )
                 };
                 self[branch].outputs.push(result);
-                self[branch].declared_outputs.push(ValueInfoProto::default());
+                self[branch]
+                    .declared_outputs
+                    .push(ValueInfoProto::default());
             }
             scope = self[owner].scope;
             value = self.add_value(scope, &name, DataType::Float);

@@ -21,7 +21,10 @@ pub trait PieceStore: Sync {
 
 impl Piece {
     pub fn new(digest: Digest, length: u64) -> Self {
-        Self { digest: digest.as_bytes().to_vec(), length }
+        Self {
+            digest: digest.as_bytes().to_vec(),
+            length,
+        }
     }
 
     pub fn id(&self) -> Result<Digest> {
@@ -44,13 +47,22 @@ impl<'a> TensorReader<'a> {
             *end += piece.length;
             Some(*end)
         });
-        Self { store, tensor, ends: ends.collect(), current: None }
+        Self {
+            store,
+            tensor,
+            ends: ends.collect(),
+            current: None,
+        }
     }
 
     pub fn read(&mut self, mut offset: u64, mut target: &mut [u8]) -> Result<()> {
         const OUT_OF_RANGE: &str = "read past the end of a tensor";
         if let Some(bytes) = &self.tensor.raw_data {
-            target.copy_from_slice(bytes.get(offset as usize..offset as usize + target.len()).context(OUT_OF_RANGE)?);
+            target.copy_from_slice(
+                bytes
+                    .get(offset as usize..offset as usize + target.len())
+                    .context(OUT_OF_RANGE)?,
+            );
             return Ok(());
         }
         while !target.is_empty() {
@@ -63,7 +75,8 @@ impl<'a> TensorReader<'a> {
             let left = self.ends[index] - offset;
             let (head, tail) = target.split_at_mut(target.len().min(left as usize));
             file.seek(SeekFrom::Start(start + piece.length - left))?;
-            file.read_exact(head).with_context(|| format!("cannot read {}", file.path().display()))?;
+            file.read_exact(head)
+                .with_context(|| format!("cannot read {}", file.path().display()))?;
             offset += head.len() as u64;
             target = tail;
             self.current = Some((index, file, start));
@@ -85,7 +98,10 @@ pub enum Part {
 
 impl<'a> NewTensor<'a> {
     pub fn new(store: &'a dyn PieceStore, element: DataType, dims: &[usize]) -> Self {
-        Self { store, tensor: TensorProto::inline(element, dims, Vec::new()) }
+        Self {
+            store,
+            tensor: TensorProto::inline(element, dims, Vec::new()),
+        }
     }
 
     pub fn part(&self, bytes: &[u8]) -> Result<Part> {
@@ -109,7 +125,10 @@ impl<'a> NewTensor<'a> {
     }
 
     pub fn filled_with(self, bytes: &[u8]) -> Result<TensorProto> {
-        let parts = bytes.chunks(PIECE_BYTES).map(|chunk| self.part(chunk)).collect::<Result<Vec<_>>>()?;
+        let parts = bytes
+            .chunks(PIECE_BYTES)
+            .map(|chunk| self.part(chunk))
+            .collect::<Result<Vec<_>>>()?;
         Ok(self.finish(parts))
     }
 }

@@ -18,7 +18,9 @@ impl Graph {
     /// Whether a caller can feed another value in place of this initializer.
     pub fn is_overridable(&self, value: ValueId) -> bool {
         let is_listed = self[value].is_input && self[value].constant.is_some();
-        is_listed && (self.model.ir_version() >= UNLISTED_INITIALIZERS || self.is_bound_by_position(value))
+        is_listed
+            && (self.model.ir_version() >= UNLISTED_INITIALIZERS
+                || self.is_bound_by_position(value))
     }
 
     /// A subgraph's inputs are fed by the node around it. Old files list initializers after those.
@@ -54,17 +56,28 @@ impl Graph {
         let mut proto = scope.proto;
         for input in scope.inputs {
             // A listed initializer that was converted leaves the list together with its tensor.
-            let is_gone =
-                self[input].constant.is_some() && !order.is_read[input.0] && !self.is_bound_by_position(input);
-            let declared = self[input].declared.take().filter(|_| self[input].is_input && !is_gone);
-            proto.input.extend(declared.map(|declared| self.declare(input, declared)));
+            let is_gone = self[input].constant.is_some()
+                && !order.is_read[input.0]
+                && !self.is_bound_by_position(input);
+            let declared = self[input]
+                .declared
+                .take()
+                .filter(|_| self[input].is_input && !is_gone);
+            proto
+                .input
+                .extend(declared.map(|declared| self.declare(input, declared)));
         }
         let outputs = scope.outputs.iter().zip(scope.declared_outputs);
-        proto.output = outputs.map(|(value, declared)| self.declare(*value, declared)).collect();
+        proto.output = outputs
+            .map(|(value, declared)| self.declare(*value, declared))
+            .collect();
         let mut inner = Vec::new();
         let mut initializers = scope.initializers;
         initializers.sort_by_key(|value| self[*value].origin.unwrap_or(*value));
-        for value in initializers.into_iter().filter(|value| order.is_read[value.0]) {
+        for value in initializers
+            .into_iter()
+            .filter(|value| order.is_read[value.0])
+        {
             if let Some(mut tensor) = self[value].constant.take() {
                 tensor.name = Some(self[value].name.clone());
                 proto.initializer.push(tensor);
@@ -83,27 +96,43 @@ impl Graph {
         }
         for value in inner {
             let declared = self[value].declared.take();
-            proto.value_info.extend(declared.map(|declared| self.declare(value, declared)));
+            proto
+                .value_info
+                .extend(declared.map(|declared| self.declare(value, declared)));
         }
         proto
     }
 
     fn raise_node(&mut self, id: NodeId, order: &Order) -> NodeProto {
         let mut node = take(&mut self[id]);
-        if let Some(tensor) = node.output(0).and_then(|output| self[output].constant.take()) {
+        if let Some(tensor) = node
+            .output(0)
+            .and_then(|output| self[output].constant.take())
+        {
             node.set_tensor("value", tensor);
         }
         if self.opset(node.domain()).is_none() {
             let domain = node.proto.domain().to_owned();
             // Only ops add nodes of a domain that the model lacks: ONNX Runtime's, or standard ones to a pure ML model.
-            let version = if canonical_domain(&domain) == "ai.onnx" { 13 } else { 1 };
-            self.model.opset_import.push(OperatorSetIdProto { domain: Some(domain), version: Some(version) });
+            let version = if canonical_domain(&domain) == "ai.onnx" {
+                13
+            } else {
+                1
+            };
+            self.model.opset_import.push(OperatorSetIdProto {
+                domain: Some(domain),
+                version: Some(version),
+            });
         }
-        let name = |value: &Option<ValueId>| value.map_or(String::new(), |value| self[value].name.clone());
+        let name =
+            |value: &Option<ValueId>| value.map_or(String::new(), |value| self[value].name.clone());
         let mut proto = node.proto;
         proto.input = node.inputs.iter().map(name).collect();
         proto.output = node.outputs.iter().map(name).collect();
-        let slots = proto.attribute.iter_mut().flat_map(|a| a.g.as_deref_mut().into_iter().chain(&mut a.graphs));
+        let slots = proto
+            .attribute
+            .iter_mut()
+            .flat_map(|a| a.g.as_deref_mut().into_iter().chain(&mut a.graphs));
         for (slot, body) in slots.zip(node.bodies) {
             *slot = self.raise_scope(body, order);
         }
@@ -115,10 +144,16 @@ impl Graph {
         declared.name = Some(self[value].name.clone());
         // onnx cannot work out a type through an operator of ONNX Runtime, so a known one is always stated.
         if self[value].ty.element().is_some() {
-            declared.r#type.get_or_insert_default().value.get_or_insert(DeclaredType::TensorType(Default::default()));
+            declared
+                .r#type
+                .get_or_insert_default()
+                .value
+                .get_or_insert(DeclaredType::TensorType(Default::default()));
         }
         let declared_type = declared.r#type.as_mut().and_then(|ty| ty.value.as_mut());
-        if let (Some(DeclaredType::TensorType(tensor)), Type::Tensor(element)) = (declared_type, self[value].ty) {
+        if let (Some(DeclaredType::TensorType(tensor)), Type::Tensor(element)) =
+            (declared_type, self[value].ty)
+        {
             tensor.elem_type = Some(element.into());
         }
         declared

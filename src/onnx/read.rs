@@ -40,15 +40,25 @@ impl SourceModel {
         let file = File::open(path)?;
         let length = file.metadata()?.len();
         let mut model = parse(file, length)?;
-        let mut locator = Locator { data_file, put, files: HashMap::new(), extents: Vec::new() };
+        let mut locator = Locator {
+            data_file,
+            put,
+            files: HashMap::new(),
+            extents: Vec::new(),
+        };
         visit::try_each(&mut model, |tensor| locator.locate(tensor))?;
         Graph::new(model.clone())?;
-        Ok(Self { model, extents: locator.extents })
+        Ok(Self {
+            model,
+            extents: locator.extents,
+        })
     }
 
     /// The canonical model, given the digest of each extent.
     pub fn with_digests(mut self, digests: &[Digest]) -> ModelProto {
-        let pieces = visit::tensors(&mut self.model).into_iter().flat_map(|found| &mut found.tensor.pieces);
+        let pieces = visit::tensors(&mut self.model)
+            .into_iter()
+            .flat_map(|found| &mut found.tensor.pieces);
         for (piece, digest) in pieces.filter(|piece| piece.digest.is_empty()).zip(digests) {
             *piece = Piece::new(*digest, piece.length);
         }
@@ -63,21 +73,36 @@ pub fn read_outline(path: &Path) -> Result<ModelProto> {
 
 /// The data files that the model at `path` names, in order. Empty if it cannot be read.
 pub fn data_locations(path: &Path) -> Vec<String> {
-    let mut model = path.is_file().then(|| read_outline(path)).and_then(Result::ok).unwrap_or_default();
-    let entries =
-        visit::tensors(&mut model).into_iter().flat_map(|found| std::mem::take(&mut found.tensor.external_data));
-    let locations =
-        entries.filter(|entry| entry.key() == "location").filter_map(|entry| inside_folder(entry.value()).ok());
-    locations.collect::<indexmap::IndexSet<String>>().into_iter().collect()
+    let mut model = path
+        .is_file()
+        .then(|| read_outline(path))
+        .and_then(Result::ok)
+        .unwrap_or_default();
+    let entries = visit::tensors(&mut model)
+        .into_iter()
+        .flat_map(|found| std::mem::take(&mut found.tensor.external_data));
+    let locations = entries
+        .filter(|entry| entry.key() == "location")
+        .filter_map(|entry| inside_folder(entry.value()).ok());
+    locations
+        .collect::<indexmap::IndexSet<String>>()
+        .into_iter()
+        .collect()
 }
 
 pub(super) fn parse(mut file: impl Read + Seek, length: u64) -> Result<ModelProto> {
     let head = head_of(&mut file)?;
     let decode = || {
         let model = ModelProto::decode(&wire::strip_weights(file, length)?[..])?;
-        ensure!(model.graph.is_some(), "it has no graph: it is cut short, or not an ONNX model");
+        ensure!(
+            model.graph.is_some(),
+            "it has no graph: it is cut short, or not an ONNX model"
+        );
         // Operator sets follow the graph, so a cut at its end leaves valid protobuf.
-        ensure!(!model.opset_import.is_empty(), "it imports no operator set: it is cut short, or older than IR 3");
+        ensure!(
+            !model.opset_import.is_empty(),
+            "it imports no operator set: it is cut short, or older than IR 3"
+        );
         Ok(model)
     };
     decode().map_err(|error| diagnose::mistaken_file(&head).map_or(error, |cause| anyhow!(cause)))
@@ -102,17 +127,40 @@ impl Locator<'_> {
     fn locate(&mut self, tensor: &mut TensorProto) -> Result<()> {
         let is_external = tensor.data_location() == DataLocation::External;
         let Some(length) = tensor.checked_byte_length()? else {
-            ensure!(!is_external && tensor.embedded.is_none(), "it holds strings as raw or external data");
+            ensure!(
+                !is_external && tensor.embedded.is_none(),
+                "it holds strings as raw or external data"
+            );
             return Ok(());
         };
         let typed = tensor.take_typed_data()?;
-        let bytes = tensor.raw_data.take().filter(|raw| !raw.is_empty()).unwrap_or(typed);
-        let (external_data, embedded) = (std::mem::take(&mut tensor.external_data), tensor.embedded.take());
+        let bytes = tensor
+            .raw_data
+            .take()
+            .filter(|raw| !raw.is_empty())
+            .unwrap_or(typed);
+        let (external_data, embedded) = (
+            std::mem::take(&mut tensor.external_data),
+            tensor.embedded.take(),
+        );
         tensor.data_location = None;
-        let entry = |key| external_data.iter().rfind(|entry| entry.key() == key).map(|entry| entry.value());
-        let number = |key| entry(key).map(|text| text.parse::<u64>().with_context(|| format!("its {key} is `{text}`")));
+        let entry = |key| {
+            external_data
+                .iter()
+                .rfind(|entry| entry.key() == key)
+                .map(|entry| entry.value())
+        };
+        let number = |key| {
+            entry(key).map(|text| {
+                text.parse::<u64>()
+                    .with_context(|| format!("its {key} is `{text}`"))
+            })
+        };
         let stated = match embedded {
-            _ if is_external => number("length").transpose()?.filter(|stated| *stated > 0).unwrap_or(length),
+            _ if is_external => number("length")
+                .transpose()?
+                .filter(|stated| *stated > 0)
+                .unwrap_or(length),
             Some(range) => range.length,
             None => bytes.len() as u64,
         };
@@ -123,26 +171,48 @@ impl Locator<'_> {
         );
 
         if is_external {
-            let location = entry("location").context("it is marked as external data but has no location")?;
-            self.locate_external(tensor, location, number("offset").transpose()?.unwrap_or(0), length)?;
+            let location =
+                entry("location").context("it is marked as external data but has no location")?;
+            self.locate_external(
+                tensor,
+                location,
+                number("offset").transpose()?.unwrap_or(0),
+                length,
+            )?;
         } else if let Some(range) = embedded {
-            self.split(tensor, Extent { file: 0, offset: range.offset, length });
+            self.split(
+                tensor,
+                Extent {
+                    file: 0,
+                    offset: range.offset,
+                    length,
+                },
+            );
         } else if bytes.len() <= INLINE_BYTES {
             tensor.raw_data = Some(bytes);
         } else {
             for chunk in bytes.chunks(PIECE_BYTES) {
-                tensor.pieces.push(Piece::new((self.put)(chunk)?, chunk.len() as u64));
+                tensor
+                    .pieces
+                    .push(Piece::new((self.put)(chunk)?, chunk.len() as u64));
             }
         }
         Ok(())
     }
 
-    fn locate_external(&mut self, tensor: &mut TensorProto, location: &str, offset: u64, length: u64) -> Result<()> {
+    fn locate_external(
+        &mut self,
+        tensor: &mut TensorProto,
+        location: &str,
+        offset: u64,
+        length: u64,
+    ) -> Result<()> {
         let location = inside_folder(location)?;
         if !self.files.contains_key(&location) {
             let path = (self.data_file)(&location)?;
             let size = fs_err::metadata(&path)?.len();
-            self.files.insert(location.clone(), (self.files.len() + 1, path, size));
+            self.files
+                .insert(location.clone(), (self.files.len() + 1, path, size));
         }
         let (file, path, size) = &self.files[&location];
         let end = offset.saturating_add(length);
@@ -160,7 +230,14 @@ impl Locator<'_> {
             );
         }
         if length > INLINE_BYTES as u64 {
-            self.split(tensor, Extent { file: *file, offset, length });
+            self.split(
+                tensor,
+                Extent {
+                    file: *file,
+                    offset,
+                    length,
+                },
+            );
             return Ok(());
         }
         let (mut file, mut bytes) = (File::open(path)?, vec![0; length as usize]);
@@ -173,18 +250,30 @@ impl Locator<'_> {
     fn split(&mut self, tensor: &mut TensorProto, whole: Extent) {
         for start in (0..whole.length).step_by(PIECE_BYTES) {
             let length = (whole.length - start).min(PIECE_BYTES as u64);
-            self.extents.push(Extent { offset: whole.offset + start, length, ..whole });
-            tensor.pieces.push(Piece { digest: Vec::new(), length });
+            self.extents.push(Extent {
+                offset: whole.offset + start,
+                length,
+                ..whole
+            });
+            tensor.pieces.push(Piece {
+                digest: Vec::new(),
+                length,
+            });
         }
     }
 }
 
 /// `location` without `.` and `..`, provided that it stays in the model's folder.
 fn inside_folder(location: &str) -> Result<String> {
-    let outside =
-        || anyhow!("its data file `{location}` is outside the model's folder; save the model with its data beside it");
+    let outside = || {
+        anyhow!(
+            "its data file `{location}` is outside the model's folder; save the model with its data beside it"
+        )
+    };
     if location.starts_with(['/', '\\'])
-        || location.get(1..).is_some_and(|rest| rest.starts_with([':']) && cfg!(windows))
+        || location
+            .get(1..)
+            .is_some_and(|rest| rest.starts_with([':']) && cfg!(windows))
     {
         return Err(outside());
     }
@@ -196,6 +285,9 @@ fn inside_folder(location: &str) -> Result<String> {
             _ => parts.push(part),
         }
     }
-    ensure!(!parts.is_empty(), "its data location `{location}` names no file");
+    ensure!(
+        !parts.is_empty(),
+        "its data location `{location}` names no file"
+    );
     Ok(parts.join("/"))
 }

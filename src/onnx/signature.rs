@@ -32,13 +32,25 @@ type Table = HashMap<&'static str, HashMap<&'static str, Vec<Signature>>>;
 
 static TABLE: LazyLock<Table> = LazyLock::new(|| {
     let mut table = Table::new();
-    for line in include_str!("signatures.txt").lines().filter(|line| !line.starts_with('#')) {
+    for line in include_str!("signatures.txt")
+        .lines()
+        .filter(|line| !line.starts_with('#'))
+    {
         let (head, outputs) = line.split_once("->").expect("each line has an arrow");
         let words: Vec<&str> = head.split_whitespace().collect();
         let since = words[2].parse().expect("the third word is a version");
         let outputs: Vec<&str> = outputs.split_whitespace().collect();
-        let signature = Signature { since, inputs: Rules::parse(&words[3..]), outputs: Rules::parse(&outputs) };
-        table.entry(words[0]).or_default().entry(words[1]).or_default().push(signature);
+        let signature = Signature {
+            since,
+            inputs: Rules::parse(&words[3..]),
+            outputs: Rules::parse(&outputs),
+        };
+        table
+            .entry(words[0])
+            .or_default()
+            .entry(words[1])
+            .or_default()
+            .push(signature);
     }
     table
 });
@@ -47,12 +59,18 @@ impl Signature {
     /// `None` for an operator that neither ONNX nor ONNX Runtime defines at the model's opset.
     pub fn of(graph: &Graph, node: &Node) -> Option<&'static Self> {
         let opset = graph.opset(node.domain())?;
-        TABLE.get(node.domain())?.get(node.op_type())?.iter().rfind(|signature| signature.since <= opset)
+        TABLE
+            .get(node.domain())?
+            .get(node.op_type())?
+            .iter()
+            .rfind(|signature| signature.since <= opset)
     }
 
     /// The operators of all known domains.
     pub fn operators() -> impl Iterator<Item = &'static str> {
-        TABLE.values().flat_map(|operators| operators.keys().copied())
+        TABLE
+            .values()
+            .flat_map(|operators| operators.keys().copied())
     }
 
     pub fn input(&self, index: usize) -> Rule {
@@ -70,7 +88,10 @@ impl Rules {
             "?" => Rule::Any,
             word => match word.strip_prefix('=') {
                 Some(name) => DataType::from_str_name(name).map_or(Rule::Any, Rule::Fixed),
-                None => Rule::Variable { name: word.trim_end_matches('\''), allows_half: word.ends_with('\'') },
+                None => Rule::Variable {
+                    name: word.trim_end_matches('\''),
+                    allows_half: word.ends_with('\''),
+                },
             },
         };
         Self {
@@ -80,6 +101,10 @@ impl Rules {
     }
 
     fn get(&self, index: usize) -> Rule {
-        self.rules.get(index).or(self.rules.last().filter(|_| self.last_repeats)).copied().unwrap_or(Rule::Any)
+        self.rules
+            .get(index)
+            .or(self.rules.last().filter(|_| self.last_repeats))
+            .copied()
+            .unwrap_or(Rule::Any)
     }
 }

@@ -14,7 +14,8 @@ impl DataType {
             Uint2 | Int2 => 2,
             Uint4 | Int4 | Float4e2m1 => 4,
             Float6e2m3 | Float6e3m2 => 6,
-            Uint8 | Int8 | Bool | Float8e4m3fn | Float8e4m3fnuz | Float8e5m2 | Float8e5m2fnuz | Float8e8m0 => 8,
+            Uint8 | Int8 | Bool | Float8e4m3fn | Float8e4m3fnuz | Float8e5m2 | Float8e5m2fnuz
+            | Float8e8m0 => 8,
             Uint16 | Int16 | Float16 | Bfloat16 => 16,
             Float | Int32 | Uint32 => 32,
             Int64 | Uint64 | Double | Complex64 => 64,
@@ -38,15 +39,27 @@ impl DataType {
 
     pub fn is_integer(self) -> bool {
         use DataType::*;
-        matches!(self, Uint8 | Int8 | Uint16 | Int16 | Uint32 | Int32 | Uint64 | Int64)
+        matches!(
+            self,
+            Uint8 | Int8 | Uint16 | Int16 | Uint32 | Int32 | Uint64 | Int64
+        )
     }
 
     /// The raw form of `values` in this type, which widens to float.
     pub fn encode(self, values: &[f32]) -> Vec<u8> {
         match self {
-            Self::Float16 => values.iter().flat_map(|value| f16::from_f32(*value).to_le_bytes()).collect(),
-            Self::Bfloat16 => values.iter().flat_map(|value| bf16::from_f32(*value).to_le_bytes()).collect(),
-            _ => values.iter().flat_map(|value| value.to_le_bytes()).collect(),
+            Self::Float16 => values
+                .iter()
+                .flat_map(|value| f16::from_f32(*value).to_le_bytes())
+                .collect(),
+            Self::Bfloat16 => values
+                .iter()
+                .flat_map(|value| bf16::from_f32(*value).to_le_bytes())
+                .collect(),
+            _ => values
+                .iter()
+                .flat_map(|value| value.to_le_bytes())
+                .collect(),
         }
     }
 }
@@ -54,7 +67,12 @@ impl DataType {
 impl TensorProto {
     pub fn inline(element: DataType, dims: &[usize], bytes: Vec<u8>) -> Self {
         let dims = dims.iter().map(|size| *size as i64).collect();
-        Self { dims, data_type: Some(element.into()), raw_data: Some(bytes), ..Self::default() }
+        Self {
+            dims,
+            data_type: Some(element.into()),
+            raw_data: Some(bytes),
+            ..Self::default()
+        }
     }
 
     pub fn scalar(element: DataType, value: f32) -> Self {
@@ -62,11 +80,22 @@ impl TensorProto {
     }
 
     pub fn from_floats(values: &[f32]) -> Self {
-        Self::inline(DataType::Float, &[values.len()], DataType::Float.encode(values))
+        Self::inline(
+            DataType::Float,
+            &[values.len()],
+            DataType::Float.encode(values),
+        )
     }
 
     pub fn from_ints(values: &[i64]) -> Self {
-        Self::inline(DataType::Int64, &[values.len()], values.iter().flat_map(|value| value.to_le_bytes()).collect())
+        Self::inline(
+            DataType::Int64,
+            &[values.len()],
+            values
+                .iter()
+                .flat_map(|value| value.to_le_bytes())
+                .collect(),
+        )
     }
 
     pub fn element(&self) -> DataType {
@@ -90,20 +119,49 @@ impl TensorProto {
     pub fn small_values(&self) -> Option<Vec<f32>> {
         let bytes = self.raw_data.as_deref()?;
         Some(match self.element() {
-            DataType::Float => bytes.as_chunks().0.iter().map(|raw| f32::from_le_bytes(*raw)).collect(),
-            DataType::Double => bytes.as_chunks().0.iter().map(|raw| f64::from_le_bytes(*raw) as f32).collect(),
-            DataType::Int32 => bytes.as_chunks().0.iter().map(|raw| i32::from_le_bytes(*raw) as f32).collect(),
-            DataType::Int64 => bytes.as_chunks().0.iter().map(|raw| i64::from_le_bytes(*raw) as f32).collect(),
+            DataType::Float => bytes
+                .as_chunks()
+                .0
+                .iter()
+                .map(|raw| f32::from_le_bytes(*raw))
+                .collect(),
+            DataType::Double => bytes
+                .as_chunks()
+                .0
+                .iter()
+                .map(|raw| f64::from_le_bytes(*raw) as f32)
+                .collect(),
+            DataType::Int32 => bytes
+                .as_chunks()
+                .0
+                .iter()
+                .map(|raw| i32::from_le_bytes(*raw) as f32)
+                .collect(),
+            DataType::Int64 => bytes
+                .as_chunks()
+                .0
+                .iter()
+                .map(|raw| i64::from_le_bytes(*raw) as f32)
+                .collect(),
             _ => return None,
         })
     }
 
     /// The bytes that the type and dimensions call for, or `None` for strings.
     pub(super) fn checked_byte_length(&self) -> Result<Option<u64>> {
-        ensure!(self.segment.is_none(), "it is a segment of a larger tensor, which no runtime reads");
-        ensure!(self.element() != DataType::Undefined, "its element type {} is unknown", self.data_type());
+        ensure!(
+            self.segment.is_none(),
+            "it is a segment of a larger tensor, which no runtime reads"
+        );
+        ensure!(
+            self.element() != DataType::Undefined,
+            "its element type {} is unknown",
+            self.data_type()
+        );
         // Empty tensors too must have dimensions whose partial products fit.
-        let fits = self.dims.iter().try_fold(128u64, |bits, size| bits.checked_mul(u64::try_from(*size).ok()?.max(1)));
+        let fits = self.dims.iter().try_fold(128u64, |bits, size| {
+            bits.checked_mul(u64::try_from(*size).ok()?.max(1))
+        });
         fits.with_context(|| format!("its dimensions {:?} are negative or overflow", self.dims))?;
         Ok(self.element().bits().map(|_| self.byte_length()))
     }
@@ -112,16 +170,31 @@ impl TensorProto {
     pub(super) fn take_typed_data(&mut self) -> Result<Vec<u8>> {
         use std::mem::take;
         let bits = self.element().bits().unwrap_or(8) as usize;
-        let mut bytes: Vec<u8> = take(&mut self.float_data).into_iter().flat_map(f32::to_le_bytes).collect();
-        bytes.extend(take(&mut self.double_data).into_iter().flat_map(f64::to_le_bytes));
-        bytes.extend(take(&mut self.int64_data).into_iter().flat_map(i64::to_le_bytes));
+        let mut bytes: Vec<u8> = take(&mut self.float_data)
+            .into_iter()
+            .flat_map(f32::to_le_bytes)
+            .collect();
+        bytes.extend(
+            take(&mut self.double_data)
+                .into_iter()
+                .flat_map(f64::to_le_bytes),
+        );
+        bytes.extend(
+            take(&mut self.int64_data)
+                .into_iter()
+                .flat_map(i64::to_le_bytes),
+        );
         if bits == 6 && !self.int32_data.is_empty() {
             bail!("it holds 6-bit floats in int32_data; save it as raw_data");
         }
         // Narrower types take the low bytes of each entry, and those below eight bits are packed already.
-        let narrow =
-            take(&mut self.int32_data).into_iter().map(|value| value as u64).chain(take(&mut self.uint64_data));
-        bytes.extend(narrow.flat_map(|value| value.to_le_bytes().into_iter().take(bits.div_ceil(8))));
+        let narrow = take(&mut self.int32_data)
+            .into_iter()
+            .map(|value| value as u64)
+            .chain(take(&mut self.uint64_data));
+        bytes.extend(
+            narrow.flat_map(|value| value.to_le_bytes().into_iter().take(bits.div_ceil(8))),
+        );
         Ok(bytes)
     }
 }

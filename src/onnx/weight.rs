@@ -22,10 +22,14 @@ impl Graph {
             let input = node.input(0)?;
             match node.standard_op() {
                 "Identity" => {}
-                "Cast" if self[source].ty == Type::FLOAT && self[input].ty.element()?.widens_to_float() => {}
+                "Cast"
+                    if self[source].ty == Type::FLOAT
+                        && self[input].ty.element()?.widens_to_float() => {}
                 "Transpose" => {
                     saw_transpose = true;
-                    transposed ^= node.attribute("perm").is_none_or(|perm| perm.ints == [1, 0]);
+                    transposed ^= node
+                        .attribute("perm")
+                        .is_none_or(|perm| perm.ints == [1, 0]);
                 }
                 _ => return None,
             }
@@ -33,14 +37,21 @@ impl Graph {
         }
         // The default of a subgraph's input is always overridden by the node around it.
         let is_fed = self[source].scope != ScopeId::MAIN && self.is_overridable(source);
-        let weight = Weight { source, transposed, element: self[value].ty.element()? };
+        let weight = Weight {
+            source,
+            transposed,
+            element: self[value].ty.element()?,
+        };
         (!is_fed && (!saw_transpose || weight.tensor(self).dims.len() == 2)).then_some(weight)
     }
 }
 
 impl Weight {
     pub fn tensor(self, graph: &Graph) -> &TensorProto {
-        graph[self.source].constant.as_ref().expect("a weight's source is a constant")
+        graph[self.source]
+            .constant
+            .as_ref()
+            .expect("a weight's source is a constant")
     }
 
     pub fn shape(self, graph: &Graph) -> Vec<usize> {
@@ -51,7 +62,10 @@ impl Weight {
     }
 
     pub fn transpose(self) -> Self {
-        Self { transposed: !self.transposed, ..self }
+        Self {
+            transposed: !self.transposed,
+            ..self
+        }
     }
 
     /// The weight as a matrix with its last axis as columns.

@@ -21,6 +21,7 @@ include!(concat!(env!("OUT_DIR"), "/fields.rs"));
 pub const RAW_DATA: u32 = 9;
 pub const PIECES: u32 = 2000;
 const EMBEDDED: u32 = 2001;
+pub const EXPRESSION: u32 = 2002;
 const FLOAT_DATA: u32 = 4;
 const DOUBLE_DATA: u32 = 10;
 
@@ -30,7 +31,9 @@ const MAX_MESSAGES: usize = 10_000_000;
 const MAX_GRAPH_BYTES: u64 = 1 << 30;
 
 #[derive(Debug, thiserror::Error)]
-#[error("it is cut short: a field needs {needed} bytes, and the file has {actual}; download or copy it again")]
+#[error(
+    "it is cut short: a field needs {needed} bytes, and the file has {actual}; download or copy it again"
+)]
 pub struct Truncated {
     needed: u64,
     actual: u64,
@@ -39,7 +42,13 @@ pub struct Truncated {
 /// Encodes the model in `file` again, with each large tensor payload replaced by its place in the file.
 pub fn strip_weights(file: impl Read + Seek, length: u64) -> Result<Vec<u8>> {
     let input = BufReader::with_capacity(1 << 15, file);
-    let mut scanner = Scanner { input, length, position: 0, messages: 0, output: Vec::new() };
+    let mut scanner = Scanner {
+        input,
+        length,
+        position: 0,
+        messages: 0,
+        output: Vec::new(),
+    };
     scanner.message(Message::ModelProto, length, 0)?;
     Ok(scanner.output)
 }
@@ -54,9 +63,15 @@ struct Scanner<R> {
 
 impl<R: Read + Seek> Scanner<R> {
     fn message(&mut self, message: Message, end: u64, depth: usize) -> Result<()> {
-        ensure!(depth < MAX_DEPTH, "its subgraphs or types nest deeper than protobuf's limit of {MAX_DEPTH} messages");
+        ensure!(
+            depth < MAX_DEPTH,
+            "its subgraphs or types nest deeper than protobuf's limit of {MAX_DEPTH} messages"
+        );
         self.messages += 1;
-        ensure!(self.messages <= MAX_MESSAGES, "it has more than {MAX_MESSAGES} nodes, attributes and other parts");
+        ensure!(
+            self.messages <= MAX_MESSAGES,
+            "it has more than {MAX_MESSAGES} nodes, attributes and other parts"
+        );
         let (mut has_data, mut lifted) = (false, false);
         while self.position < end {
             let start = self.position;
@@ -68,8 +83,8 @@ impl<R: Read + Seek> Scanner<R> {
                      or from a newer ONNX than this qbuild knows"
                 );
             };
-            let is_data =
-                message == Message::TensorProto && [RAW_DATA, FLOAT_DATA, DOUBLE_DATA].contains(&(number as u32));
+            let is_data = message == Message::TensorProto
+                && [RAW_DATA, FLOAT_DATA, DOUBLE_DATA].contains(&(number as u32));
             let size = match wire_type {
                 0 => {
                     let value = self.varint(end)?;
@@ -80,10 +95,15 @@ impl<R: Read + Seek> Scanner<R> {
                 1 => 8,
                 2 => self.varint(end)?,
                 5 => 4,
-                _ => bail!("the field at byte {start} is not valid protobuf: the file is damaged or not ONNX"),
+                _ => bail!(
+                    "the field at byte {start} is not valid protobuf: the file is damaged or not ONNX"
+                ),
             };
             self.require(size, end)?;
-            ensure!(!(is_data && lifted && size > 0), "the tensor at byte {start} holds its data twice");
+            ensure!(
+                !(is_data && lifted && size > 0),
+                "the tensor at byte {start} holds its data twice"
+            );
             match field {
                 Field::Message(inner) if wire_type == 2 => self.nested(key, inner, size, depth)?,
                 _ if is_data && !has_data && size > INLINE_BYTES as u64 => {
@@ -113,7 +133,11 @@ impl<R: Read + Seek> Scanner<R> {
     /// Packed `float_data` and `double_data` are the same bytes as `raw_data`.
     fn lift(&mut self, size: u64) -> Result<()> {
         encode_key(EMBEDDED, WireType::LengthDelimited, &mut self.output);
-        FileRange { offset: self.position, length: size }.encode_length_delimited(&mut self.output)?;
+        FileRange {
+            offset: self.position,
+            length: size,
+        }
+        .encode_length_delimited(&mut self.output)?;
         self.input.seek_relative(size.try_into()?)?;
         self.position += size;
         Ok(())
@@ -147,13 +171,26 @@ impl<R: Read + Seek> Scanner<R> {
                 return Ok(value);
             }
         }
-        bail!("the number before byte {} is not valid protobuf: the file is damaged or not ONNX", self.position)
+        bail!(
+            "the number before byte {} is not valid protobuf: the file is damaged or not ONNX",
+            self.position
+        )
     }
 
     fn require(&self, size: u64, end: u64) -> Result<()> {
         let needed = self.position.saturating_add(size);
-        ensure!(needed <= end || end < self.length, Truncated { needed, actual: self.length });
-        ensure!(needed <= end, "the field at byte {} overruns its message: the file is damaged", self.position);
+        ensure!(
+            needed <= end || end < self.length,
+            Truncated {
+                needed,
+                actual: self.length
+            }
+        );
+        ensure!(
+            needed <= end,
+            "the field at byte {} overruns its message: the file is damaged",
+            self.position
+        );
         Ok(())
     }
 }

@@ -7,8 +7,8 @@ use serde::{Deserialize, Serialize};
 
 use super::proto::StringStringEntryProto;
 use super::proto::tensor_proto::DataLocation;
-use super::wire::{Field, Message, PIECES, RAW_DATA};
-use super::{DataType, ModelProto, Piece, TensorProto, visit};
+use super::wire::{EXPRESSION, Field, Message, PIECES, RAW_DATA};
+use super::{DataType, Expression, ModelProto, Piece, TensorProto, visit};
 
 /// The largest message that protobuf's C++ parser, and so every ONNX tool, accepts.
 const MAX_FILE_BYTES: u64 = i32::MAX as u64 - 16;
@@ -27,6 +27,7 @@ pub struct DataFiles {
 pub enum Segment {
     Bytes(Vec<u8>),
     Piece(Piece),
+    Derived(Expression),
 }
 
 impl Segment {
@@ -34,6 +35,7 @@ impl Segment {
         match self {
             Self::Bytes(bytes) => bytes.len() as u64,
             Self::Piece(piece) => piece.length,
+            Self::Derived(expression) => expression.length,
         }
     }
 }
@@ -59,6 +61,11 @@ impl FilePlan {
         self.segments.push(Segment::Piece(piece));
     }
 
+    pub fn push_derived(&mut self, expression: Expression) {
+        self.length += expression.length;
+        self.segments.push(Segment::Derived(expression));
+    }
+
     fn push_field(&mut self, number: u32, content: Self) {
         let mut header = Vec::new();
         encode_key(number, WireType::LengthDelimited, &mut header);
@@ -68,6 +75,7 @@ impl FilePlan {
             match segment {
                 Segment::Bytes(bytes) => self.push_bytes(&bytes),
                 Segment::Piece(piece) => self.push_piece(piece),
+                Segment::Derived(expression) => self.push_derived(expression),
             }
         }
     }
@@ -94,13 +102,17 @@ pub fn lay_out(graph: &[u8], data: &DataFiles) -> Result<(FilePlan, Vec<(String,
         }
     }
     let file = splice(&model.encode_to_vec(), Message::ModelProto)?;
-    ensure!(file.length <= MAX_FILE_BYTES, "even without its weights the graph passes ONNX's limit of 2 GiB");
+    ensure!(
+        file.length <= MAX_FILE_BYTES,
+        "even without its weights the graph passes ONNX's limit of 2 GiB"
+    );
     Ok((file, files))
 }
 
 fn belongs_outside(tensor: &TensorProto) -> bool {
     // ONNX Runtime needs shapes, axes and split sizes inline to load a model.
-    let may_be_shape = tensor.element() == DataType::Int64 && tensor.dims.len() <= 1 && tensor.pieces.is_empty();
+    let may_be_shape =
+        tensor.element() == DataType::Int64 && tensor.dims.len() <= 1 && tensor.raw_data.is_some();
     tensor.byte_length() >= EXTERNAL_FROM_BYTES && !may_be_shape
 }
 
@@ -109,8 +121,15 @@ fn move_out(tensor: &mut TensorProto, data: &DataFiles, files: &mut Vec<(String,
     // Runtimes map large tensors, and Windows maps at multiples of 64 KiB.
     let alignment = if length > 1 << 20 { 64 << 10 } else { 64 };
     let start = |file: &FilePlan| file.length.next_multiple_of(alignment);
-    if files.last().is_none_or(|(_, file)| data.chunk_bytes.is_some_and(|limit| start(file) + length > limit)) {
-        let name = if files.is_empty() { data.name.clone() } else { format!("{}_{}", data.name, files.len()) };
+    if files.last().is_none_or(|(_, file)| {
+        data.chunk_bytes
+            .is_some_and(|limit| start(file) + length > limit)
+    }) {
+        let name = if files.is_empty() {
+            data.name.clone()
+        } else {
+            format!("{}_{}", data.name, files.len())
+        };
         files.push((name, FilePlan::default()));
     }
     let last = files.len() - 1;
@@ -118,11 +137,24 @@ fn move_out(tensor: &mut TensorProto, data: &DataFiles, files: &mut Vec<(String,
     let offset = start(file);
     file.push_bytes(&vec![0; (offset - file.length) as usize]);
     file.push_bytes(&tensor.raw_data.take().unwrap_or_default());
-    tensor.pieces.drain(..).for_each(|piece| file.push_piece(piece));
+    tensor
+        .pieces
+        .drain(..)
+        .for_each(|piece| file.push_piece(piece));
+    if let Some(expression) = tensor.expression.take() {
+        file.push_derived(*expression);
+    }
     tensor.set_data_location(DataLocation::External);
-    tensor.external_data = [("location", name.clone()), ("offset", offset.to_string()), ("length", length.to_string())]
-        .map(|(key, value)| StringStringEntryProto { key: Some(key.to_owned()), value: Some(value) })
-        .into();
+    tensor.external_data = [
+        ("location", name.clone()),
+        ("offset", offset.to_string()),
+        ("length", length.to_string()),
+    ]
+    .map(|(key, value)| StringStringEntryProto {
+        key: Some(key.to_owned()),
+        value: Some(value),
+    })
+    .into();
 }
 
 /// Copies an encoded message, turning each tensor's list of pieces into a `raw_data` field made of them.
@@ -137,10 +169,13 @@ fn splice(mut bytes: &[u8], message: Message) -> Result<FilePlan> {
             WireType::ThirtyTwoBit => 4,
             _ => 8,
         };
-        let (content, rest) = bytes.split_at_checked(size).context("a stored graph is cut short")?;
+        let (content, rest) = bytes
+            .split_at_checked(size)
+            .context("a stored graph is cut short")?;
         bytes = rest;
         match message.field(number.into()) {
             None if number == PIECES => data.push_piece(Piece::decode(content)?),
+            None if number == EXPRESSION => data.push_derived(Expression::decode(content)?),
             Some(Field::Message(inner)) if inner != Message::ValueInfoProto => {
                 plan.push_field(number, splice(content, inner)?);
             }

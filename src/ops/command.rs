@@ -13,7 +13,15 @@ use super::{Context, Coverage, Op, OptionError};
 use crate::onnx::ModelProto;
 
 /// What any program needs to start. All else must be declared.
-const ALWAYS_PASSED: [&str; 7] = ["PATH", "HOME", "TMPDIR", "SYSTEMROOT", "USERPROFILE", "TEMP", "PATHEXT"];
+const ALWAYS_PASSED: [&str; 7] = [
+    "PATH",
+    "HOME",
+    "TMPDIR",
+    "SYSTEMROOT",
+    "USERPROFILE",
+    "TEMP",
+    "PATHEXT",
+];
 const SHOWN_BYTES: u64 = 8 << 10;
 
 #[derive(Default, Serialize, Deserialize, JsonSchema)]
@@ -33,8 +41,16 @@ pub struct Command {
 impl Op for Command {
     fn settle(&mut self) -> Result<(), OptionError> {
         let is_name = |name: &String| !name.is_empty() && !name.contains(['=', '\0']);
-        OptionError::unless(self.env.keys().all(is_name), "env", "expected names of variables")?;
-        OptionError::unless(self.pass_env.iter().all(is_name), "pass_env", "expected names of variables")?;
+        OptionError::unless(
+            self.env.keys().all(is_name),
+            "env",
+            "expected names of variables",
+        )?;
+        OptionError::unless(
+            self.pass_env.iter().all(is_name),
+            "pass_env",
+            "expected names of variables",
+        )?;
         let has_program = self.run.first().is_some_and(|program| !program.is_empty());
         OptionError::unless(
             has_program,
@@ -43,7 +59,11 @@ impl Op for Command {
         )
     }
 
-    fn apply(&self, model: ModelProto, context: &Context) -> Result<(ModelProto, Option<Coverage>)> {
+    fn apply(
+        &self,
+        model: ModelProto,
+        context: &Context,
+    ) -> Result<(ModelProto, Option<Coverage>)> {
         Ok(((context.through_program)(self, &model)?, None))
     }
 }
@@ -52,15 +72,27 @@ impl Command {
     /// Runs in `folder`. What the program prints goes to files in `logs`, and is shown if it fails.
     pub fn run_in(&self, folder: &Path, logs: &Path) -> Result<()> {
         let (folder, name) = (std::path::absolute(folder)?, &self.run[0]);
-        let program = if name.contains('/') { folder.join(name) } else { name.into() };
+        let program = if name.contains('/') {
+            folder.join(name)
+        } else {
+            name.into()
+        };
         // Neither the hub nor the cache keeps a file's mode.
         #[cfg(unix)]
-        if program.canonicalize().is_ok_and(|real| folder.canonicalize().is_ok_and(|folder| real.starts_with(folder)))
-            && name.contains('/')
+        if program.canonicalize().is_ok_and(|real| {
+            folder
+                .canonicalize()
+                .is_ok_and(|folder| real.starts_with(folder))
+        }) && name.contains('/')
         {
-            fs_err::set_permissions(&program, std::os::unix::fs::PermissionsExt::from_mode(0o755))?;
+            fs_err::set_permissions(
+                &program,
+                std::os::unix::fs::PermissionsExt::from_mode(0o755),
+            )?;
         }
-        let names = ALWAYS_PASSED.into_iter().chain(self.pass_env.iter().map(String::as_str));
+        let names = ALWAYS_PASSED
+            .into_iter()
+            .chain(self.pass_env.iter().map(String::as_str));
         let [out, errors] = ["stdout", "stderr"].map(|name| logs.join(name));
         let status = std::process::Command::new(program)
             .args(&self.run[1..])
@@ -80,7 +112,9 @@ impl Command {
         if status.success() {
             return Ok(());
         }
-        let said = Some(end_of_log(&errors)?).filter(|text| !text.is_empty()).map_or_else(|| end_of_log(&out), Ok)?;
+        let said = Some(end_of_log(&errors)?)
+            .filter(|text| !text.is_empty())
+            .map_or_else(|| end_of_log(&out), Ok)?;
         // Shorter values, such as 1, are no secrets, and hiding them would garble the text.
         let values: Vec<String> = self.pass_env.iter().flat_map(std::env::var).collect();
         let mut secrets: Vec<&str> = values
@@ -90,16 +124,28 @@ impl Command {
             .filter(|part| part.len() >= 8)
             .collect();
         secrets.sort_by_key(|secret| std::cmp::Reverse(secret.len()));
-        bail!("`{name}` ended with {status}{}", secrets.iter().fold(said, |text, secret| text.replace(secret, "***")))
+        bail!(
+            "`{name}` ended with {status}{}",
+            secrets
+                .iter()
+                .fold(said, |text, secret| text.replace(secret, "***"))
+        )
     }
 }
 
 /// The last lines of a file, each on a new line and indented.
 pub fn end_of_log(path: &Path) -> Result<String> {
     let (mut file, mut bytes) = (fs_err::File::open(path)?, Vec::new());
-    let start = file.seek(SeekFrom::Start(file.metadata()?.len().saturating_sub(SHOWN_BYTES)))?;
+    let start = file.seek(SeekFrom::Start(
+        file.metadata()?.len().saturating_sub(SHOWN_BYTES),
+    ))?;
     file.read_to_end(&mut bytes)?;
     let text = console::strip_ansi_codes(&String::from_utf8_lossy(&bytes)).replace('\t', "    ");
-    let lines = text.split(['\n', '\r']).skip(usize::from(start > 0 && text.trim_end().contains('\n')));
-    Ok(lines.filter(|line| !line.trim().is_empty()).map(|line| format!("\n  {line}")).collect())
+    let lines = text
+        .split(['\n', '\r'])
+        .skip(usize::from(start > 0 && text.trim_end().contains('\n')));
+    Ok(lines
+        .filter(|line| !line.trim().is_empty())
+        .map(|line| format!("\n  {line}"))
+        .collect())
 }

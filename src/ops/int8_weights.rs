@@ -25,12 +25,20 @@ pub struct Int8Weights {
 
 impl Default for Int8Weights {
     fn default() -> Self {
-        Self { min_elements: LARGE_ELEMENTS, exclude: Globs::default(), only: Globs::default() }
+        Self {
+            min_elements: LARGE_ELEMENTS,
+            exclude: Globs::default(),
+            only: Globs::default(),
+        }
     }
 }
 
 impl Op for Int8Weights {
-    fn apply(&self, model: ModelProto, context: &Context) -> Result<(ModelProto, Option<Coverage>)> {
+    fn apply(
+        &self,
+        model: ModelProto,
+        context: &Context,
+    ) -> Result<(ModelProto, Option<Coverage>)> {
         let mut rewrite = Rewrite::new(model, context, &self.exclude, &self.only)?;
         let mut weights = Vec::new();
         for (source, axis) in self.axes(&rewrite) {
@@ -43,20 +51,39 @@ impl Op for Int8Weights {
             rewrite.graph.require_opset(Opset::V13)?;
         }
         let encode = |(source, axis): &(ValueId, usize)| {
-            let tensor = rewrite.graph[*source].constant.as_ref().expect("only constants have an axis");
+            let tensor = rewrite
+                .graph
+                .constant(*source)
+                .expect("only constants have an axis");
             let shape = tensor.shape();
-            let channels = if *axis == 0 { Channels::Rows } else { Channels::Columns };
+            let channels = if *axis == 0 {
+                Channels::Rows
+            } else {
+                Channels::Columns
+            };
             let matrices = vec![Matrix::new(rewrite.store, tensor, shape[0])];
-            let encoding =
-                Encoding { matrices, channels, group: 1, signed: true, scale_shape: vec![shape[*axis]], shape };
-            encoding.run(rewrite.store, |_, low, high| (weight_only_scale(low, high), 0))
+            let encoding = Encoding {
+                matrices,
+                channels,
+                group: 1,
+                signed: true,
+                scale_shape: vec![shape[*axis]],
+                shape,
+            };
+            encoding.run(rewrite.store, |_, low, high| {
+                (weight_only_scale(low, high), 0)
+            })
         };
-        for ((source, axis), tensors) in rewrite.convert_each(weights, |(source, _)| *source, encode)? {
+        for ((source, axis), tensors) in
+            rewrite.convert_each(weights, |(source, _)| *source, encode)?
+        {
             rewrite.count_converted(source);
             let coded = tensors.add_to(&mut rewrite.graph, source, ["_q", "_scale", "_zp"]);
             let name = format!("{}_dq", rewrite.graph[source].name);
             rewrite.graph.add_node(
-                Node::new("DequantizeLinear", coded.inputs()).named(name).with_int("axis", axis as i64),
+                Node::new("DequantizeLinear", coded.inputs())
+                    .named(name)
+                    .with_int("axis", axis as i64),
                 [source],
             );
         }
@@ -70,12 +97,19 @@ impl Int8Weights {
         let graph = &rewrite.graph;
         let mut axes = BTreeMap::new();
         for (slot, value) in graph.slots() {
-            let Some(weight) = graph.weight(value) else { continue };
+            let Some(weight) = graph.weight(value) else {
+                continue;
+            };
             let tensor = weight.tensor(graph);
             let axis = match slot {
                 Slot::Output(..) => Err("a graph output".to_owned()),
                 Slot::Input(node, index) => {
-                    match (graph[node].standard_op(), index, tensor.dims.len(), rewrite.veto(node)) {
+                    match (
+                        graph[node].standard_op(),
+                        index,
+                        tensor.dims.len(),
+                        rewrite.veto(node),
+                    ) {
                         ("Identity", ..) => continue,
                         (.., Some(veto)) => Err(veto.to_owned()),
                         _ if tensor.element() != DataType::Float => Err("not float32".to_owned()),
@@ -84,15 +118,21 @@ impl Int8Weights {
                         }
                         ("Conv", 1, 4, _) => Ok(0),
                         ("MatMul", 1, 2, _) => Ok(1),
-                        ("Gemm", 1, 2, _) => Ok(usize::from(graph[node].int("transB").unwrap_or(0) == 0)),
-                        (op @ ("Conv" | "MatMul"), 1, rank, _) => Err(format!("{op} weight of {rank} dimensions")),
+                        ("Gemm", 1, 2, _) => {
+                            Ok(usize::from(graph[node].int("transB").unwrap_or(0) == 0))
+                        }
+                        (op @ ("Conv" | "MatMul"), 1, rank, _) => {
+                            Err(format!("{op} weight of {rank} dimensions"))
+                        }
                         _ => Err(format!("read by {}", graph[node].op_type())),
                     }
                 }
             };
             let agreed = match (axes.remove(&weight.source), axis) {
                 (Some(Err(reason)), _) => Err(reason),
-                (Some(Ok(first)), Ok(second)) if first != second => Err("read along both axes".to_owned()),
+                (Some(Ok(first)), Ok(second)) if first != second => {
+                    Err("read along both axes".to_owned())
+                }
                 (_, axis) => axis,
             };
             axes.insert(weight.source, agreed);

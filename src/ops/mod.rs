@@ -1,4 +1,4 @@
-//! The conversions. Each `op` of a recipe is one module here and one line in `KINDS`.
+//! The conversions. Each `op` of a recipe is one module here and one line in `OP_KINDS`.
 
 mod bnb4;
 mod command;
@@ -31,16 +31,16 @@ use shared::forecast::Shrink;
 use shared::rewrite::Rewrite;
 
 /// Each op's name and implementation version. Raise the version whenever the op's bytes change.
-pub const KINDS: &[Kind] = &[
-    Kind::of::<nbits::NBits>("nbits", 1),
-    Kind::of::<fp16::Fp16>("fp16", 1),
-    Kind::of::<int8_dynamic::Int8Dynamic>("int8-dynamic", 1),
-    Kind::of::<int8_weights::Int8Weights>("int8-weights", 1),
-    Kind::of::<int8_static::Int8Static>("int8-static", 1),
-    Kind::of::<bnb4::Bnb4>("bnb4", 1),
-    Kind::of::<metadata::Metadata>("metadata", 1),
-    Kind::of::<copy::Copy>("copy", 1),
-    Kind::of::<command::Command>("command", 1),
+pub const OP_KINDS: &[OpKind] = &[
+    OpKind::of::<nbits::NBits>("nbits", 1),
+    OpKind::of::<fp16::Fp16>("fp16", 1),
+    OpKind::of::<int8_dynamic::Int8Dynamic>("int8-dynamic", 1),
+    OpKind::of::<int8_weights::Int8Weights>("int8-weights", 1),
+    OpKind::of::<int8_static::Int8Static>("int8-static", 1),
+    OpKind::of::<bnb4::Bnb4>("bnb4", 1),
+    OpKind::of::<metadata::Metadata>("metadata", 1),
+    OpKind::of::<copy::Copy>("copy", 1),
+    OpKind::of::<command::Command>("command", 1),
 ];
 
 /// An op with its options.
@@ -73,7 +73,8 @@ pub trait Op: Send + Sync {
     }
 
     /// Ops that convert weights also say which.
-    fn apply(&self, model: ModelProto, context: &Context) -> Result<(ModelProto, Option<Coverage>)>;
+    fn apply(&self, model: ModelProto, context: &Context)
+    -> Result<(ModelProto, Option<Coverage>)>;
 }
 
 /// What an op does with a step's `calibration`.
@@ -103,16 +104,16 @@ pub struct Context<'a> {
     pub progress: &'a (dyn Fn(u64, u64) + Sync),
 }
 
-pub struct Kind {
+pub struct OpKind {
     pub name: &'static str,
     pub version: u32,
     pub schema: fn() -> Value,
-    configure: fn(&'static Kind, Value) -> Result<Configured, OptionError>,
+    configure: fn(&'static OpKind, Value) -> Result<ConfiguredOp, OptionError>,
 }
 
 #[derive(Clone)]
-pub struct Configured {
-    pub kind: &'static Kind,
+pub struct ConfiguredOp {
+    pub kind: &'static OpKind,
     /// With defaults filled in.
     pub options: Value,
     pub op: Arc<dyn Op>,
@@ -126,13 +127,21 @@ pub struct OptionError {
     pub message: String,
 }
 
-impl Kind {
-    const fn of<T: Op + Serialize + DeserializeOwned + JsonSchema + 'static>(name: &'static str, version: u32) -> Self {
-        Self { name, version, schema: schema_of::<T>, configure: configure::<T> }
+impl OpKind {
+    const fn of<T: Op + Serialize + DeserializeOwned + JsonSchema + 'static>(
+        name: &'static str,
+        version: u32,
+    ) -> Self {
+        Self {
+            name,
+            version,
+            schema: schema_of::<T>,
+            configure: configure::<T>,
+        }
     }
 
     pub fn named(name: &str) -> Option<&'static Self> {
-        KINDS.iter().find(|kind| kind.name == name)
+        OP_KINDS.iter().find(|kind| kind.name == name)
     }
 
     pub fn keys(&self) -> Vec<String> {
@@ -144,33 +153,39 @@ impl Kind {
             .collect()
     }
 
-    pub fn configure(&'static self, options: Value) -> Result<Configured, OptionError> {
+    pub fn configure(&'static self, options: Value) -> Result<ConfiguredOp, OptionError> {
         (self.configure)(self, options)
     }
 }
 
 /// In the draft that editors know best, and with nothing that refers elsewhere.
 pub fn schema_of<T: JsonSchema>() -> Value {
-    let settings =
-        SchemaSettings::draft07().with(|settings| (settings.inline_subschemas, settings.meta_schema) = (true, None));
+    let settings = SchemaSettings::draft07()
+        .with(|settings| (settings.inline_subschemas, settings.meta_schema) = (true, None));
     settings.into_generator().into_root_schema_for::<T>().into()
 }
 
-impl Configured {
+impl ConfiguredOp {
     pub fn converts_weights(&self) -> bool {
         self.options.get("only").is_some()
     }
 }
 
 fn configure<T: Op + Serialize + DeserializeOwned + 'static>(
-    kind: &'static Kind,
+    kind: &'static OpKind,
     options: Value,
-) -> Result<Configured, OptionError> {
+) -> Result<ConfiguredOp, OptionError> {
     let mut op: T = OptionError::deserialize(options)?;
     op.settle()?;
-    let options =
-        serde_json::to_value(&op).map_err(|error| OptionError { path: Vec::new(), message: error.to_string() })?;
-    Ok(Configured { kind, options, op: Arc::new(op) })
+    let options = serde_json::to_value(&op).map_err(|error| OptionError {
+        path: Vec::new(),
+        message: error.to_string(),
+    })?;
+    Ok(ConfiguredOp {
+        kind,
+        options,
+        op: Arc::new(op),
+    })
 }
 
 impl OptionError {
@@ -180,11 +195,21 @@ impl OptionError {
                 serde_path_to_error::Segment::Seq { index } => index.to_string(),
                 other => other.to_string(),
             };
-            Self { path: error.path().iter().map(segment).collect(), message: error.inner().to_string() }
+            Self {
+                path: error.path().iter().map(segment).collect(),
+                message: error.inner().to_string(),
+            }
         })
     }
 
     fn unless(holds: bool, key: &str, message: &str) -> Result<(), Self> {
-        if holds { Ok(()) } else { Err(Self { path: vec![key.to_owned()], message: message.to_owned() }) }
+        if holds {
+            Ok(())
+        } else {
+            Err(Self {
+                path: vec![key.to_owned()],
+                message: message.to_owned(),
+            })
+        }
     }
 }

@@ -3,8 +3,8 @@
 use std::collections::BTreeSet;
 
 use super::item::{Item, Table};
-use super::{Input, Recipe, Result, Span, output};
-use crate::ops::{Command, Configured};
+use super::{NamedSource, Recipe, Result, Span, output};
+use crate::ops::{Command, ConfiguredOp};
 use crate::source::Location;
 use crate::suggest;
 
@@ -19,9 +19,9 @@ pub const MODEL_OUT: &str = "output.onnx";
 const HELP: &str = "give a name such as `export/model.onnx`";
 
 #[derive(Default)]
-pub struct Setup {
+pub struct CommandSetup {
     /// Files and folders, by their names in the scratch folder.
-    pub inputs: Vec<Input>,
+    pub inputs: Vec<NamedSource>,
     /// A git include that has a say in the command, which then needs the user's consent.
     pub include: Option<String>,
 }
@@ -29,26 +29,35 @@ pub struct Setup {
 /// A command that runs once, before any model is read.
 pub struct Export {
     pub name: String,
-    pub op: Configured,
+    pub op: ConfiguredOp,
     pub command: Command,
-    pub setup: Setup,
+    pub setup: CommandSetup,
     pub span: Span,
 }
 
-impl Setup {
+impl CommandSetup {
     /// Takes its key out of a step's table.
     pub(super) fn take(table: &mut Table, include: Option<String>) -> Result<Self> {
-        let mut inputs: Vec<Input> = Vec::new();
+        let mut inputs: Vec<NamedSource> = Vec::new();
         for (key, value) in table.table(KEY)?.entries() {
             let name = output::inner_name(key, "command's folder", HELP)?;
-            let within = |outer: &str, inner: &str| format!("{inner}/").starts_with(&format!("{outer}/"));
-            let own = [MODEL_IN, MODEL_OUT].into_iter().filter(|_| table.get("outputs").is_none());
+            let within =
+                |outer: &str, inner: &str| format!("{inner}/").starts_with(&format!("{outer}/"));
+            let own = [MODEL_IN, MODEL_OUT]
+                .into_iter()
+                .filter(|_| table.get("outputs").is_none());
             let mut others = inputs.iter().map(|input| input.name.as_str()).chain(own);
             if let Some(other) = others.find(|other| within(other, &name) || within(&name, other)) {
-                return Err(key.span.error(format!("`{name}` would overwrite `{other}` in the command's folder")));
+                return Err(key.span.error(format!(
+                    "`{name}` would overwrite `{other}` in the command's folder"
+                )));
             }
             drop(others);
-            inputs.push(Input { name, location: value.location()?, span: value.span.clone() });
+            inputs.push(NamedSource {
+                name,
+                location: value.location()?,
+                span: value.span.clone(),
+            });
         }
         table.remove(KEY);
         Ok(Self { inputs, include })
@@ -61,46 +70,74 @@ pub fn check_outputs(outputs: &Item) -> Result<()> {
     }
     outputs.array()?.iter().try_for_each(|item| {
         let pattern = output::inner_name(item, "command's folder", HELP)?;
-        glob::Pattern::new(&pattern).map(drop).map_err(|error| item.span.error(format!("bad glob: {}", error.msg)))
+        glob::Pattern::new(&pattern)
+            .map(drop)
+            .map_err(|error| item.span.error(format!("bad glob: {}", error.msg)))
     })
 }
 
 impl Recipe {
     /// The exports that make these files, and all that those read, each after its own inputs.
-    pub fn exports_for<'a>(&self, locations: impl IntoIterator<Item = &'a Location>, named: &[usize]) -> Vec<usize> {
+    pub fn exports_for<'a>(
+        &self,
+        locations: impl IntoIterator<Item = &'a Location>,
+        named: &[usize],
+    ) -> Vec<usize> {
         let mut order = Vec::new();
-        let wanted = locations.into_iter().filter_map(|location| self.export_of(location)).chain(named.iter().copied());
+        let wanted = locations
+            .into_iter()
+            .filter_map(|location| self.export_of(location))
+            .chain(named.iter().copied());
         // Cycles were refused when the recipe was read.
-        BTreeSet::from_iter(wanted).into_iter().for_each(|export| _ = self.visit(export, &mut Vec::new(), &mut order));
+        BTreeSet::from_iter(wanted)
+            .into_iter()
+            .for_each(|export| _ = self.visit(export, &mut Vec::new(), &mut order));
         order
     }
 
     pub fn export_of(&self, location: &Location) -> Option<usize> {
-        self.exports.iter().position(|export| Some(export.name.as_str()) == location.step())
+        self.exports
+            .iter()
+            .position(|export| Some(export.name.as_str()) == location.step())
     }
 
     pub(super) fn check_exports(&self) -> Result<()> {
         for (location, span) in self.locations() {
-            if let Some((step, span)) = location.step().zip(span).filter(|_| self.export_of(&location).is_none()) {
-                let hint = suggest::hint(step, self.exports.iter().map(|export| export.name.as_str()));
-                return Err(span.error(format!("`{step}` is not a command step with `outputs`")).help(hint));
+            if let Some((step, span)) = location
+                .step()
+                .zip(span)
+                .filter(|_| self.export_of(&location).is_none())
+            {
+                let hint =
+                    suggest::hint(step, self.exports.iter().map(|export| export.name.as_str()));
+                return Err(span
+                    .error(format!("`{step}` is not a command step with `outputs`"))
+                    .help(hint));
             }
         }
         let mut order = Vec::new();
-        (0..self.exports.len()).try_for_each(|export| self.visit(export, &mut Vec::new(), &mut order))
+        (0..self.exports.len())
+            .try_for_each(|export| self.visit(export, &mut Vec::new(), &mut order))
     }
 
     fn visit(&self, export: usize, open: &mut Vec<usize>, order: &mut Vec<usize>) -> Result<()> {
         if let Some(first) = open.iter().position(|other| *other == export) {
-            let names = open[first..].iter().chain([&export]).map(|index| self.exports[*index].name.as_str());
-            return Err(self.exports[export]
-                .span
-                .error(format!("steps form a cycle: {}", Vec::from_iter(names).join(" -> "))));
+            let names = open[first..]
+                .iter()
+                .chain([&export])
+                .map(|index| self.exports[*index].name.as_str());
+            return Err(self.exports[export].span.error(format!(
+                "steps form a cycle: {}",
+                Vec::from_iter(names).join(" -> ")
+            )));
         }
         if !order.contains(&export) {
             open.push(export);
-            let mut inputs =
-                self.exports[export].setup.inputs.iter().filter_map(|input| self.export_of(&input.location));
+            let mut inputs = self.exports[export]
+                .setup
+                .inputs
+                .iter()
+                .filter_map(|input| self.export_of(&input.location));
             inputs.try_for_each(|input| self.visit(input, open, order))?;
             order.extend(open.pop());
         }

@@ -36,57 +36,95 @@ pub struct RecipeError {
 
 impl Span {
     pub fn error(&self, message: impl Into<String>) -> RecipeError {
-        RecipeError { span: Some(self.clone()), ..RecipeError::plain(message) }
+        RecipeError {
+            span: Some(self.clone()),
+            ..RecipeError::plain(message)
+        }
     }
 }
 
 impl RecipeError {
     pub fn plain(message: impl Into<String>) -> Self {
-        Self { message: message.into(), help: None, span: None, absent: None }
+        Self {
+            message: message.into(),
+            help: None,
+            span: None,
+            absent: None,
+        }
     }
 
     pub fn help(self, help: impl Into<String>) -> Self {
-        Self { help: Some(help.into()), ..self }
+        Self {
+            help: Some(help.into()),
+            ..self
+        }
     }
 
     pub(super) fn for_lack_of(self, path: &Path) -> Self {
-        Self { absent: Some(path.into()), ..self }
+        Self {
+            absent: Some(path.into()),
+            ..self
+        }
     }
 
     /// The files whose change could mend the error.
     pub fn files(&self) -> impl Iterator<Item = &Path> {
         let blamed = self.span.iter().map(|span| Path::new(&span.document.name));
-        blamed.filter(|path| path.is_file()).chain(self.absent.as_deref())
+        blamed
+            .filter(|path| path.is_file())
+            .chain(self.absent.as_deref())
     }
 
     pub fn render(&self, coloured: bool) -> String {
         let message = without_logins(&self.message);
-        let text = self.span.as_ref().map(|span| without_logins(&span.document.text)).unwrap_or_default();
+        let text = self
+            .span
+            .as_ref()
+            .map(|span| without_logins(&span.document.text))
+            .unwrap_or_default();
         let mut group = Group::with_title(Level::ERROR.primary_title(&message));
         if let Some(Span { document, range }) = &self.span {
             // A byte-order mark would shift the caret of the first line.
             let skipped = text.len() - text.trim_start_matches('\u{feff}').len();
-            let range = range.start.saturating_sub(skipped)..range.end.min(text.len()).saturating_sub(skipped);
+            let range = range.start.saturating_sub(skipped)
+                ..range.end.min(text.len()).saturating_sub(skipped);
             group = group.element(
-                Snippet::source(&text[skipped..]).path(&document.name).annotation(AnnotationKind::Primary.span(range)),
+                Snippet::source(&text[skipped..])
+                    .path(&document.name)
+                    .annotation(AnnotationKind::Primary.span(range)),
             );
         }
         if let Some(help) = &self.help {
             group = group.element(Level::HELP.message(help));
         }
-        if coloured { Renderer::styled() } else { Renderer::plain() }.render(&[group])
+        if coloured {
+            Renderer::styled()
+        } else {
+            Renderer::plain()
+        }
+        .render(&[group])
     }
 }
 
 /// An address may hold a token. Stars take its place byte for byte, so that spans still fit.
 fn without_logins(text: &str) -> String {
     let hide = |rest: &str| {
-        let host = rest.split(['/', '"', '\'', '\n']).next().unwrap_or_default();
+        let host = rest
+            .split(['/', '"', '\'', '\n'])
+            .next()
+            .unwrap_or_default();
         let login = host.rfind('@').unwrap_or(0);
         "*".repeat(login) + &rest[login..]
     };
     let mut parts = text.split("://");
-    Vec::from_iter(parts.next().map(str::to_owned).into_iter().chain(parts.map(hide))).join("://")
+    Vec::from_iter(
+        parts
+            .next()
+            .map(str::to_owned)
+            .into_iter()
+            .chain(parts.map(hide)),
+    )
+    .join("://")
 }
 
 impl fmt::Display for RecipeError {

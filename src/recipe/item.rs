@@ -38,13 +38,20 @@ pub struct Table(IndexMap<String, (Item, Item)>);
 impl Table {
     pub fn parse(document: &Arc<Document>) -> Result<Self> {
         let table = DeTable::parse(&document.text).map_err(|error| {
-            let span = Span { document: document.clone(), range: error.span().unwrap_or_default() };
+            let span = Span {
+                document: document.clone(),
+                range: error.span().unwrap_or_default(),
+            };
             let is_escape = document
                 .text
                 .get(..span.range.start)
                 .is_some_and(|before| before.rsplit('"').next().is_some_and(|s| s.contains('\\')));
             let error = span.error(format!("invalid TOML: {}", error.message()));
-            if is_escape { error.help("write paths with `/`, or between single quotes") } else { error }
+            if is_escape {
+                error.help("write paths with `/`, or between single quotes")
+            } else {
+                error
+            }
         })?;
         Self::convert(table.into_inner(), document)
     }
@@ -52,7 +59,10 @@ impl Table {
     fn convert(table: DeTable, document: &Arc<Document>) -> Result<Self> {
         let mut entries = Self::default();
         for (key, value) in table {
-            let key = Item::convert(Spanned::new(key.span(), DeValue::String(key.into_inner())), document)?;
+            let key = Item::convert(
+                Spanned::new(key.span(), DeValue::String(key.into_inner())),
+                document,
+            )?;
             entries.insert(key, Item::convert(value, document)?)?;
         }
         Ok(entries)
@@ -77,7 +87,8 @@ impl Table {
 
     /// A table inside this one. One that is absent is empty.
     pub fn table(&self, key: &str) -> Result<Self> {
-        self.get(key).map_or(Ok(Self::default()), |item| item.table().cloned())
+        self.get(key)
+            .map_or(Ok(Self::default()), |item| item.table().cloned())
     }
 
     pub fn keys(&self) -> impl Iterator<Item = &str> {
@@ -92,14 +103,35 @@ impl Table {
     pub fn merge(&mut self, winner: Self) {
         for (name, (key, item)) in winner.0 {
             match (self.get_mut(&name), item.value) {
-                (Some(Item { value: Value::Table(table), .. }), Value::Table(winner)) => table.merge(winner),
-                (_, value) => _ = self.0.insert(name, (key, Item { value, span: item.span })),
+                (
+                    Some(Item {
+                        value: Value::Table(table),
+                        ..
+                    }),
+                    Value::Table(winner),
+                ) => table.merge(winner),
+                (_, value) => {
+                    _ = self.0.insert(
+                        name,
+                        (
+                            key,
+                            Item {
+                                value,
+                                span: item.span,
+                            },
+                        ),
+                    )
+                }
             }
         }
     }
 
     pub fn reject_unknown(&self, known: &[&str], place: &str) -> Result<()> {
-        match self.0.iter().find(|(name, _)| !known.contains(&name.as_str())) {
+        match self
+            .0
+            .iter()
+            .find(|(name, _)| !known.contains(&name.as_str()))
+        {
             Some((name, (key, _))) => Err(key
                 .span
                 .error(format!("unknown key `{name}` in {place}"))
@@ -111,44 +143,76 @@ impl Table {
 
 impl Item {
     fn convert(item: Spanned<DeValue>, document: &Arc<Document>) -> Result<Self> {
-        let span = Span { document: document.clone(), range: item.span() };
+        let span = Span {
+            document: document.clone(),
+            range: item.span(),
+        };
         let out_of_range = || span.error("this number is too large");
         let value = match item.into_inner() {
             DeValue::String(text) => Value::Text(text.into_owned(), document.folder.clone()),
             DeValue::Boolean(flag) => Value::Scalar(flag.into()),
-            DeValue::Integer(number) => {
-                Value::Scalar(i64::from_str_radix(number.as_str(), number.radix()).map_err(|_| out_of_range())?.into())
-            }
+            DeValue::Integer(number) => Value::Scalar(
+                i64::from_str_radix(number.as_str(), number.radix())
+                    .map_err(|_| out_of_range())?
+                    .into(),
+            ),
             // JSON lacks dates and non-finite numbers, so they become text, spelt as Python does.
-            DeValue::Float(number) => match number.as_str().parse::<f64>().map_err(|_| out_of_range())? {
-                number if number.is_finite() => Value::Scalar(number.into()),
-                number => Value::Scalar(number.to_string().to_lowercase().into()),
-            },
-            DeValue::Datetime(time) => Value::Scalar(time.to_string().replace('T', " ").replace('Z', "+00:00").into()),
-            DeValue::Array(items) => {
-                Value::Array(items.into_iter().map(|item| Self::convert(item, document)).collect::<Result<_>>()?)
+            DeValue::Float(number) => {
+                match number.as_str().parse::<f64>().map_err(|_| out_of_range())? {
+                    number if number.is_finite() => Value::Scalar(number.into()),
+                    number => Value::Scalar(number.to_string().to_lowercase().into()),
+                }
             }
+            DeValue::Datetime(time) => Value::Scalar(
+                time.to_string()
+                    .replace('T', " ")
+                    .replace('Z', "+00:00")
+                    .into(),
+            ),
+            DeValue::Array(items) => Value::Array(
+                items
+                    .into_iter()
+                    .map(|item| Self::convert(item, document))
+                    .collect::<Result<_>>()?,
+            ),
             DeValue::Table(table) => Value::Table(Table::convert(table, document)?),
         };
         Ok(Self { value, span })
     }
 
     pub fn text(&self) -> Result<&str> {
-        if let Value::Text(text, _) = &self.value { Ok(text) } else { Err(self.expected("a string")) }
+        if let Value::Text(text, _) = &self.value {
+            Ok(text)
+        } else {
+            Err(self.expected("a string"))
+        }
     }
 
     pub fn array(&self) -> Result<&[Self]> {
-        if let Value::Array(items) = &self.value { Ok(items) } else { Err(self.expected("a list")) }
+        if let Value::Array(items) = &self.value {
+            Ok(items)
+        } else {
+            Err(self.expected("a list"))
+        }
     }
 
     pub fn table(&self) -> Result<&Table> {
-        if let Value::Table(table) = &self.value { Ok(table) } else { Err(self.expected("a table")) }
+        if let Value::Table(table) = &self.value {
+            Ok(table)
+        } else {
+            Err(self.expected("a table"))
+        }
     }
 
     pub fn location(&self) -> Result<Location> {
-        let Value::Text(text, base) = &self.value else { return Err(self.expected("a path")) };
-        Location::parse(text, base)
-            .map_err(|expected| self.span.error(format!("`{text}` is not a source")).help(expected))
+        let Value::Text(text, base) = &self.value else {
+            return Err(self.expected("a path"));
+        };
+        Location::parse(text, base).map_err(|expected| {
+            self.span
+                .error(format!("`{text}` is not a source"))
+                .help(expected)
+        })
     }
 
     pub fn expected(&self, what: &str) -> RecipeError {
@@ -166,7 +230,11 @@ impl Item {
             Value::Text(text, _) => text.as_str().into(),
             Value::Scalar(value) => value.clone(),
             Value::Array(items) => items.iter().map(Self::to_json).collect(),
-            Value::Table(table) => table.0.iter().map(|(name, (_, value))| (name.clone(), value.to_json())).collect(),
+            Value::Table(table) => table
+                .0
+                .iter()
+                .map(|(name, (_, value))| (name.clone(), value.to_json()))
+                .collect(),
         }
     }
 
@@ -186,13 +254,25 @@ impl Item {
             item = inner.unwrap_or(item);
         }
         // serde's words for types are Rust's.
-        let renamed = [("a sequence", "a list"), ("a map", "a table"), ("variant", "value"), ("field", "key")];
-        let message = renamed.iter().fold(error.message, |message, (from, to)| message.replace(from, to));
+        let renamed = [
+            ("a sequence", "a list"),
+            ("a map", "a table"),
+            ("variant", "value"),
+            ("field", "key"),
+        ];
+        let message = renamed.iter().fold(error.message, |message, (from, to)| {
+            message.replace(from, to)
+        });
         let message = ["usize", "u8", "u64"]
             .iter()
-            .fold(message, |message, name| message.replace(&format!("expected {name}"), "expected a whole number"));
+            .fold(message, |message, name| {
+                message.replace(&format!("expected {name}"), "expected a whole number")
+            });
         item.span.error(match error.path.first() {
-            Some(key) => format!("bad `{key}`: {}", message.replace("expected f64", "expected a number")),
+            Some(key) => format!(
+                "bad `{key}`: {}",
+                message.replace("expected f64", "expected a number")
+            ),
             None => message,
         })
     }

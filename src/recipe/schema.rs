@@ -3,7 +3,7 @@
 use serde_json::{Map, Value, json};
 
 use super::{Gate, Publish, commands, load};
-use crate::ops::{KINDS, Kind, schema_of};
+use crate::ops::{OP_KINDS, OpKind, schema_of};
 
 pub fn schema() -> Value {
     let text = |description: &str| json!({ "type": "string", "description": description });
@@ -15,8 +15,7 @@ pub fn schema() -> Value {
     });
     let mut git = table(git);
     git["required"] = json!(["git", "path"]);
-    let sources =
-        |description: &str| json!({ "type": "object", "description": description, "additionalProperties": source() });
+    let sources = |description: &str| json!({ "type": "object", "description": description, "additionalProperties": source() });
     let mut root = table(json!({
         "version": { "const": 1, "description": "The version of the recipe format." },
         "include": {
@@ -38,27 +37,28 @@ pub fn schema() -> Value {
 
 /// A step that only changes an included one has no `op`, and may have the keys of any.
 fn step() -> Value {
-    let names: Vec<&str> = KINDS.iter().map(|kind| kind.name).collect();
-    let of_op = |kind: &Kind| json!({ "$ref": format!("#/definitions/{}", kind.name) });
-    let by_op = KINDS.iter().map(|kind| {
+    let names: Vec<&str> = OP_KINDS.iter().map(|kind| kind.name).collect();
+    let of_op = |kind: &OpKind| json!({ "$ref": format!("#/definitions/{}", kind.name) });
+    let by_op = OP_KINDS.iter().map(|kind| {
         json!({ "if": { "properties": { "op": { "const": kind.name } }, "required": ["op"] }, "then": of_op(kind) })
     });
-    let any = json!({ "if": { "required": ["op"] }, "else": { "anyOf": Vec::from_iter(KINDS.iter().map(of_op)) } });
+    let any = json!({ "if": { "required": ["op"] }, "else": { "anyOf": Vec::from_iter(OP_KINDS.iter().map(of_op)) } });
     let op = or_variable(json!({ "enum": names, "description": "What the step does." }));
     json!({ "type": "object", "properties": { "op": op }, "allOf": Vec::from_iter(by_op.chain([any])) })
 }
 
 fn definitions() -> Value {
     let mut definitions = Map::new();
-    for kind in KINDS {
+    for kind in OP_KINDS {
         let mut keys = properties((kind.schema)());
         for (key, schema) in step_keys().as_object().into_iter().flatten() {
             keys[key] = schema.clone();
         }
         if kind.name == commands::OP {
             let about = "A name in the command's folder for each source.";
-            keys[commands::KEY] =
-                or_variable(json!({ "type": "object", "description": about, "additionalProperties": source() }));
+            keys[commands::KEY] = or_variable(
+                json!({ "type": "object", "description": about, "additionalProperties": source() }),
+            );
         }
         let for_model = format!("{}-for-model", kind.name);
         definitions.insert(for_model.clone(), table(keys.clone()));
@@ -73,7 +73,8 @@ fn definitions() -> Value {
         definitions.insert(kind.name.to_owned(), table(keys));
     }
     let inputs = json!({ "type": "object", "description": "What feeds each input that has another name.", "additionalProperties": { "type": "string" } });
-    let number = |about: &str| or_variable(json!({ "type": "integer", "minimum": 1, "description": about }));
+    let number =
+        |about: &str| or_variable(json!({ "type": "integer", "minimum": 1, "description": about }));
     let text = json!({
         "text": source(),
         "tokenizer": source(),
@@ -81,14 +82,21 @@ fn definitions() -> Value {
         "samples": number("How many rows to take from the text."),
         "inputs": or_variable(inputs.clone()),
     });
-    let forms = [source(), table(json!({ "file": source(), "inputs": or_variable(inputs) })), table(text)];
+    let forms = [
+        source(),
+        table(json!({ "file": source(), "inputs": or_variable(inputs) })),
+        table(text),
+    ];
     definitions.insert(
         "samples".to_owned(),
         json!({ "anyOf": forms, "description": "A .npz file, a folder of them, or text." }),
     );
     let mut gate = properties(schema_of::<Gate>());
     gate["data"] = json!({ "$ref": "#/definitions/samples" });
-    definitions.insert("gate".to_owned(), or_variable(json!({ "anyOf": [{ "type": "boolean" }, table(gate)] })));
+    definitions.insert(
+        "gate".to_owned(),
+        or_variable(json!({ "anyOf": [{ "type": "boolean" }, table(gate)] })),
+    );
     definitions.into()
 }
 
@@ -120,7 +128,9 @@ fn table(properties: Value) -> Value {
 fn properties(mut schema: Value) -> Value {
     let keys = schema["properties"].take();
     let keys = keys.as_object().into_iter().flatten();
-    keys.map(|(key, schema)| (key.clone(), or_variable(schema.clone()))).collect::<Map<_, _>>().into()
+    keys.map(|(key, schema)| (key.clone(), or_variable(schema.clone())))
+        .collect::<Map<_, _>>()
+        .into()
 }
 
 /// A string with a variable can stand for a value of any type, also inside a list or a table.
@@ -133,9 +143,18 @@ fn or_variable(mut schema: Value) -> Value {
     }
     let mut wrapper = Map::new();
     for key in ["description", "default"] {
-        let value = schema.as_object_mut().and_then(|schema| schema.shift_remove(key));
-        wrapper.extend(value.filter(|value| !value.is_null()).map(|value| (key.to_owned(), value)));
+        let value = schema
+            .as_object_mut()
+            .and_then(|schema| schema.shift_remove(key));
+        wrapper.extend(
+            value
+                .filter(|value| !value.is_null())
+                .map(|value| (key.to_owned(), value)),
+        );
     }
-    wrapper.insert("anyOf".to_owned(), json!([schema, { "type": "string", "pattern": "\\{.+\\}" }]));
+    wrapper.insert(
+        "anyOf".to_owned(),
+        json!([schema, { "type": "string", "pattern": "\\{.+\\}" }]),
+    );
     wrapper.into()
 }

@@ -3,16 +3,16 @@
 mod compare;
 mod library;
 mod npy;
-mod relay;
 mod samples;
 mod session;
+mod spill;
 mod text;
 
 pub use compare::{Comparison, Measurement, OutputError};
 pub use library::{NotInstalled, Runtime};
 #[cfg(feature = "fuzzing")]
 pub use npy::Header;
-pub use relay::Relay;
-pub use samples::{Form, Sample, SampleFiles};
-pub use session::{Model, Output, Purpose};
-pub use text::Rows;
+pub use samples::{Sample, SampleFiles, SampleForm};
+pub use session::{LoadedModel, OutputTensor, Purpose};
+pub use spill::SpilledValue;
+pub use text::TextRows;

@@ -11,7 +11,7 @@ use zip::ZipArchive;
 
 use super::npy::{Array, Header};
 use super::session::InputSpec;
-use super::text::{self, Rows};
+use super::text::{self, TextRows};
 
 /// Fortran order spreads each sample over the whole array, so one pass over it collects this much.
 const FORTRAN_BATCH_BYTES: usize = 32 << 20;
@@ -19,7 +19,7 @@ const MAX_SAMPLES: usize = 10_000_000;
 
 pub struct SampleFiles {
     pub paths: Vec<PathBuf>,
-    pub form: Form,
+    pub form: SampleForm,
     /// The array for each input that has another name.
     pub renames: BTreeMap<String, String>,
     pub labels: Option<String>,
@@ -27,13 +27,13 @@ pub struct SampleFiles {
 }
 
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
-pub enum Form {
+pub enum SampleForm {
     /// One `.npz` file whose first axis counts samples.
     Stacked,
     /// One feed in each `.npz` file.
     Folder,
     /// A text file, then a tokenizer.
-    Text(Rows),
+    Text(TextRows),
 }
 
 pub struct Sample {
@@ -45,22 +45,36 @@ pub struct Sample {
 type Archive = ZipArchive<BufReader<File>>;
 
 impl SampleFiles {
-    pub fn for_each(&self, inputs: &[InputSpec], mut visit: impl FnMut(Sample) -> Result<()>) -> Result<()> {
-        let arrays = inputs.iter().map(|input| self.renames.get(&input.name).unwrap_or(&input.name));
+    pub fn for_each(
+        &self,
+        inputs: &[InputSpec],
+        mut visit: impl FnMut(Sample) -> Result<()>,
+    ) -> Result<()> {
+        let arrays = inputs
+            .iter()
+            .map(|input| self.renames.get(&input.name).unwrap_or(&input.name));
         let names: Vec<&str> = arrays.chain(&self.labels).map(String::as_str).collect();
-        if let Form::Text(rows) = self.form {
+        if let SampleForm::Text(rows) = self.form {
             let read = self.for_each_row(rows, inputs, &names, visit);
-            return read.with_context(|| format!("with the samples in {}", self.paths[0].display()));
+            return read
+                .with_context(|| format!("with the samples in {}", self.paths[0].display()));
         }
         for path in self.paths.iter().take(self.limit) {
             let mut read = || {
                 let headers = headers(path)?;
                 let shapes = self.check(inputs, &names, &headers)?;
-                let wanted: Vec<(&str, &Header)> = names.iter().map(|name| (*name, &headers[*name])).collect();
+                let wanted: Vec<(&str, &Header)> =
+                    names.iter().map(|name| (*name, &headers[*name])).collect();
                 self.stream(path, &wanted, &mut |mut arrays| {
                     let labels = self.labels.as_ref().and_then(|_| arrays.pop());
-                    arrays.iter_mut().zip(&shapes).for_each(|(array, shape)| array.shape.clone_from(shape));
-                    visit(Sample { inputs: arrays, labels })
+                    arrays
+                        .iter_mut()
+                        .zip(&shapes)
+                        .for_each(|(array, shape)| array.shape.clone_from(shape));
+                    visit(Sample {
+                        inputs: arrays,
+                        labels,
+                    })
                 })
             };
             read().with_context(|| format!("with the samples in {}", path.display()))?;
@@ -70,7 +84,7 @@ impl SampleFiles {
 
     fn for_each_row(
         &self,
-        rows: Rows,
+        rows: TextRows,
         inputs: &[InputSpec],
         roles: &[&str],
         mut visit: impl FnMut(Sample) -> Result<()>,
@@ -79,20 +93,35 @@ impl SampleFiles {
             bail!("`inputs` names `{name}`, which is not an input of the model");
         }
         let inputs: Vec<(&InputSpec, &str)> = inputs.iter().zip(roles.iter().copied()).collect();
-        let rows = Rows { length: text::fixed_length(&inputs).unwrap_or(rows.length), ..rows };
-        for ids in rows.read(&self.paths[0], &self.paths[1])?.iter().take(self.limit) {
-            let inputs = inputs.iter().map(|(input, role)| text::feed(input, role, ids)).collect::<Result<_>>()?;
-            visit(Sample { inputs, labels: None })?;
+        let rows = TextRows {
+            length: text::fixed_length(&inputs).unwrap_or(rows.length),
+            ..rows
+        };
+        for ids in rows
+            .read(&self.paths[0], &self.paths[1])?
+            .iter()
+            .take(self.limit)
+        {
+            let inputs = inputs
+                .iter()
+                .map(|(input, role)| text::feed(input, role, ids))
+                .collect::<Result<_>>()?;
+            visit(Sample {
+                inputs,
+                labels: None,
+            })?;
         }
         Ok(())
     }
 
     fn is_stacked(&self) -> bool {
-        self.form == Form::Stacked
+        self.form == SampleForm::Stacked
     }
 
     fn unknown_input(&self, inputs: &[InputSpec]) -> Option<&String> {
-        self.renames.keys().find(|name| inputs.iter().all(|input| input.name != **name))
+        self.renames
+            .keys()
+            .find(|name| inputs.iter().all(|input| input.name != **name))
     }
 
     /// The size and checksum of the input arrays of each file: equal for the same samples under any name.
@@ -119,7 +148,10 @@ impl SampleFiles {
     ) -> Result<Vec<Vec<usize>>> {
         let mismatch = |fault: String| {
             let wants: Vec<String> = inputs.iter().map(ToString::to_string).collect();
-            let has: Vec<String> = headers.iter().map(|(name, header)| format!("{name}: {header}")).collect();
+            let has: Vec<String> = headers
+                .iter()
+                .map(|(name, header)| format!("{name}: {header}"))
+                .collect();
             let form = if self.is_stacked() {
                 "its first axis counts samples, each fed as a batch of one"
             } else {
@@ -132,13 +164,20 @@ impl SampleFiles {
             )
         };
         if let Some(name) = self.unknown_input(inputs) {
-            return Err(mismatch(format!("`inputs` names `{name}`, which is not an input of the model")));
+            return Err(mismatch(format!(
+                "`inputs` names `{name}`, which is not an input of the model"
+            )));
         }
         for name in names {
-            let missing =
-                || mismatch(format!("there is no array `{name}`; `inputs = {{ INPUT = \"ARRAY\" }}` maps other names"));
+            let missing = || {
+                mismatch(format!(
+                    "there is no array `{name}`; `inputs = {{ INPUT = \"ARRAY\" }}` maps other names"
+                ))
+            };
             let header = headers.get(*name).ok_or_else(missing)?;
-            header.numbers().with_context(|| format!("array `{name}`"))?;
+            header
+                .numbers()
+                .with_context(|| format!("array `{name}`"))?;
             let count = header.shape.first().filter(|count| **count > 0);
             if self.is_stacked() && (count.is_none() || count != headers[names[0]].shape.first()) {
                 return Err(mismatch(format!(
@@ -150,9 +189,18 @@ impl SampleFiles {
             let stored = &headers[*name].shape;
             let own = &stored[usize::from(self.is_stacked())..];
             // Samples that carry their own batch axis, and scalars, are fed as they are.
-            let batched = (self.is_stacked() && !(own.is_empty() && input.is_scalar())).then(|| [&[1], own].concat());
-            let shape = batched.into_iter().chain([own.to_vec()]).find(|shape| input.accepts(shape));
-            shape.ok_or_else(|| mismatch(format!("the array `{name}` does not fit the input `{}`", input.name)))
+            let batched = (self.is_stacked() && !(own.is_empty() && input.is_scalar()))
+                .then(|| [&[1], own].concat());
+            let shape = batched
+                .into_iter()
+                .chain([own.to_vec()])
+                .find(|shape| input.accepts(shape));
+            shape.ok_or_else(|| {
+                mismatch(format!(
+                    "the array `{name}` does not fit the input `{}`",
+                    input.name
+                ))
+            })
         };
         inputs.iter().zip(names).map(shape).collect()
     }
@@ -164,38 +212,59 @@ impl SampleFiles {
         visit: &mut dyn FnMut(Vec<Array>) -> Result<()>,
     ) -> Result<()> {
         let about = |name: &str| format!("array `{name}` is damaged");
-        let Some(count) = wanted.first().filter(|_| self.is_stacked()).map(|(_, header)| header.shape[0]) else {
+        let Some(count) = wanted
+            .first()
+            .filter(|_| self.is_stacked())
+            .map(|(_, header)| header.shape[0])
+        else {
             let mut archive = open(path)?;
             let read = |(name, header): &(&str, &Header)| {
                 let mut entry = data_of(&mut archive, name)?;
-                let array =
-                    header.read_rows(&mut entry, None).and_then(|mut rows| finish(entry).map(|()| rows.remove(0)));
+                let array = header
+                    .read_rows(&mut entry, None)
+                    .and_then(|mut rows| finish(entry).map(|()| rows.remove(0)));
                 array.with_context(|| about(name))
             };
             return visit(wanted.iter().map(read).collect::<Result<_>>()?);
         };
-        ensure!(count <= MAX_SAMPLES, "it has {count} samples, and the limit is {MAX_SAMPLES}");
-        let mut archives = wanted.iter().map(|_| open(path)).collect::<Result<Vec<_>>>()?;
+        ensure!(
+            count <= MAX_SAMPLES,
+            "it has {count} samples, and the limit is {MAX_SAMPLES}"
+        );
+        let mut archives = wanted
+            .iter()
+            .map(|_| open(path))
+            .collect::<Result<Vec<_>>>()?;
         let mut entries = archives
             .iter_mut()
             .zip(wanted)
             .map(|(archive, (name, _))| data_of(archive, name))
             .collect::<Result<Vec<_>>>()?;
-        let mut pending: Vec<std::vec::IntoIter<Array>> = wanted.iter().map(|_| Vec::new().into_iter()).collect();
+        let mut pending: Vec<std::vec::IntoIter<Array>> =
+            wanted.iter().map(|_| Vec::new().into_iter()).collect();
         for row in 0..count.min(self.limit) {
             let mut arrays = Vec::new();
-            for (((name, header), entry), pending) in wanted.iter().zip(&mut entries).zip(&mut pending) {
+            for (((name, header), entry), pending) in
+                wanted.iter().zip(&mut entries).zip(&mut pending)
+            {
                 let refill = || {
                     if !header.is_fortran {
                         let rows = header.read_rows(entry, Some(row..row + 1))?;
-                        return if row + 1 == count { finish(entry).map(|()| rows) } else { Ok(rows) };
+                        return if row + 1 == count {
+                            finish(entry).map(|()| rows)
+                        } else {
+                            Ok(rows)
+                        };
                     }
-                    let row_bytes =
-                        header.shape[1..].iter().product::<usize>() * header.numbers()?.size + size_of::<Array>();
+                    let row_bytes = header.shape[1..].iter().product::<usize>()
+                        * header.numbers()?.size
+                        + size_of::<Array>();
                     let mut archive = open(path)?;
                     let mut entry = data_of(&mut archive, name)?;
-                    let rows = header
-                        .read_rows(&mut entry, Some(row..count.min(row + FORTRAN_BATCH_BYTES.div_ceil(row_bytes))))?;
+                    let rows = header.read_rows(
+                        &mut entry,
+                        Some(row..count.min(row + FORTRAN_BATCH_BYTES.div_ceil(row_bytes))),
+                    )?;
                     finish(entry).map(|()| rows)
                 };
                 if pending.len() == 0 {
@@ -224,7 +293,8 @@ fn headers(path: &Path) -> Result<BTreeMap<String, Header>> {
     for index in 0..archive.len() {
         let mut entry = archive.by_index(index).context("it is damaged")?;
         if let (Some(name), length) = (array_name(entry.name_raw()), entry.size()) {
-            let header = Header::read(&mut entry, length).with_context(|| format!("array `{name}` is damaged"))?;
+            let header = Header::read(&mut entry, length)
+                .with_context(|| format!("array `{name}` is damaged"))?;
             headers.insert(name, header);
         }
     }

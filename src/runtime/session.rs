@@ -11,7 +11,7 @@ use ort::session::builder::GraphOptimizationLevel;
 use ort::value::{DynValue, PrimitiveTensorElementType, Tensor, TensorElementType, ValueType};
 
 use super::npy::{Array, Number};
-use super::{Relay, Runtime, Sample};
+use super::{Runtime, Sample, SpilledValue};
 
 #[derive(Clone, Copy)]
 pub enum Purpose {
@@ -21,7 +21,7 @@ pub enum Purpose {
     Observe,
 }
 
-pub struct Model {
+pub struct LoadedModel {
     session: Session,
     pub inputs: Vec<InputSpec>,
 }
@@ -34,7 +34,7 @@ pub struct InputSpec {
     pub(super) shape: Vec<i64>,
 }
 
-pub struct Output {
+pub struct OutputTensor {
     pub name: String,
     pub(super) value: DynValue,
     /// An output that is also an input points into the feed's memory.
@@ -42,7 +42,7 @@ pub struct Output {
 }
 
 impl Runtime {
-    pub fn open_model(&self, path: &Path, purpose: Purpose) -> Result<Model> {
+    pub fn open_model(&self, path: &Path, purpose: Purpose) -> Result<LoadedModel> {
         let open = || -> ort::Result<Session> {
             let builder = Session::builder(&self.environment)?.with_intra_op_spinning(false)?;
             let mut builder = match purpose {
@@ -57,8 +57,14 @@ impl Runtime {
             builder.commit_from_file(path)
         };
         let session = open().map_err(|error| {
-            let cause = error.to_string().replace(&format!("Load model from {} failed:", path.display()), "");
-            anyhow!("ONNX Runtime {} does not load it: {}", self.version, cause.trim())
+            let cause = error
+                .to_string()
+                .replace(&format!("Load model from {} failed:", path.display()), "");
+            anyhow!(
+                "ONNX Runtime {} does not load it: {}",
+                self.version,
+                cause.trim()
+            )
         })?;
         let spec = |input: &ort::value::Outlet| {
             let ty: &ValueType = input.dtype();
@@ -68,28 +74,58 @@ impl Runtime {
                 shape: ty.tensor_shape().map_or(Vec::new(), |shape| shape.to_vec()),
             }
         };
-        Ok(Model { inputs: session.inputs().iter().map(spec).collect(), session })
+        Ok(LoadedModel {
+            inputs: session.inputs().iter().map(spec).collect(),
+            session,
+        })
     }
 }
 
-impl Model {
-    pub fn run(&mut self, sample: &Sample) -> Result<Vec<Output>> {
+impl LoadedModel {
+    pub fn run(&mut self, sample: &Sample) -> Result<Vec<OutputTensor>> {
         self.resume(sample, 0, &[])
     }
 
     /// Runs a part of a model, whose last inputs are values that earlier parts left for the sample at `index`.
-    pub fn resume(&mut self, sample: &Sample, index: usize, relays: &[&Relay]) -> Result<Vec<Output>> {
+    pub fn resume(
+        &mut self,
+        sample: &Sample,
+        index: usize,
+        relays: &[&SpilledValue],
+    ) -> Result<Vec<OutputTensor>> {
         let feed = |(input, array): (&InputSpec, &Array)| {
-            Ok((input.name.clone(), input.tensor(array).with_context(|| format!("cannot feed the input {input}"))?))
+            Ok((
+                input.name.clone(),
+                input
+                    .tensor(array)
+                    .with_context(|| format!("cannot feed the input {input}"))?,
+            ))
         };
         let relayed = self.inputs[sample.inputs.len()..].iter().zip(relays);
-        let relayed = relayed.map(|(input, relay)| Ok((input.name.clone(), relay.get(index, input)?)));
-        let feeds = self.inputs.iter().zip(&sample.inputs).map(feed).chain(relayed).collect::<Result<Arc<[_]>>>()?;
-        let views: Vec<(&str, &DynValue)> = feeds.iter().map(|(name, value)| (name.as_str(), value)).collect();
-        let outputs = self.session.run(views).map_err(|error| anyhow!("ONNX Runtime cannot run the model: {error}"))?;
+        let relayed =
+            relayed.map(|(input, relay)| Ok((input.name.clone(), relay.get(index, input)?)));
+        let feeds = self
+            .inputs
+            .iter()
+            .zip(&sample.inputs)
+            .map(feed)
+            .chain(relayed)
+            .collect::<Result<Arc<[_]>>>()?;
+        let views: Vec<(&str, &DynValue)> = feeds
+            .iter()
+            .map(|(name, value)| (name.as_str(), value))
+            .collect();
+        let outputs = self
+            .session
+            .run(views)
+            .map_err(|error| anyhow!("ONNX Runtime cannot run the model: {error}"))?;
         Ok(outputs
             .into_iter()
-            .map(|(name, value)| Output { name: name.to_owned(), value, _feeds: feeds.clone() })
+            .map(|(name, value)| OutputTensor {
+                name: name.to_owned(),
+                value,
+                _feeds: feeds.clone(),
+            })
             .collect())
     }
 }
@@ -101,7 +137,8 @@ impl InputSpec {
 
     pub fn accepts(&self, shape: &[usize]) -> bool {
         let fits = |(wanted, size): (&i64, &usize)| *wanted < 0 || *wanted as usize == *size;
-        self.shape.is_empty() || self.shape.len() == shape.len() && self.shape.iter().zip(shape).all(fits)
+        self.shape.is_empty()
+            || self.shape.len() == shape.len() && self.shape.iter().zip(shape).all(fits)
     }
 
     fn tensor(&self, array: &Array) -> Result<DynValue> {
@@ -139,26 +176,47 @@ where
 
 impl fmt::Display for InputSpec {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let sizes: Vec<String> =
-            self.shape.iter().map(|size| if *size < 0 { "any".to_owned() } else { size.to_string() }).collect();
-        let element = self.element.map_or("non-tensor".to_owned(), |element| format!("{element:?}").to_lowercase());
+        let sizes: Vec<String> = self
+            .shape
+            .iter()
+            .map(|size| {
+                if *size < 0 {
+                    "any".to_owned()
+                } else {
+                    size.to_string()
+                }
+            })
+            .collect();
+        let element = self.element.map_or("non-tensor".to_owned(), |element| {
+            format!("{element:?}").to_lowercase()
+        });
         write!(f, "{}: {element}[{}]", self.name, sizes.join(", "))
     }
 }
 
-impl Output {
+impl OutputTensor {
     pub fn shape(&self) -> Vec<usize> {
-        self.value.dtype().tensor_shape().map_or(Vec::new(), |shape| shape.iter().map(|size| *size as usize).collect())
+        self.value
+            .dtype()
+            .tensor_shape()
+            .map_or(Vec::new(), |shape| {
+                shape.iter().map(|size| *size as usize).collect()
+            })
     }
 
     /// Empty unless this is a float32 tensor.
     pub fn floats(&self) -> &[f32] {
-        self.value.try_extract_tensor().map_or(&[], |(_, values)| values)
+        self.value
+            .try_extract_tensor()
+            .map_or(&[], |(_, values)| values)
     }
 
     pub fn is_real(&self) -> bool {
         use TensorElementType::*;
-        matches!(self.value.dtype().tensor_type(), Some(Float16 | Bfloat16 | Float32 | Float64))
+        matches!(
+            self.value.dtype().tensor_type(),
+            Some(Float16 | Bfloat16 | Float32 | Float64)
+        )
     }
 
     /// `None` for what is not a tensor of numbers.
@@ -182,7 +240,19 @@ impl Output {
         }
     }
 
-    fn widen<T: PrimitiveTensorElementType + Copy>(&self, convert: impl Fn(T) -> f64) -> Option<Vec<f64>> {
-        Some(self.value.try_extract_tensor::<T>().ok()?.1.iter().copied().map(convert).collect())
+    fn widen<T: PrimitiveTensorElementType + Copy>(
+        &self,
+        convert: impl Fn(T) -> f64,
+    ) -> Option<Vec<f64>> {
+        Some(
+            self.value
+                .try_extract_tensor::<T>()
+                .ok()?
+                .1
+                .iter()
+                .copied()
+                .map(convert)
+                .collect(),
+        )
     }
 }

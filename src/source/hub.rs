@@ -30,7 +30,9 @@ static AGENT: LazyLock<Agent> = LazyLock::new(|| {
     // ring builds in seconds and needs no CMake. It is deprecated only for lacking post-quantum key exchange.
     #[allow(deprecated)]
     let crypto = Arc::new(rustls::crypto::ring::default_provider());
-    let tls = TlsConfig::builder().unversioned_rustls_crypto_provider(crypto).root_certs(RootCerts::PlatformVerifier);
+    let tls = TlsConfig::builder()
+        .unversioned_rustls_crypto_provider(crypto)
+        .root_certs(RootCerts::PlatformVerifier);
     let config = Agent::config_builder()
         .tls_config(tls.build())
         .http_status_as_error(false)
@@ -65,10 +67,24 @@ struct Remote {
 }
 
 impl<'a> Hub<'a> {
-    pub fn new(mode: Network, pins: &'a [Pin], on_progress: impl Fn(&str, u64, u64) + Sync + 'a) -> Self {
-        let mode = if hub_cache::flag("HF_HUB_OFFLINE") { Network::Offline } else { mode };
+    pub fn new(
+        mode: Network,
+        pins: &'a [Pin],
+        on_progress: impl Fn(&str, u64, u64) + Sync + 'a,
+    ) -> Self {
+        let mode = if hub_cache::flag("HF_HUB_OFFLINE") {
+            Network::Offline
+        } else {
+            mode
+        };
         let pins = if mode == Network::Refresh { &[] } else { pins };
-        Self { mode, resolved: Mutex::default(), pins, fetched: Mutex::default(), on_progress: Box::new(on_progress) }
+        Self {
+            mode,
+            resolved: Mutex::default(),
+            pins,
+            fetched: Mutex::default(),
+            on_progress: Box::new(on_progress),
+        }
     }
 
     pub fn fetch(&self, file: &HubFile) -> Result<Option<PathBuf>> {
@@ -81,8 +97,17 @@ impl<'a> Hub<'a> {
     /// One for each file that was fetched.
     pub fn pins(&self, sha256: impl Fn(&Path) -> Result<String>) -> Result<Vec<Pin>> {
         let pin = |(file, (commit, path)): (&HubFile, &(String, PathBuf))| {
-            let HubFile { repository, revision, path: name } = file.clone();
-            Ok(Pin { repository, revision, commit: commit.clone(), sha256: [(name, sha256(path)?)].into() })
+            let HubFile {
+                repository,
+                revision,
+                path: name,
+            } = file.clone();
+            Ok(Pin {
+                repository,
+                revision,
+                commit: commit.clone(),
+                sha256: [(name, sha256(path)?)].into(),
+            })
         };
         self.fetched.lock().iter().map(pin).collect()
     }
@@ -93,40 +118,63 @@ impl<'a> Hub<'a> {
         struct Listing {
             siblings: Vec<HashMap<String, serde_json::Value>>,
         }
-        ensure!(self.mode != Network::Offline, NotDownloaded(format!("the list of files of {}", file.repository)));
-        let (repository, revision) =
-            (utf8_percent_encode(&file.repository, PATH), utf8_percent_encode(&file.revision, SEGMENT));
+        ensure!(
+            self.mode != Network::Offline,
+            NotDownloaded(format!("the list of files of {}", file.repository))
+        );
+        let (repository, revision) = (
+            utf8_percent_encode(&file.repository, PATH),
+            utf8_percent_encode(&file.revision, SEGMENT),
+        );
         let ask = || {
-            let response =
-                authorised(AGENT.get(format!("{}/api/models/{repository}/revision/{revision}", endpoint()))).call()?;
+            let response = authorised(AGENT.get(format!(
+                "{}/api/models/{repository}/revision/{revision}",
+                endpoint()
+            )))
+            .call()?;
             require_success(&response)?;
             Ok(serde_json::from_str::<Listing>(&response.into_body().read_to_string()?)?.siblings)
         };
-        let files = with_retries(ask).with_context(|| format!("cannot list hf://{}", file.repository))?;
-        Ok(files.iter().filter_map(|file| Some(file.get("rfilename")?.as_str()?.to_owned())).collect())
+        let files =
+            with_retries(ask).with_context(|| format!("cannot list hf://{}", file.repository))?;
+        Ok(files
+            .iter()
+            .filter_map(|file| Some(file.get("rfilename")?.as_str()?.to_owned()))
+            .collect())
     }
 
     fn find(&self, file: &HubFile) -> Result<Option<(String, PathBuf)>> {
         let cache = RepositoryCache::of(&file.repository)?;
         let revision = (file.repository.clone(), file.revision.clone());
-        let pinned = Pin::find(self.pins, &file.repository, &file.revision).map(|pin| pin.commit.clone());
+        let pinned =
+            Pin::find(self.pins, &file.repository, &file.revision).map(|pin| pin.commit.clone());
         let mut resolved = self.resolved.lock();
         let known = pinned
             .clone()
             .or_else(|| resolved.get(&revision).cloned())
-            .or_else(|| cache.commit(&file.revision).filter(|_| self.mode != Network::Refresh));
+            .or_else(|| {
+                cache
+                    .commit(&file.revision)
+                    .filter(|_| self.mode != Network::Refresh)
+            });
         if let Some(commit) = &known {
             let path = cache.snapshot(commit, &file.path);
             if path.is_file() || cache.absence(commit, &file.path).exists() {
                 return Ok(path.is_file().then(|| (commit.clone(), path)));
             }
         }
-        ensure!(self.mode != Network::Offline, NotDownloaded(file.to_string()));
+        ensure!(
+            self.mode != Network::Offline,
+            NotDownloaded(file.to_string())
+        );
         let failed = || format!("cannot download {file}");
         let Some(remote) =
-            with_retries(|| look_up(file, known.as_deref().unwrap_or(&file.revision))).with_context(failed)?
+            with_retries(|| look_up(file, known.as_deref().unwrap_or(&file.revision)))
+                .with_context(failed)?
         else {
-            return known.map_or(Ok(()), |commit| cache.mark_absent(&commit, &file.path)).map(|()| None);
+            return known
+                .map_or(Ok(()), |commit| cache.mark_absent(&commit, &file.path))
+                .map(|()| None);
         };
         let commit = known.unwrap_or_else(|| remote.commit.clone());
         // Other programs share the cache, and a pin says nothing of where the branch is.
@@ -137,25 +185,40 @@ impl<'a> Hub<'a> {
             resolved.insert(revision, commit.clone());
         }
         drop(resolved);
-        let download =
-            || cache.add(&commit, &file.path, &remote.etag, |target| self.download(file, &commit, &remote, target));
-        with_retries(download).map(|path| Some((commit.clone(), path))).with_context(failed)
+        let download = || {
+            cache.add(&commit, &file.path, &remote.etag, |target| {
+                self.download(file, &commit, &remote, target)
+            })
+        };
+        with_retries(download)
+            .map(|path| Some((commit.clone(), path)))
+            .with_context(failed)
     }
 
     /// Moves refreshed branches and tags. Until then, the earlier download still works offline.
     pub fn keep_revisions(&self) -> Result<()> {
         let resolved = self.resolved.lock();
-        resolved.iter().try_for_each(|((repository, revision), commit)| {
-            RepositoryCache::of(repository)?.set_commit(revision, commit)
-        })
+        resolved
+            .iter()
+            .try_for_each(|((repository, revision), commit)| {
+                RepositoryCache::of(repository)?.set_commit(revision, commit)
+            })
     }
 
-    fn download(&self, file: &HubFile, commit: &str, remote: &Remote, target: &mut impl Write) -> Result<()> {
+    fn download(
+        &self,
+        file: &HubFile,
+        commit: &str,
+        remote: &Remote,
+        target: &mut impl Write,
+    ) -> Result<()> {
         let response = authorised(AGENT.get(url(file, commit))).call()?;
         require_success(&response)?;
         // The ETag of a large file is its SHA-256, and that of a small one its name in git.
-        let (mut sha256, mut git) =
-            (Sha256::new(), Sha1::new_with_prefix(format!("blob {}\0", remote.size.unwrap_or(0))));
+        let (mut sha256, mut git) = (
+            Sha256::new(),
+            Sha1::new_with_prefix(format!("blob {}\0", remote.size.unwrap_or(0))),
+        );
         let (mut received, name) = (0, file.to_string());
         for chunk in chunks(response.into_body().into_reader()) {
             let chunk = chunk?;
@@ -169,13 +232,19 @@ impl<'a> Hub<'a> {
             (self.on_progress)(&name, received, remote.size.unwrap_or(0));
         }
         (self.on_progress)(&name, received, received);
-        ensure!(remote.size.is_none_or(|size| size == received), "the download ended after {received} bytes");
+        ensure!(
+            remote.size.is_none_or(|size| size == received),
+            "the download ended after {received} bytes"
+        );
         ensure!(
             remote.etag.len() != 64 || remote.etag == hex::encode(sha256.finalize()),
             "the download has the wrong SHA-256"
         );
         let has_git_name = is_commit(&remote.etag) && remote.size.is_some();
-        ensure!(!has_git_name || remote.etag == hex::encode(git.finalize()), "the download has the wrong SHA-1");
+        ensure!(
+            !has_git_name || remote.etag == hex::encode(git.finalize()),
+            "the download has the wrong SHA-1"
+        );
         Ok(())
     }
 }
@@ -188,7 +257,9 @@ struct Refusal(String);
 fn with_retries<T>(attempt: impl Fn() -> Result<T>) -> Result<T> {
     for pause in 1..ATTEMPTS {
         match attempt() {
-            Err(error) if !error.is::<Refusal>() => std::thread::sleep(Duration::from_millis(250) * pause),
+            Err(error) if !error.is::<Refusal>() => {
+                std::thread::sleep(Duration::from_millis(250) * pause)
+            }
             done => return done,
         }
     }
@@ -197,7 +268,8 @@ fn with_retries<T>(attempt: impl Fn() -> Result<T>) -> Result<T> {
 
 /// How long the hub may stay silent.
 fn patience() -> Duration {
-    let seconds = hub_cache::variable("HF_HUB_DOWNLOAD_TIMEOUT").and_then(|seconds| seconds.parse().ok());
+    let seconds =
+        hub_cache::variable("HF_HUB_DOWNLOAD_TIMEOUT").and_then(|seconds| seconds.parse().ok());
     Duration::from_secs(seconds.unwrap_or(30u32).into())
 }
 
@@ -206,26 +278,37 @@ fn chunks(mut body: impl Read + Send + 'static) -> impl Iterator<Item = Result<V
     let (sender, receiver) = mpsc::sync_channel(16);
     std::thread::spawn(move || {
         let mut buffer = vec![0; 1 << 18];
-        let reads = std::iter::repeat_with(|| body.read(&mut buffer).map(|count| buffer[..count].to_vec()));
-        reads.take_while(|read| !read.as_ref().is_ok_and(Vec::is_empty)).try_for_each(|read| sender.send(read))
+        let reads =
+            std::iter::repeat_with(|| body.read(&mut buffer).map(|count| buffer[..count].to_vec()));
+        reads
+            .take_while(|read| !read.as_ref().is_ok_and(Vec::is_empty))
+            .try_for_each(|read| sender.send(read))
     });
     std::iter::from_fn(move || match receiver.recv_timeout(patience()) {
         Ok(read) => Some(read.map_err(Into::into)),
-        Err(RecvTimeoutError::Timeout) => {
-            Some(Err(anyhow!("the download stalled; HF_HUB_DOWNLOAD_TIMEOUT sets how many seconds to wait")))
-        }
+        Err(RecvTimeoutError::Timeout) => Some(Err(anyhow!(
+            "the download stalled; HF_HUB_DOWNLOAD_TIMEOUT sets how many seconds to wait"
+        ))),
         Err(RecvTimeoutError::Disconnected) => None,
     })
 }
 
 fn endpoint() -> String {
-    hub_cache::variable("HF_ENDPOINT")
-        .map_or("https://huggingface.co".to_owned(), |url| url.trim_end_matches('/').to_owned())
+    hub_cache::variable("HF_ENDPOINT").map_or("https://huggingface.co".to_owned(), |url| {
+        url.trim_end_matches('/').to_owned()
+    })
 }
 
 fn url(file: &HubFile, revision: &str) -> String {
-    let (repository, path) = (utf8_percent_encode(&file.repository, PATH), utf8_percent_encode(&file.path, PATH));
-    format!("{}/{repository}/resolve/{}/{path}", endpoint(), utf8_percent_encode(revision, SEGMENT))
+    let (repository, path) = (
+        utf8_percent_encode(&file.repository, PATH),
+        utf8_percent_encode(&file.path, PATH),
+    );
+    format!(
+        "{}/{repository}/resolve/{}/{path}",
+        endpoint(),
+        utf8_percent_encode(revision, SEGMENT)
+    )
 }
 
 fn authorised(request: RequestBuilder<WithoutBody>) -> RequestBuilder<WithoutBody> {
@@ -239,12 +322,25 @@ fn authorised(request: RequestBuilder<WithoutBody>) -> RequestBuilder<WithoutBod
 fn look_up(file: &HubFile, revision: &str) -> Result<Option<Remote>> {
     let mut address = url(file, revision);
     for _ in 0..5 {
-        let response = authorised(AGENT.head(&address)).config().max_redirects(0).build().call()?;
-        let header = |name| response.headers().get(name).and_then(|value| value.to_str().ok());
+        let response = authorised(AGENT.head(&address))
+            .config()
+            .max_redirects(0)
+            .build()
+            .call()?;
+        let header = |name| {
+            response
+                .headers()
+                .get(name)
+                .and_then(|value| value.to_str().ok())
+        };
         let status = response.status();
-        match header("location").filter(|location| status.is_redirection() && location.starts_with('/')) {
+        match header("location")
+            .filter(|location| status.is_redirection() && location.starts_with('/'))
+        {
             Some(location) => address = format!("{}{location}", endpoint()),
-            None if status == 404 && header("x-error-code").is_none_or(|code| code == "EntryNotFound") => {
+            None if status == 404
+                && header("x-error-code").is_none_or(|code| code == "EntryNotFound") =>
+            {
                 return Ok(None);
             }
             None => {
@@ -253,12 +349,19 @@ fn look_up(file: &HubFile, revision: &str) -> Result<Option<Remote>> {
                     .or(header("etag"))
                     .map(|etag| etag.trim_start_matches("W/").trim_matches('"'));
                 let etag = etag.filter(|etag| {
-                    !etag.is_empty() && etag.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'-')
+                    !etag.is_empty()
+                        && etag
+                            .bytes()
+                            .all(|byte| byte.is_ascii_alphanumeric() || byte == b'-')
                 });
-                let found = header("x-repo-commit").filter(|commit| is_commit(commit)).zip(etag);
-                let (commit, etag) =
-                    found.ok_or_else(|| Refusal(format!("{} does not answer as the hub does", endpoint())))?;
-                let size = header("x-linked-size").or(header("content-length").filter(|_| status.is_success()));
+                let found = header("x-repo-commit")
+                    .filter(|commit| is_commit(commit))
+                    .zip(etag);
+                let (commit, etag) = found.ok_or_else(|| {
+                    Refusal(format!("{} does not answer as the hub does", endpoint()))
+                })?;
+                let size = header("x-linked-size")
+                    .or(header("content-length").filter(|_| status.is_success()));
                 return Ok(Some(Remote {
                     commit: commit.into(),
                     etag: etag.into(),

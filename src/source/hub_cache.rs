@@ -14,20 +14,35 @@ pub fn variable(name: &str) -> Option<String> {
 }
 
 pub fn flag(name: &str) -> bool {
-    variable(name).is_some_and(|value| ["1", "on", "yes", "true"].contains(&value.to_lowercase().as_str()))
+    variable(name)
+        .is_some_and(|value| ["1", "on", "yes", "true"].contains(&value.to_lowercase().as_str()))
 }
 
 fn home() -> Option<PathBuf> {
-    let caches = || variable("XDG_CACHE_HOME").map(PathBuf::from).or_else(|| Some(env::home_dir()?.join(".cache")));
-    variable("HF_HOME").map(PathBuf::from).or_else(|| Some(caches()?.join("huggingface")))
+    let caches = || {
+        variable("XDG_CACHE_HOME")
+            .map(PathBuf::from)
+            .or_else(|| Some(env::home_dir()?.join(".cache")))
+    };
+    variable("HF_HOME")
+        .map(PathBuf::from)
+        .or_else(|| Some(caches()?.join("huggingface")))
 }
 
 pub fn token() -> Option<String> {
     let saved = || {
-        fs::read_to_string(variable("HF_TOKEN_PATH").map(PathBuf::from).or_else(|| Some(home()?.join("token")))?).ok()
+        fs::read_to_string(
+            variable("HF_TOKEN_PATH")
+                .map(PathBuf::from)
+                .or_else(|| Some(home()?.join("token")))?,
+        )
+        .ok()
     };
-    let token = variable("HF_TOKEN").or_else(|| variable("HUGGING_FACE_HUB_TOKEN")).or_else(saved)?;
-    Some(token.trim().to_owned()).filter(|token| !token.is_empty() && !flag("HF_HUB_DISABLE_IMPLICIT_TOKEN"))
+    let token = variable("HF_TOKEN")
+        .or_else(|| variable("HUGGING_FACE_HUB_TOKEN"))
+        .or_else(saved)?;
+    Some(token.trim().to_owned())
+        .filter(|token| !token.is_empty() && !flag("HF_HUB_DISABLE_IMPLICIT_TOKEN"))
 }
 
 pub fn is_commit(revision: &str) -> bool {
@@ -42,15 +57,29 @@ pub struct RepositoryCache {
 
 impl RepositoryCache {
     pub fn of(repository: &str) -> Result<Self> {
-        let chosen = variable("HF_HUB_CACHE").or_else(|| variable("HUGGINGFACE_HUB_CACHE")).map(PathBuf::from);
-        let root = chosen.or_else(|| Some(home()?.join("hub"))).context("there is no home folder; set HF_HOME")?;
+        let chosen = variable("HF_HUB_CACHE")
+            .or_else(|| variable("HUGGINGFACE_HUB_CACHE"))
+            .map(PathBuf::from);
+        let root = chosen
+            .or_else(|| Some(home()?.join("hub")))
+            .context("there is no home folder; set HF_HOME")?;
         let name = format!("models--{}", repository.replace('/', "--"));
-        Ok(Self { folder: root.join(&name), locks: root.join(".locks").join(name) })
+        Ok(Self {
+            folder: root.join(&name),
+            locks: root.join(".locks").join(name),
+        })
     }
 
     /// The commit that a revision stood for when it was last looked up.
     pub fn commit(&self, revision: &str) -> Option<String> {
-        let saved = || Some(fs::read_to_string(self.folder.join("refs").join(revision)).ok()?.trim().to_owned());
+        let saved = || {
+            Some(
+                fs::read_to_string(self.folder.join("refs").join(revision))
+                    .ok()?
+                    .trim()
+                    .to_owned(),
+            )
+        };
         Some(revision.to_owned())
             .filter(|revision| is_commit(revision))
             .or_else(saved)
@@ -61,7 +90,10 @@ impl RepositoryCache {
         if self.commit(revision).as_deref() == Some(commit) {
             return Ok(());
         }
-        Ok(scratch::write_whole(&self.folder.join("refs").join(revision), commit.as_bytes())?)
+        Ok(scratch::write_whole(
+            &self.folder.join("refs").join(revision),
+            commit.as_bytes(),
+        )?)
     }
 
     pub fn snapshot(&self, commit: &str, path: &str) -> PathBuf {
@@ -87,7 +119,10 @@ impl RepositoryCache {
         etag: &str,
         download: impl FnOnce(&mut fs::File) -> Result<()>,
     ) -> Result<PathBuf> {
-        let (blob, link) = (self.folder.join("blobs").join(etag), self.snapshot(commit, path));
+        let (blob, link) = (
+            self.folder.join("blobs").join(etag),
+            self.snapshot(commit, path),
+        );
         fs::create_dir_all(&self.locks)?;
         let lock = fs::File::create(self.locks.join(format!("{etag}.lock")))?;
         lock.lock()?;

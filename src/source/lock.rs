@@ -12,10 +12,11 @@ use super::hub_cache::is_commit;
 use crate::scratch;
 
 const VERSION: i64 = 1;
-const HEADER: &str = "# Written by qbuild. Commit it with the recipe; `qbuild lock --update` moves it on.\n";
+const HEADER: &str =
+    "# Written by qbuild. Commit it with the recipe; `qbuild lock --update` moves it on.\n";
 
 #[derive(Default)]
-pub struct Lock {
+pub struct LockFile {
     /// `None` for a recipe that no file holds.
     pub path: Option<PathBuf>,
     pub pins: Pins,
@@ -40,28 +41,45 @@ pub struct Pin {
     pub sha256: BTreeMap<String, String>,
 }
 
-impl Lock {
+impl LockFile {
     /// The lock of a recipe. If there is no such file, it pins nothing.
     pub fn beside(recipe: &Path) -> Result<Self> {
-        let is_toml = recipe.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("toml"));
-        let path = if is_toml { recipe.with_extension("lock") } else { recipe.with_added_extension("lock") };
+        let is_toml = recipe
+            .extension()
+            .is_some_and(|extension| extension.eq_ignore_ascii_case("toml"));
+        let path = if is_toml {
+            recipe.with_extension("lock")
+        } else {
+            recipe.with_added_extension("lock")
+        };
         let pins = match fs_err::read_to_string(&path) {
             Err(error) if error.kind() == ErrorKind::NotFound => Ok(Pins::default()),
             text => text.map_err(Into::into).and_then(|text| Pins::parse(&text)),
         };
-        let advice =
-            || format!("cannot use the lock file {}; mend it, or delete it to pin everything anew", path.display());
-        Ok(Self { pins: pins.with_context(advice)?, path: Some(path) })
+        let advice = || {
+            format!(
+                "cannot use the lock file {}; mend it, or delete it to pin everything anew",
+                path.display()
+            )
+        };
+        Ok(Self {
+            pins: pins.with_context(advice)?,
+            path: Some(path),
+        })
     }
 
     pub fn has(&self, location: &Location) -> bool {
-        let Location::Hub(file) = location else { return false };
+        let Location::Hub(file) = location else {
+            return false;
+        };
         Pin::find(&self.pins.hub, &file.repository, &file.revision)
             .is_some_and(|pin| pin.sha256.contains_key(&file.path))
     }
 
     pub fn write(&self, pins: &Pins) -> Result<()> {
-        let Some(path) = &self.path else { return Ok(()) };
+        let Some(path) = &self.path else {
+            return Ok(());
+        };
         let text = format!("{HEADER}version = {VERSION}\n\n{}", toml::to_string(pins)?);
         Ok(scratch::write_whole(path, text.as_bytes())?)
     }
@@ -70,9 +88,14 @@ impl Lock {
 impl Pins {
     fn parse(text: &str) -> Result<Self> {
         let mut table: toml::Table = text.parse()?;
-        match table.remove("version").and_then(|version| version.as_integer()) {
+        match table
+            .remove("version")
+            .and_then(|version| version.as_integer())
+        {
             Some(VERSION) => {}
-            Some(later) if later > VERSION => bail!("it has version {later}, which needs a newer qbuild"),
+            Some(later) if later > VERSION => {
+                bail!("it has version {later}, which needs a newer qbuild")
+            }
             _ => bail!("it lacks `version = {VERSION}`"),
         }
         let pins: Self = table.try_into()?;
@@ -87,8 +110,12 @@ impl Pins {
     pub fn absorb(&mut self, used: &Self) -> Result<()> {
         for (pins, used) in [(&mut self.git, &used.git), (&mut self.hub, &used.hub)] {
             for new in used {
-                let old = pins.iter().position(|old| old.is_for(&new.repository, &new.revision));
-                let old = old.map(|index| pins.remove(index)).filter(|old| old.commit == new.commit);
+                let old = pins
+                    .iter()
+                    .position(|old| old.is_for(&new.repository, &new.revision));
+                let old = old
+                    .map(|index| pins.remove(index))
+                    .filter(|old| old.commit == new.commit);
                 let mut sha256 = old.map(|old| old.sha256).unwrap_or_default();
                 for (file, sum) in &new.sha256 {
                     ensure!(
@@ -99,7 +126,10 @@ impl Pins {
                         new.commit
                     );
                 }
-                pins.push(Pin { sha256, ..new.clone() });
+                pins.push(Pin {
+                    sha256,
+                    ..new.clone()
+                });
             }
             pins.sort();
         }
@@ -121,8 +151,12 @@ impl Pins {
                 };
                 changes.push(format!("{}@{} {change}", pin.repository, pin.revision));
             }
-            let gone = earlier.iter().filter(|old| Pin::find(pins, &old.repository, &old.revision).is_none());
-            changes.extend(gone.map(|old| format!("{}@{} is no longer used", old.repository, old.revision)));
+            let gone = earlier
+                .iter()
+                .filter(|old| Pin::find(pins, &old.repository, &old.revision).is_none());
+            changes.extend(
+                gone.map(|old| format!("{}@{} is no longer used", old.repository, old.revision)),
+            );
         }
         changes
     }

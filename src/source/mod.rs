@@ -13,7 +13,7 @@ use anyhow::{Result, bail};
 pub use git::GitSource;
 pub use hub::{Hub, NotDownloaded};
 pub use location::{HubFile, Location};
-pub use lock::{Lock, Pin, Pins};
+pub use lock::{LockFile, Pin, Pins};
 
 #[derive(Clone, Copy, Default, PartialEq)]
 pub enum Network {
@@ -33,10 +33,15 @@ impl Location {
             Self::Made { .. } => bail!("{self} exists only during a build"),
             Self::Local(path) => match fs_err::metadata(path) {
                 Ok(metadata) if metadata.is_file() => Ok(Some(path.clone())),
-                Ok(metadata) if metadata.is_dir() => bail!("{} is a folder; name a file in it", path.display()),
+                Ok(metadata) if metadata.is_dir() => {
+                    bail!("{} is a folder; name a file in it", path.display())
+                }
                 Ok(_) => bail!("{} is not a regular file", path.display()),
                 Err(error)
-                    if matches!(error.kind(), std::io::ErrorKind::NotFound | std::io::ErrorKind::NotADirectory) =>
+                    if matches!(
+                        error.kind(),
+                        std::io::ErrorKind::NotFound | std::io::ErrorKind::NotADirectory
+                    ) =>
                 {
                     Ok(None)
                 }

@@ -7,7 +7,7 @@ use crate::digest::Digest;
 
 /// A kind of record.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Shelf {
+pub enum RecordKind {
     /// Results, by action key.
     Actions,
     /// Calibration statistics and the figures of gates.
@@ -20,8 +20,14 @@ pub enum Shelf {
     History,
 }
 
-impl Shelf {
-    pub const ALL: [Self; 5] = [Self::Actions, Self::Measurements, Self::Sources, Self::Outputs, Self::History];
+impl RecordKind {
+    pub const ALL: [Self; 5] = [
+        Self::Actions,
+        Self::Measurements,
+        Self::Sources,
+        Self::Outputs,
+        Self::History,
+    ];
 }
 
 pub struct Layout {
@@ -30,7 +36,9 @@ pub struct Layout {
 
 impl Layout {
     pub fn new(cache: &Path) -> Self {
-        Self { root: cache.join("v1") }
+        Self {
+            root: cache.join("v1"),
+        }
     }
 
     /// A remote is laid out as a cache is.
@@ -51,17 +59,17 @@ impl Layout {
         self.blobs().join(&name[..1]).join(name)
     }
 
-    pub fn shelf(&self, shelf: Shelf) -> PathBuf {
+    pub fn shelf(&self, shelf: RecordKind) -> PathBuf {
         self.root.join(match shelf {
-            Shelf::Actions => "actions",
-            Shelf::Measurements => "measurements",
-            Shelf::Sources => "sources",
-            Shelf::Outputs => "outputs",
-            Shelf::History => "history",
+            RecordKind::Actions => "actions",
+            RecordKind::Measurements => "measurements",
+            RecordKind::Sources => "sources",
+            RecordKind::Outputs => "outputs",
+            RecordKind::History => "history",
         })
     }
 
-    pub fn record(&self, shelf: Shelf, key: Digest) -> PathBuf {
+    pub fn record(&self, shelf: RecordKind, key: Digest) -> PathBuf {
         self.shelf(shelf).join(key.to_string())
     }
 
@@ -92,7 +100,11 @@ impl Layout {
     /// Tells backup tools and git to pass the cache by.
     pub fn write_markers(&self) -> io::Result<()> {
         let tag = "Signature: 8a477f597d28d172789f06886806bc55\n# A qbuild cache. It is safe to delete.\n";
-        let markers = [("CACHEDIR.TAG", tag), (".gitignore", "*\n")].map(|(name, text)| (self.root.join(name), text));
-        markers.iter().filter(|(path, _)| !path.exists()).try_for_each(|(path, text)| fs_err::write(path, text))
+        let markers = [("CACHEDIR.TAG", tag), (".gitignore", "*\n")]
+            .map(|(name, text)| (self.root.join(name), text));
+        markers
+            .iter()
+            .filter(|(path, _)| !path.exists())
+            .try_for_each(|(path, text)| fs_err::write(path, text))
     }
 }

@@ -21,7 +21,7 @@ use fs_err::{self as fs, File, OpenOptions};
 use parking_lot::Mutex;
 
 pub use blobs::Damaged;
-pub use layout::Shelf;
+pub use layout::RecordKind;
 pub use remote::RemoteOptions;
 pub use sharing::at_once;
 pub use stamp::{Stamp, boot_id};
@@ -64,7 +64,10 @@ impl Store {
     }
 
     pub fn with_remote(self, options: Option<RemoteOptions>) -> Self {
-        Self { remote: options.map(Remote::new), ..self }
+        Self {
+            remote: options.map(Remote::new),
+            ..self
+        }
     }
 
     /// Where the cache in `folder` keeps recipe repositories.
@@ -106,8 +109,14 @@ impl Store {
             file.lock_shared()?;
             Ok(file)
         };
-        let presence = self.presence.get_or_init(|| join().map_err(|error| format!("{error:#}")));
-        presence.as_ref().map(|_| ()).map_err(|error| anyhow::anyhow!("{error}")).with_context(|| self.write_advice())
+        let presence = self
+            .presence
+            .get_or_init(|| join().map_err(|error| format!("{error:#}")));
+        presence
+            .as_ref()
+            .map(|_| ())
+            .map_err(|error| anyhow::anyhow!("{error}"))
+            .with_context(|| self.write_advice())
     }
 
     /// Writes a file whole or not at all.
@@ -124,7 +133,10 @@ impl Store {
     fn place(&self, file: tempfile::NamedTempFile, path: &Path) -> Result<()> {
         if let Err(refused) = file.persist(path) {
             fs::create_dir_all(path.parent().unwrap_or(path))?;
-            refused.file.persist(path).map_err(|refused| refused.error)?;
+            refused
+                .file
+                .persist(path)
+                .map_err(|refused| refused.error)?;
         }
         Ok(())
     }
@@ -138,5 +150,10 @@ impl Store {
 }
 
 fn open_lock(path: &Path) -> Result<File> {
-    Ok(OpenOptions::new().create(true).truncate(false).read(true).write(true).open(path)?)
+    Ok(OpenOptions::new()
+        .create(true)
+        .truncate(false)
+        .read(true)
+        .write(true)
+        .open(path)?)
 }

@@ -7,7 +7,7 @@ use anyhow::{Result, anyhow};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use super::{Shelf, Store};
+use super::{RecordKind, Store};
 use crate::digest::Digest;
 
 pub(super) const BORROWED: &str = "borrowed";
@@ -23,10 +23,14 @@ pub(super) struct Holds {
 
 impl Store {
     /// Fails if the record is there but damaged, and then removes it.
-    pub fn record<T: DeserializeOwned>(&self, shelf: Shelf, key: Digest) -> Result<Option<T>> {
+    pub fn record<T: DeserializeOwned>(&self, shelf: RecordKind, key: Digest) -> Result<Option<T>> {
         let path = self.layout.record(shelf, key);
         let bytes = match std::fs::read(&path) {
-            Err(error) if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::NotADirectory) => return Ok(None),
+            Err(error)
+                if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::NotADirectory) =>
+            {
+                return Ok(None);
+            }
             read => read.unwrap_or_default(),
         };
         decode(key, &bytes).map(Some).ok_or_else(|| {
@@ -37,7 +41,12 @@ impl Store {
         })
     }
 
-    pub fn put_record(&self, shelf: Shelf, key: Digest, record: &impl Serialize) -> Result<()> {
+    pub fn put_record(
+        &self,
+        shelf: RecordKind,
+        key: Digest,
+        record: &impl Serialize,
+    ) -> Result<()> {
         if self.is_dry {
             return Ok(());
         }
@@ -45,9 +54,11 @@ impl Store {
     }
 
     /// Notes a use, for eviction. A cache that cannot be written still serves.
-    pub fn touch(&self, shelf: Shelf, key: Digest) {
+    pub fn touch(&self, shelf: RecordKind, key: Digest) {
         if !self.is_dry {
-            let file = std::fs::File::options().write(true).open(self.layout.record(shelf, key));
+            let file = std::fs::File::options()
+                .write(true)
+                .open(self.layout.record(shelf, key));
             let _ = file.and_then(|file| file.set_modified(SystemTime::now()));
         }
     }
@@ -55,7 +66,13 @@ impl Store {
 
 /// Covers the key too, so that a record under the wrong name is damaged.
 fn checksum(key: Digest, json: &[u8]) -> String {
-    Digest::from(blake3::Hasher::new().update(key.as_bytes()).update(json).finalize()).to_string()
+    Digest::from(
+        blake3::Hasher::new()
+            .update(key.as_bytes())
+            .update(json)
+            .finalize(),
+    )
+    .to_string()
 }
 
 pub(super) fn encode(key: Digest, record: &impl Serialize) -> Result<Vec<u8>> {

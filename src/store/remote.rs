@@ -20,8 +20,12 @@ use tokio::time::{Instant, timeout_at};
 const PART_BYTES: usize = 8 << 20;
 
 /// Never dropped, since that would wait for a read from a folder that hangs.
-static RUNTIME: LazyLock<std::io::Result<Runtime>> =
-    LazyLock::new(|| Builder::new_multi_thread().worker_threads(2).enable_all().build());
+static RUNTIME: LazyLock<std::io::Result<Runtime>> = LazyLock::new(|| {
+    Builder::new_multi_thread()
+        .worker_threads(2)
+        .enable_all()
+        .build()
+});
 
 #[derive(Clone)]
 pub struct RemoteOptions {
@@ -54,7 +58,11 @@ impl RemoteOptions {
                 "a remote's address cannot hold credentials; set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY"
             );
         }
-        Ok(Self { address: address.to_owned(), is_read_only: false, timeout: Duration::from_secs(30) })
+        Ok(Self {
+            address: address.to_owned(),
+            is_read_only: false,
+            timeout: Duration::from_secs(30),
+        })
     }
 
     pub fn folder(&self) -> Option<&Path> {
@@ -64,13 +72,20 @@ impl RemoteOptions {
 
 impl Remote {
     pub fn new(options: RemoteOptions) -> Self {
-        Self { options, objects: OnceLock::new(), is_down: AtomicBool::new(false), warnings: Mutex::default() }
+        Self {
+            options,
+            objects: OnceLock::new(),
+            is_down: AtomicBool::new(false),
+            warnings: Mutex::default(),
+        }
     }
 
     /// Whether the object came down whole.
     pub fn download(&self, name: &str, target: &mut impl Write) -> bool {
         let download = |objects: &dyn ObjectStore, name: &Name| {
-            let mut stream = self.wait(self.deadline(), objects.get(name))??.into_stream();
+            let mut stream = self
+                .wait(self.deadline(), objects.get(name))??
+                .into_stream();
             let (mut deadline, mut received) = (self.deadline(), 0);
             while let Some(chunk) = self.wait(deadline, stream.next())?.transpose()? {
                 target.write_all(&chunk)?;
@@ -85,19 +100,27 @@ impl Remote {
     }
 
     pub fn has(&self, name: &str) -> bool {
-        self.attempt(name, |objects, name| Ok(self.wait(self.deadline(), objects.head(name))?.map(drop)?))
+        self.attempt(name, |objects, name| {
+            Ok(self.wait(self.deadline(), objects.head(name))?.map(drop)?)
+        })
     }
 
     /// The object appears whole or not at all. Returns whether it did.
     pub fn upload(&self, name: &str, mut content: impl Read) -> bool {
         let mut next_part = || {
             let mut part = Vec::new();
-            content.by_ref().take(PART_BYTES as u64).read_to_end(&mut part).map(|_| part)
+            content
+                .by_ref()
+                .take(PART_BYTES as u64)
+                .read_to_end(&mut part)
+                .map(|_| part)
         };
         let upload = |objects: &dyn ObjectStore, name: &Name| {
             let mut part = next_part()?;
             if part.len() < PART_BYTES {
-                return Ok(self.wait(self.deadline(), objects.put(name, part.into()))?.map(drop)?);
+                return Ok(self
+                    .wait(self.deadline(), objects.put(name, part.into()))?
+                    .map(drop)?);
             }
             let mut parts = self.wait(self.deadline(), objects.put_multipart(name))??;
             let send = || {
@@ -130,12 +153,22 @@ impl Remote {
     }
 
     /// False if there is no such object, or on any failure.
-    fn attempt(&self, name: &str, work: impl FnOnce(&dyn ObjectStore, &Name) -> Result<()>) -> bool {
+    fn attempt(
+        &self,
+        name: &str,
+        work: impl FnOnce(&dyn ObjectStore, &Name) -> Result<()>,
+    ) -> bool {
         if self.is_down() {
             return false;
         }
-        let done = match self.objects.get_or_init(|| self.connect().map_err(|error| error.to_string())) {
-            Ok((objects, prefix)) => work(objects.as_ref(), &prefix.parts().chain(Name::from(name).parts()).collect()),
+        let done = match self
+            .objects
+            .get_or_init(|| self.connect().map_err(|error| error.to_string()))
+        {
+            Ok((objects, prefix)) => work(
+                objects.as_ref(),
+                &prefix.parts().chain(Name::from(name).parts()).collect(),
+            ),
             Err(error) => Err(anyhow!("{error}")),
         };
         match done.as_ref().map_err(|error| (error.downcast_ref(), error)) {
@@ -171,15 +204,26 @@ impl Remote {
             if !self.options.is_read_only {
                 fs_err::create_dir_all(folder)?;
             }
-            return Ok((Box::new(LocalFileSystem::new_with_prefix(folder)?), Name::default()));
+            return Ok((
+                Box::new(LocalFileSystem::new_with_prefix(folder)?),
+                Name::default(),
+            ));
         }
         #[allow(deprecated)]
         let _ = rustls::crypto::ring::default_provider().install_default();
         let path = &self.options.address["s3://".len()..];
         let (bucket, prefix) = path.split_once('/').unwrap_or((path, ""));
-        let retry = RetryConfig { max_retries: 2, retry_timeout: self.options.timeout, ..RetryConfig::default() };
-        let mut builder = AmazonS3Builder::from_env().with_bucket_name(bucket).with_retry(retry);
-        let endpoint = [Key::S3Endpoint, Key::Endpoint].iter().find_map(|key| builder.get_config_value(key));
+        let retry = RetryConfig {
+            max_retries: 2,
+            retry_timeout: self.options.timeout,
+            ..RetryConfig::default()
+        };
+        let mut builder = AmazonS3Builder::from_env()
+            .with_bucket_name(bucket)
+            .with_retry(retry);
+        let endpoint = [Key::S3Endpoint, Key::Endpoint]
+            .iter()
+            .find_map(|key| builder.get_config_value(key));
         if endpoint.is_some_and(|endpoint| endpoint.starts_with("http://")) {
             builder = builder.with_allow_http(true);
         }
@@ -190,8 +234,13 @@ impl Remote {
             Key::ContainerCredentialsRelativeUri,
             Key::ContainerCredentialsFullUri,
         ];
-        let has_role = std::env::var("AWS_EC2_METADATA_DISABLED").is_ok_and(|value| value == "false");
-        if !has_role && keys.iter().all(|key| builder.get_config_value(key).is_none()) {
+        let has_role =
+            std::env::var("AWS_EC2_METADATA_DISABLED").is_ok_and(|value| value == "false");
+        if !has_role
+            && keys
+                .iter()
+                .all(|key| builder.get_config_value(key).is_none())
+        {
             builder = builder.with_skip_signature(true);
         }
         // The client's limit is on a whole transfer, whatever its size.
@@ -201,10 +250,26 @@ impl Remote {
 }
 
 fn without_secrets(message: String) -> String {
-    let names = ["AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN"];
-    let endpoints = ["AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT"].into_iter().flat_map(std::env::var);
-    let logins = endpoints.filter_map(|url| Some(url.split_once("://")?.1.rsplit_once('@')?.0.to_owned()));
-    let secrets = names.into_iter().flat_map(std::env::var).chain(logins).filter(|secret| !secret.is_empty());
+    let names = [
+        "AWS_ACCESS_KEY_ID",
+        "AWS_SECRET_ACCESS_KEY",
+        "AWS_SESSION_TOKEN",
+    ];
+    let endpoints = ["AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT"]
+        .into_iter()
+        .flat_map(std::env::var);
+    let logins =
+        endpoints.filter_map(|url| Some(url.split_once("://")?.1.rsplit_once('@')?.0.to_owned()));
+    let secrets = names
+        .into_iter()
+        .flat_map(std::env::var)
+        .chain(logins)
+        .filter(|secret| !secret.is_empty());
     let message = secrets.fold(message, |message, secret| message.replace(&secret, "***"));
-    message.split(['<', '\n']).next().unwrap_or_default().trim_end_matches([' ', ':']).to_owned()
+    message
+        .split(['<', '\n'])
+        .next()
+        .unwrap_or_default()
+        .trim_end_matches([' ', ':'])
+        .to_owned()
 }

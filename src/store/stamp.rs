@@ -40,26 +40,46 @@ impl From<&Metadata> for Stamp {
     #[cfg(unix)]
     fn from(metadata: &Metadata) -> Self {
         use std::os::unix::fs::MetadataExt;
-        let changed = metadata.ctime().saturating_mul(1_000_000_000).saturating_add(metadata.ctime_nsec());
+        let changed = metadata
+            .ctime()
+            .saturating_mul(1_000_000_000)
+            .saturating_add(metadata.ctime_nsec());
         let modified = metadata.modified().map_or(0, nanos);
-        Self { device: metadata.dev(), inode: metadata.ino(), size: metadata.len(), modified, changed }
+        Self {
+            device: metadata.dev(),
+            inode: metadata.ino(),
+            size: metadata.len(),
+            modified,
+            changed,
+        }
     }
 
     /// Without inodes, the time of creation tells files apart.
     #[cfg(not(unix))]
     fn from(metadata: &Metadata) -> Self {
-        let (created, modified) = (metadata.created().map_or(0, nanos), metadata.modified().map_or(0, nanos));
-        Self { device: 0, inode: created as u64, size: metadata.len(), modified, changed: modified }
+        let (created, modified) = (
+            metadata.created().map_or(0, nanos),
+            metadata.modified().map_or(0, nanos),
+        );
+        Self {
+            device: 0,
+            inode: created as u64,
+            size: metadata.len(),
+            modified,
+            changed: modified,
+        }
     }
 }
 
 fn nanos(time: SystemTime) -> i64 {
-    time.duration_since(UNIX_EPOCH).map_or(0, |age| age.as_nanos() as i64)
+    time.duration_since(UNIX_EPOCH)
+        .map_or(0, |age| age.as_nanos() as i64)
 }
 
 /// Differs after a restart, when files that were never flushed may be torn behind an intact stamp.
 pub fn boot_id() -> &'static str {
-    static ID: LazyLock<String> =
-        LazyLock::new(|| std::fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default());
+    static ID: LazyLock<String> = LazyLock::new(|| {
+        std::fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default()
+    });
     ID.trim()
 }

@@ -26,7 +26,12 @@ pub fn render(title: &str, variants: &[Variant]) -> String {
 
 fn details(variant: &Variant) -> String {
     let mut body = String::new();
-    if let Some(verdict) = variant.step.verify.as_ref().filter(|verdict| !verdict.checks.is_empty()) {
+    if let Some(verdict) = variant
+        .step
+        .verify
+        .as_ref()
+        .filter(|verdict| !verdict.checks.is_empty())
+    {
         let rows = verdict.checks.iter().map(|check| {
             let result = if check.passed { "passed" } else { "failed" };
             vec![
@@ -37,15 +42,20 @@ fn details(variant: &Variant) -> String {
                 result.to_owned(),
             ]
         });
-        body += &table(&["limit", "output", "measured", "required", "gate"], &rows.collect::<Vec<_>>(), |title| {
-            matches!(title, "measured" | "required")
-        });
+        body += &table(
+            &["limit", "output", "measured", "required", "gate"],
+            &rows.collect::<Vec<_>>(),
+            |title| matches!(title, "measured" | "required"),
+        );
     }
     if let Some(measurement) = variant.measurement() {
         let rows = measurement.outputs.iter().map(|output| {
             let (kl, agreement) = (
                 output.kl.map(figure).unwrap_or_default(),
-                output.top1_agreement.map(|share| format!("{:.1}%", 100.0 * share)).unwrap_or_default(),
+                output
+                    .top1_agreement
+                    .map(|share| format!("{:.1}%", 100.0 * share))
+                    .unwrap_or_default(),
             );
             vec![
                 output.name.clone(),
@@ -57,18 +67,38 @@ fn details(variant: &Variant) -> String {
             ]
         });
         body += &table(
-            &["output", "cosine", "relative error", "max diff", "KL", "top-1 agreement"],
+            &[
+                "output",
+                "cosine",
+                "relative error",
+                "max diff",
+                "KL",
+                "top-1 agreement",
+            ],
             &rows.collect::<Vec<_>>(),
             |title| title != "output",
         );
     }
     let sides = ["input", "output"].into_iter().zip(variant.ports());
     let ports = sides.flat_map(|(side, ports)| {
-        ports.iter().map(move |port| vec![port.name.clone(), side.to_owned(), port.ty.clone()])
+        ports
+            .iter()
+            .map(move |port| vec![port.name.clone(), side.to_owned(), port.ty.clone()])
     });
-    body += &table(&["name", "role", "type"], &ports.collect::<Vec<_>>(), |_| false);
-    let open = if variant.gate() == "failed" { " open" } else { "" };
-    format!("<details{open}><summary>{}</summary>\n{body}</details>\n", encode_text(&variant.name))
+    body += &table(
+        &["name", "role", "type"],
+        &ports.collect::<Vec<_>>(),
+        |_| false,
+    );
+    let open = if variant.gate() == "failed" {
+        " open"
+    } else {
+        ""
+    };
+    format!(
+        "<details{open}><summary>{}</summary>\n{body}</details>\n",
+        encode_text(&variant.name)
+    )
 }
 
 fn table(titles: &[&str], rows: &[Vec<String>], is_number: impl Fn(&str) -> bool) -> String {
@@ -80,11 +110,18 @@ fn table(titles: &[&str], rows: &[Vec<String>], is_number: impl Fn(&str) -> bool
         };
         format!("<{tag} class=\"{class}\">{}</{tag}>", encode_text(text))
     };
-    let head: String = titles.iter().map(|title| cell("th", title, title)).collect();
+    let head: String = titles
+        .iter()
+        .map(|title| cell("th", title, title))
+        .collect();
     let row = |row: &Vec<String>| {
         format!(
             "<tr>{}</tr>\n",
-            titles.iter().zip(row).map(|(title, text)| cell("td", title, text)).collect::<String>()
+            titles
+                .iter()
+                .zip(row)
+                .map(|(title, text)| cell("td", title, text))
+                .collect::<String>()
         )
     };
     format!(

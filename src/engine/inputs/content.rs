@@ -34,11 +34,11 @@ impl Content<'_> {
     pub fn prefetch(&self, plan: &FilePlan) {
         let digests = plan.segments.iter().filter_map(|segment| match segment {
             Segment::Piece(piece) => piece.id().ok(),
-            Segment::Bytes(_) => None,
+            _ => None,
         });
-        self.session
-            .store
-            .prefetch(digests.filter(|piece| matches!(self.source.locate(self.session, *piece), Ok(None))));
+        self.session.store.prefetch(
+            digests.filter(|piece| matches!(self.source.locate(self.session, *piece), Ok(None))),
+        );
     }
 
     /// Whether the remote has a piece, after uploading it if need be.
@@ -48,18 +48,28 @@ impl Content<'_> {
             file.seek(SeekFrom::Start(offset)).ok()?;
             Some(Box::new(file.take(piece.length)) as Box<dyn Read>)
         };
-        piece.id().is_ok_and(|digest| self.session.store.share_blob(digest, open))
+        piece
+            .id()
+            .is_ok_and(|digest| self.session.store.share_blob(digest, open))
     }
 
     /// Hands a piece to `consume` as a reader. A blob that is not known to be sound is checked on the way.
-    pub fn stream(&self, piece: &Piece, consume: impl FnOnce(&mut dyn Read) -> Result<u64>) -> Result<()> {
+    pub fn stream(
+        &self,
+        piece: &Piece,
+        consume: impl FnOnce(&mut dyn Read) -> Result<u64>,
+    ) -> Result<()> {
         let digest = piece.id()?;
         let Some((path, offset)) = self.source.locate(self.session, digest)? else {
             return self.session.store.stream(digest, piece.length, consume);
         };
         let mut file = File::open(path)?;
         file.seek(SeekFrom::Start(offset))?;
-        ensure!(consume(&mut file.take(piece.length))? == piece.length, "{} is cut short", path.display());
+        ensure!(
+            consume(&mut file.take(piece.length))? == piece.length,
+            "{} is cut short",
+            path.display()
+        );
         Ok(())
     }
 }

@@ -6,10 +6,10 @@ use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
 
 use crate::digest::{Digest, sha256};
-use crate::engine::{Event, Inputs, Observer, Options, Order, Session, Shared};
+use crate::engine::{BuildRequest, Event, Inputs, Observer, Options, Session, Shared};
 use crate::recipe::RecipeError;
 use crate::source::Pins;
-use crate::store::{Shelf, Stamp, Store};
+use crate::store::{RecordKind, Stamp, Store};
 
 #[derive(Serialize, Deserialize)]
 struct Summed {
@@ -18,7 +18,11 @@ struct Summed {
 }
 
 /// Pins all that a recipe can read, and drops what it no longer does. It runs no step. Returns the changes.
-pub fn lock(order: &Order, options: &Options, observer: &dyn Observer) -> Result<Vec<String>> {
+pub fn lock(
+    order: &BuildRequest,
+    options: &Options,
+    observer: &dyn Observer,
+) -> Result<Vec<String>> {
     let (recipe, shared) = (&order.recipe, Shared::new(options, observer)?);
     let session = shared.session(order);
     Inputs::download_all(&session)?;
@@ -27,7 +31,10 @@ pub fn lock(order: &Order, options: &Options, observer: &dyn Observer) -> Result
     pins.absorb(&used)?;
     let changes = changes(&session, &pins)?;
     if !changes.is_empty() {
-        recipe.lock.write(&pins).context("cannot write the lock file")?;
+        recipe
+            .lock
+            .write(&pins)
+            .context("cannot write the lock file")?;
     }
     Ok(changes)
 }
@@ -40,8 +47,12 @@ pub fn keep(session: &Session, is_complete: bool) -> Result<()> {
     let changes = changes(session, &pins)?;
     if is_complete && !changes.is_empty() && !session.options.dry_run && lock.path.is_some() {
         match lock.write(&pins) {
-            Ok(()) => changes.iter().for_each(|change| session.observer.notify(Event::Locked(change))),
-            Err(error) => session.warn(format!("cannot write the lock file, so nothing new is pinned: {error:#}")),
+            Ok(()) => changes
+                .iter()
+                .for_each(|change| session.observer.notify(Event::Locked(change))),
+            Err(error) => session.warn(format!(
+                "cannot write the lock file, so nothing new is pinned: {error:#}"
+            )),
         }
     }
     Ok(())
@@ -50,8 +61,16 @@ pub fn keep(session: &Session, is_complete: bool) -> Result<()> {
 fn changes(session: &Session, pins: &Pins) -> Result<Vec<String>, RecipeError> {
     let lock = &session.recipe.lock;
     let changes = pins.changes_since(&lock.pins);
-    if let Some(path) = lock.path.as_ref().filter(|_| session.options.is_locked && !changes.is_empty()) {
-        let error = RecipeError::plain(format!("{} is out of date: {}", path.display(), changes.join("; ")));
+    if let Some(path) = lock
+        .path
+        .as_ref()
+        .filter(|_| session.options.is_locked && !changes.is_empty())
+    {
+        let error = RecipeError::plain(format!(
+            "{} is out of date: {}",
+            path.display(),
+            changes.join("; ")
+        ));
         return Err(error.help("run `qbuild lock`, and commit its file"));
     }
     Ok(changes)
@@ -61,13 +80,22 @@ impl Session<'_> {
     /// Remembered as the digests of sources are.
     pub fn sha256(&self, path: &Path) -> Result<String> {
         let stamp = Stamp::of(path)?;
-        let (key, is_settled) = (Digest::of_json(&("sha256", stamp.device, stamp.inode))?, stamp.is_settled());
-        if let Some(known) = self.record(Shelf::Sources, key).filter(|known: &Summed| known.stamp == stamp) {
+        let (key, is_settled) = (
+            Digest::of_json(&("sha256", stamp.device, stamp.inode))?,
+            stamp.is_settled(),
+        );
+        if let Some(known) = self
+            .record(RecordKind::Sources, key)
+            .filter(|known: &Summed| known.stamp == stamp)
+        {
             return Ok(known.sha256);
         }
-        let summed = Summed { stamp, sha256: sha256(path)? };
+        let summed = Summed {
+            stamp,
+            sha256: sha256(path)?,
+        };
         if is_settled && Stamp::of(path)? == stamp {
-            let _ = self.store.put_record(Shelf::Sources, key, &summed);
+            let _ = self.store.put_record(RecordKind::Sources, key, &summed);
         }
         Ok(summed.sha256)
     }
@@ -75,13 +103,24 @@ impl Session<'_> {
     pub fn used_pins(&self) -> Result<Pins> {
         let (mut git, paths) = (self.recipe.git.clone(), self.recipe.local_paths());
         for pin in &mut git {
-            let checkout = fs_err::canonicalize(Store::checkouts(&self.options.cache).join(&pin.commit))?;
-            for path in paths.iter().flat_map(|path| path.canonicalize()).filter(|path| path.is_file()) {
+            let checkout =
+                fs_err::canonicalize(Store::checkouts(&self.options.cache).join(&pin.commit))?;
+            for path in paths
+                .iter()
+                .flat_map(|path| path.canonicalize())
+                .filter(|path| path.is_file())
+            {
                 if let Ok(name) = path.strip_prefix(&checkout) {
-                    pin.sha256.insert(name.to_string_lossy().replace(MAIN_SEPARATOR, "/"), self.sha256(&path)?);
+                    pin.sha256.insert(
+                        name.to_string_lossy().replace(MAIN_SEPARATOR, "/"),
+                        self.sha256(&path)?,
+                    );
                 }
             }
         }
-        Ok(Pins { git, hub: self.hub.pins(|path| self.sha256(path))? })
+        Ok(Pins {
+            git,
+            hub: self.hub.pins(|path| self.sha256(path))?,
+        })
     }
 }

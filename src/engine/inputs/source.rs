@@ -18,7 +18,7 @@ use crate::engine::Session;
 use crate::engine::report::Activity;
 use crate::onnx::{Extent, ModelProto, Piece, SourceModel};
 use crate::source::{Hub, Location};
-use crate::store::{Shelf, Stamp};
+use crate::store::{RecordKind, Stamp};
 
 /// Raise this when the canonical form of a model changes.
 const READER_VERSION: u32 = 1;
@@ -70,7 +70,11 @@ struct SeenFile {
 impl SeenFile {
     fn at(location: &str, path: &Path) -> Result<Self> {
         let stamp = Stamp::of(path)?;
-        Ok(Self { location: location.to_owned(), stamp, is_settled: stamp.is_settled() })
+        Ok(Self {
+            location: location.to_owned(),
+            stamp,
+            is_settled: stamp.is_settled(),
+        })
     }
 }
 
@@ -78,8 +82,10 @@ impl Source {
     pub fn open(session: &Session, location: &Location, path: PathBuf, kind: Kind) -> Result<Self> {
         let stamp = Stamp::of(&path)?;
         let key = Digest::of_json(&(READER_VERSION, kind, stamp.device, stamp.inode))?;
-        let mut earlier: Option<Record> = session.record(Shelf::Sources, key);
-        if let Some(paths) = earlier.as_ref().and_then(|record| record.unchanged_paths(session, location, &path))
+        let mut earlier: Option<Record> = session.record(RecordKind::Sources, key);
+        if let Some(paths) = earlier
+            .as_ref()
+            .and_then(|record| record.unchanged_paths(session, location, &path))
             && let Some(record) = earlier.take()
         {
             return Ok(Self {
@@ -93,33 +99,81 @@ impl Source {
             });
         }
         let source = Self::import(session, location, path.clone(), kind, earlier);
-        ensure!(Stamp::of(&path).is_ok_and(|now| now == stamp), changed(&path));
+        ensure!(
+            Stamp::of(&path).is_ok_and(|now| now == stamp),
+            changed(&path)
+        );
         let source = source.with_context(|| format!("cannot read {location}"))?;
         // The record only saves hashing again, so a cache that cannot be written may refuse it.
-        let _ = session.store.put_record(Shelf::Sources, key, &source.record);
+        let _ = session
+            .store
+            .put_record(RecordKind::Sources, key, &source.record);
         Ok(source)
     }
 
-    pub fn stored(location: &Location, Stored { kind, digest, bytes }: Stored) -> Self {
-        let record = Record { files: Vec::new(), digest, extents: digest, blobs: Vec::new() };
+    pub fn stored(
+        location: &Location,
+        Stored {
+            kind,
+            digest,
+            bytes,
+        }: Stored,
+    ) -> Self {
+        let record = Record {
+            files: Vec::new(),
+            digest,
+            extents: digest,
+            blobs: Vec::new(),
+        };
         let (extents, is_settled) = (OnceLock::from(HashMap::new()), Mutex::new(true));
-        Self { location: location.clone(), kind, bytes, paths: Vec::new(), record, extents, is_settled }
+        Self {
+            location: location.clone(),
+            kind,
+            bytes,
+            paths: Vec::new(),
+            record,
+            extents,
+            is_settled,
+        }
     }
 
     /// Copies a model that is about to vanish into the cache. Returns its graph and its size.
-    pub fn absorb(session: &Session, path: &Path, has: impl Fn(Digest) -> bool + Sync) -> Result<(ModelProto, u64)> {
-        let source = Self::import(session, &Location::Local(path.to_owned()), path.to_owned(), Kind::Model, None)?;
+    pub fn absorb(
+        session: &Session,
+        path: &Path,
+        has: impl Fn(Digest) -> bool + Sync,
+    ) -> Result<(ModelProto, u64)> {
+        let source = Self::import(
+            session,
+            &Location::Local(path.to_owned()),
+            path.to_owned(),
+            Kind::Model,
+            None,
+        )?;
         let copy = |(digest, extent): (&Digest, &Extent)| {
             if !has(*digest) {
-                let (mut file, mut bytes) = (File::open(&source.paths[extent.file])?, vec![0; extent.length as usize]);
+                let (mut file, mut bytes) = (
+                    File::open(&source.paths[extent.file])?,
+                    vec![0; extent.length as usize],
+                );
                 file.seek(SeekFrom::Start(extent.offset))?;
                 file.read_exact(&mut bytes)?;
                 ensure!(session.store.put(&bytes)? == *digest, changed(path));
             }
             Ok(())
         };
-        session.pool.install(|| source.extents.get().into_par_iter().flatten().try_for_each(copy))?;
-        Ok((ModelProto::decode(&session.store.read(source.digest())?[..])?, source.bytes))
+        session.pool.install(|| {
+            source
+                .extents
+                .get()
+                .into_par_iter()
+                .flatten()
+                .try_for_each(copy)
+        })?;
+        Ok((
+            ModelProto::decode(&session.store.read(source.digest())?[..])?,
+            source.bytes,
+        ))
     }
 
     fn import(
@@ -129,38 +183,75 @@ impl Source {
         kind: Kind,
         earlier: Option<Record>,
     ) -> Result<Self> {
-        let activity =
-            Activity::start(session.observer, format!("reading {}", path.file_name().unwrap_or_default().display()));
+        let activity = Activity::start(
+            session.observer,
+            format!("reading {}", path.file_name().unwrap_or_default().display()),
+        );
         let (mut files, mut paths) = (vec![SeenFile::at("", &path)?], vec![path.clone()]);
         let blobs = Mutex::new(Vec::new());
-        let put = |bytes: &[u8]| session.store.put(bytes).inspect(|digest| blobs.lock().push(*digest));
+        let put = |bytes: &[u8]| {
+            session
+                .store
+                .put(bytes)
+                .inspect(|digest| blobs.lock().push(*digest))
+        };
         let mut data_file = |relative: &str| {
             let found = find_data_file(&session.hub, location, &path, relative)?;
             files.push(SeenFile::at(relative, &found)?);
             paths.push(found.clone());
             Ok(found)
         };
-        let model = (kind == Kind::Model).then(|| SourceModel::read(&path, &mut data_file, &put)).transpose()?;
-        let whole = Extent { file: 0, offset: 0, length: files[0].stamp.size };
-        let extents = model.as_ref().map_or(vec![whole], |model| model.extents.clone());
+        let model = (kind == Kind::Model)
+            .then(|| SourceModel::read(&path, &mut data_file, &put))
+            .transpose()?;
+        let whole = Extent {
+            file: 0,
+            offset: 0,
+            length: files[0].stamp.size,
+        };
+        let extents = model
+            .as_ref()
+            .map_or(vec![whole], |model| model.extents.clone());
 
-        let known = earlier.map(|record| record.digests_in(session, &files)).unwrap_or_default();
-        let (total, done) = (extents.iter().map(|extent| extent.length).sum(), AtomicU64::new(0));
+        let known = earlier
+            .map(|record| record.digests_in(session, &files))
+            .unwrap_or_default();
+        let (total, done) = (
+            extents.iter().map(|extent| extent.length).sum(),
+            AtomicU64::new(0),
+        );
         let digest = |buffer: &mut Vec<u8>, extent: &Extent| {
-            let digest = known.get(extent).copied().map_or_else(|| hash(&paths[extent.file], extent, buffer), Ok);
-            activity.progress(done.fetch_add(extent.length, Ordering::Relaxed) + extent.length, total);
+            let digest = known
+                .get(extent)
+                .copied()
+                .map_or_else(|| hash(&paths[extent.file], extent, buffer), Ok);
+            activity.progress(
+                done.fetch_add(extent.length, Ordering::Relaxed) + extent.length,
+                total,
+            );
             digest
         };
-        let digests: Vec<Digest> = session
-            .pool
-            .install(|| extents.par_iter().with_max_len(8).map_init(Vec::new, digest).collect::<Result<_>>())?;
-        let digest =
-            model.map_or_else(|| Ok(digests[0]), |model| put(&model.with_digests(&digests).encode_to_vec()))?;
+        let digests: Vec<Digest> = session.pool.install(|| {
+            extents
+                .par_iter()
+                .with_max_len(8)
+                .map_init(Vec::new, digest)
+                .collect::<Result<_>>()
+        })?;
+        let digest = model.map_or_else(
+            || Ok(digests[0]),
+            |model| put(&model.with_digests(&digests).encode_to_vec()),
+        )?;
         let located: Vec<(Digest, Extent)> = digests.into_iter().zip(extents).collect();
         let extents = put(&serde_json::to_vec(&located)?)?;
 
         let is_settled = Mutex::new(files.iter().all(|file| file.is_settled));
-        let record = Record { files, digest, extents, blobs: blobs.lock().clone() };
+        let record = Record {
+            files,
+            digest,
+            extents,
+            blobs: blobs.lock().clone(),
+        };
         let source = Self {
             location: location.clone(),
             kind,
@@ -183,11 +274,18 @@ impl Source {
 
     /// Where a plain file can be read.
     pub fn path(&self, session: &Session) -> Result<PathBuf> {
-        self.paths.first().cloned().map_or_else(|| Ok(session.store.open_blob(self.digest())?.path().to_owned()), Ok)
+        self.paths.first().cloned().map_or_else(
+            || Ok(session.store.open_blob(self.digest())?.path().to_owned()),
+            Ok,
+        )
     }
 
     pub fn as_stored(&self) -> Stored {
-        Stored { kind: self.kind, digest: self.digest(), bytes: self.bytes }
+        Stored {
+            kind: self.kind,
+            digest: self.digest(),
+            bytes: self.bytes,
+        }
     }
 
     /// The name of each of its files, from the model's folder.
@@ -209,11 +307,17 @@ impl Source {
                 self.extents.get_or_init(|| located.into_iter().collect())
             }
         };
-        Ok(extents.get(&piece).map(|extent| (self.paths[extent.file].as_path(), extent.offset)))
+        Ok(extents
+            .get(&piece)
+            .map(|extent| (self.paths[extent.file].as_path(), extent.offset)))
     }
 
     /// Runs `work`, which reads this source, and fails if the source did not stay the same throughout.
-    pub fn while_unchanged<T>(&self, session: &Session, work: impl FnOnce() -> Result<T>) -> Result<T> {
+    pub fn while_unchanged<T>(
+        &self,
+        session: &Session,
+        work: impl FnOnce() -> Result<T>,
+    ) -> Result<T> {
         let result = work();
         self.require_same_stamps()?;
         let mut is_settled = self.is_settled.lock();
@@ -228,7 +332,10 @@ impl Source {
 
     fn require_same_stamps(&self) -> Result<()> {
         for (path, file) in self.paths.iter().zip(&self.record.files) {
-            ensure!(Stamp::of(path).is_ok_and(|stamp| stamp == file.stamp), changed(path));
+            ensure!(
+                Stamp::of(path).is_ok_and(|stamp| stamp == file.stamp),
+                changed(path)
+            );
         }
         Ok(())
     }
@@ -240,15 +347,28 @@ impl Record {
     }
 
     /// The paths of the files, if this record is still true of them all.
-    fn unchanged_paths(&self, session: &Session, location: &Location, path: &Path) -> Option<Vec<PathBuf>> {
-        if session.is_wary() && !self.blobs.iter().all(|blob| session.store.open_blob(*blob).is_ok()) {
+    fn unchanged_paths(
+        &self,
+        session: &Session,
+        location: &Location,
+        path: &Path,
+    ) -> Option<Vec<PathBuf>> {
+        if session.is_wary()
+            && !self
+                .blobs
+                .iter()
+                .all(|blob| session.store.open_blob(*blob).is_ok())
+        {
             return None;
         }
         let unchanged = |file: &SeenFile| {
             let found = match location {
                 _ if file.location.is_empty() => path.to_owned(),
                 Location::Local(_) => path.with_file_name(&file.location),
-                _ => location.sibling(&file.location).fetch(&session.hub).ok()??,
+                _ => location
+                    .sibling(&file.location)
+                    .fetch(&session.hub)
+                    .ok()??,
             };
             (file.is_settled && Stamp::of(&found).ok()? == file.stamp).then_some(found)
         };
@@ -261,26 +381,41 @@ impl Record {
 
     /// The digests that still hold, so that an edit to one data file hashes only that one again.
     fn digests_in(&self, session: &Session, files: &[SeenFile]) -> HashMap<Extent, Digest> {
-        let now: HashMap<&str, (usize, Stamp)> =
-            files.iter().enumerate().map(|(i, file)| (file.location.as_str(), (i, file.stamp))).collect();
+        let now: HashMap<&str, (usize, Stamp)> = files
+            .iter()
+            .enumerate()
+            .map(|(i, file)| (file.location.as_str(), (i, file.stamp)))
+            .collect();
         let still_true = |(digest, extent): (Digest, Extent)| {
             let then = self.files.get(extent.file).filter(|file| file.is_settled)?;
             let (file, stamp) = *now.get(then.location.as_str())?;
             (stamp == then.stamp).then_some((Extent { file, ..extent }, digest))
         };
-        self.located(session).unwrap_or_default().into_iter().filter_map(still_true).collect()
+        self.located(session)
+            .unwrap_or_default()
+            .into_iter()
+            .filter_map(still_true)
+            .collect()
     }
 }
 
-pub fn find_data_file(hub: &Hub, model: &Location, model_path: &Path, relative: &str) -> Result<PathBuf> {
+pub fn find_data_file(
+    hub: &Hub,
+    model: &Location,
+    model_path: &Path,
+    relative: &str,
+) -> Result<PathBuf> {
     let location = model.sibling(relative);
     let path = location.fetch(hub)?;
-    let path =
-        path.with_context(|| format!("its data file {location} is missing; it must come along with the model"))?;
+    let path = path.with_context(|| {
+        format!("its data file {location} is missing; it must come along with the model")
+    })?;
     // As in ONNX Runtime, a link may also lead to the folder that the model's own link leads to: the hub cache does that.
     let real = fs_err::canonicalize(&path)?;
-    let folders =
-        [fs_err::canonicalize(model_path.with_file_name("."))?, fs_err::canonicalize(model_path)?.with_file_name("")];
+    let folders = [
+        fs_err::canonicalize(model_path.with_file_name("."))?,
+        fs_err::canonicalize(model_path)?.with_file_name(""),
+    ];
     ensure!(
         folders.iter().any(|folder| real.starts_with(folder)),
         "its data file {location} is a link to {}, outside the model's folder; put the file itself there",
@@ -307,5 +442,8 @@ fn hash(path: &Path, extent: &Extent, buffer: &mut Vec<u8>) -> Result<Digest> {
 }
 
 fn changed(path: &Path) -> String {
-    format!("{} changed during the build; run qbuild again once it is written", path.display())
+    format!(
+        "{} changed during the build; run qbuild again once it is written",
+        path.display()
+    )
 }

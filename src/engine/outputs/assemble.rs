@@ -17,6 +17,7 @@ pub fn fingerprint(plan: &FilePlan) -> Digest {
     let mut hasher = blake3::Hasher::new();
     for segment in &plan.segments {
         match segment {
+            Segment::Derived(_) => unreachable!("no op derives a tensor yet"),
             Segment::Bytes(bytes) => hasher.update(Digest::of(bytes).as_bytes()),
             Segment::Piece(piece) => hasher.update(&piece.digest),
         };
@@ -27,18 +28,32 @@ pub fn fingerprint(plan: &FilePlan) -> Digest {
 /// Writes a model where only this build looks. Returns the size of its files.
 pub fn write_model(content: Content, graph: &[u8], layout: &DataFiles, path: &Path) -> Result<u64> {
     let (model, data) = lay_out(graph, layout)?;
-    let files =
-        data.into_iter().map(|(name, plan)| (path.with_file_name(name), plan)).chain([(path.to_owned(), model)]);
+    let files = data
+        .into_iter()
+        .map(|(name, plan)| (path.with_file_name(name), plan))
+        .chain([(path.to_owned(), model)]);
     let write = |(path, plan): (_, FilePlan)| {
-        write(&plan, Some(content), fs_err::File::create(path)?.file_mut(), |_| ()).map(|()| plan.length)
+        write(
+            &plan,
+            Some(content),
+            fs_err::File::create(path)?.file_mut(),
+            |_| (),
+        )
+        .map(|()| plan.length)
     };
-    content.source.while_unchanged(content.session, || files.map(write).sum())
+    content
+        .source
+        .while_unchanged(content.session, || files.map(write).sum())
 }
 
 /// Frees the memory that holds a file which is about to be replaced, so that the new one can take it.
 pub fn release_memory(path: &Path) {
     #[cfg(target_os = "linux")]
-    if let Some(file) = path.is_file().then(|| std::fs::File::open(path).ok()).flatten() {
+    if let Some(file) = path
+        .is_file()
+        .then(|| std::fs::File::open(path).ok())
+        .flatten()
+    {
         let _ = rustix::fs::fadvise(file, 0, None, rustix::fs::Advice::DontNeed);
     }
     #[cfg(not(target_os = "linux"))]
@@ -54,15 +69,25 @@ pub fn write(
 ) -> Result<()> {
     // Without its blocks allocated, ext4 flushes a file when it is renamed over another. A refusal does no harm.
     #[cfg(target_os = "linux")]
-    let _ = rustix::fs::fallocate(&*file, rustix::fs::FallocateFlags::KEEP_SIZE, 0, plan.length);
+    let _ = rustix::fs::fallocate(
+        &*file,
+        rustix::fs::FallocateFlags::KEEP_SIZE,
+        0,
+        plan.length,
+    );
     content.iter().for_each(|content| content.prefetch(plan));
-    let mut writer = BlockWriter { file, block: vec![0; plan.length.clamp(1, BLOCK_BYTES) as usize], filled: 0 };
+    let mut writer = BlockWriter {
+        file,
+        block: vec![0; plan.length.clamp(1, BLOCK_BYTES) as usize],
+        filled: 0,
+    };
     for segment in &plan.segments {
         match segment {
+            Segment::Derived(_) => unreachable!("no op derives a tensor yet"),
             Segment::Bytes(bytes) => _ = writer.append(&mut &bytes[..])?,
-            Segment::Piece(piece) => {
-                content.context("a file without a source has pieces")?.stream(piece, |input| writer.append(input))?
-            }
+            Segment::Piece(piece) => content
+                .context("a file without a source has pieces")?
+                .stream(piece, |input| writer.append(input))?,
         }
         progress(segment.length());
     }
@@ -103,9 +128,13 @@ pub fn is_same(plan: &FilePlan, path: &Path) -> bool {
         }
         let mut file = std::fs::File::open(path)?;
         for segment in &plan.segments {
-            let found =
-                Digest::from(blake3::Hasher::new().update_reader((&mut file).take(segment.length()))?.finalize());
+            let found = Digest::from(
+                blake3::Hasher::new()
+                    .update_reader((&mut file).take(segment.length()))?
+                    .finalize(),
+            );
             let is_same = match segment {
+                Segment::Derived(_) => unreachable!("no op derives a tensor yet"),
                 Segment::Bytes(bytes) => found == Digest::of(bytes),
                 Segment::Piece(piece) => found.as_bytes() == piece.digest,
             };

@@ -11,7 +11,7 @@ use super::commands;
 use super::lab::Bench;
 use crate::digest::Digest;
 use crate::onnx::{Interface, ModelProto, pieces_of};
-use crate::ops::{Command, Configured, Context, Coverage, Goal, Lab};
+use crate::ops::{Command, ConfiguredOp, Context, Coverage, Goal, Lab};
 
 #[derive(PartialEq, Serialize, Deserialize)]
 pub struct Action {
@@ -34,11 +34,22 @@ pub struct Outcome {
 }
 
 /// Fails if a source changed meanwhile.
-pub fn execute(bench: &Bench, op: &Configured, progress: &(dyn Fn(u64, u64) + Sync)) -> Result<Outcome> {
+pub fn execute(
+    bench: &Bench,
+    op: &ConfiguredOp,
+    progress: &(dyn Fn(u64, u64) + Sync),
+) -> Result<Outcome> {
     let content = bench.content;
     let lab = bench.calibration.map(|_| bench as &dyn Lab);
-    let through_program = &|command: &Command, model: &ModelProto| commands::convert(bench, command, model);
-    let context = Context { pool: content.session.pool, lab, store: &content, through_program, progress };
+    let through_program =
+        &|command: &Command, model: &ModelProto| commands::convert(bench, command, model);
+    let context = Context {
+        pool: content.session.pool,
+        lab,
+        store: &content,
+        through_program,
+        progress,
+    };
     let apply = || op.op.apply(content.model(bench.input)?, &context);
     let (mut model, coverage) = content.source.while_unchanged(content.session, apply)?;
     let (encoded, pieces) = (model.encode_to_vec(), pieces_of(&mut model));
@@ -46,32 +57,61 @@ pub fn execute(bench: &Bench, op: &Configured, progress: &(dyn Fn(u64, u64) + Sy
     let bytes = encoded.len() as u64 + pieces.iter().map(|piece| piece.length).sum::<u64>();
     let mut blobs = vec![graph];
     for piece in pieces {
-        blobs.extend(content.source.locate(content.session, piece.id()?)?.is_none().then_some(piece.id()?));
+        blobs.extend(
+            content
+                .source
+                .locate(content.session, piece.id()?)?
+                .is_none()
+                .then_some(piece.id()?),
+        );
     }
-    Ok(Outcome { graph, coverage, interface: Interface::of(&model), bytes, blobs })
+    Ok(Outcome {
+        graph,
+        coverage,
+        interface: Interface::of(&model),
+        bytes,
+        blobs,
+    })
 }
 
 impl Action {
-    pub fn new(op: &Configured, inputs: impl IntoIterator<Item = (String, Digest)>) -> Self {
+    pub fn new(op: &ConfiguredOp, inputs: impl IntoIterator<Item = (String, Digest)>) -> Self {
         let inputs = inputs.into_iter().collect();
-        Self { op: op.kind.name.to_owned(), version: op.kind.version, options: op.options.clone(), inputs }
+        Self {
+            op: op.kind.name.to_owned(),
+            version: op.kind.version,
+            options: op.options.clone(),
+            inputs,
+        }
     }
 
-    pub fn of_step(bench: &Bench, op: &Configured) -> Result<Self> {
+    pub fn of_step(bench: &Bench, op: &ConfiguredOp) -> Result<Self> {
         let (content, mut inputs) = (bench.content, vec![("model", bench.input)]);
         if let Some(feed) = bench.calibration {
-            inputs.extend([("calibration", feed.digest()?), ("ONNX Runtime", content.session.runtime()?.digest())]);
+            inputs.extend([
+                ("calibration", feed.digest()?),
+                ("ONNX Runtime", content.session.runtime()?.digest()),
+            ]);
         }
         if op.op.goal() == Some(Goal::Size) {
             inputs.push((
                 "data layout",
-                Digest::of_json(&(bench.layout.wanted, bench.layout.name.len(), bench.layout.chunk_bytes))?,
+                Digest::of_json(&(
+                    bench.layout.wanted,
+                    bench.layout.name.len(),
+                    bench.layout.chunk_bytes,
+                ))?,
             ));
         }
         if let Some((gate, feed)) = bench.gate {
-            inputs.push(("gate", Digest::of_json(&(gate, feed.digest()?, content.source.digest()))?));
+            inputs.push((
+                "gate",
+                Digest::of_json(&(gate, feed.digest()?, content.source.digest()))?,
+            ));
         }
-        let inputs = inputs.into_iter().map(|(name, digest)| (name.to_owned(), digest));
+        let inputs = inputs
+            .into_iter()
+            .map(|(name, digest)| (name.to_owned(), digest));
         Ok(Self::new(op, inputs.chain(commands::digests(&bench.files))))
     }
 
@@ -89,25 +129,53 @@ impl Action {
             changes.push(format!("this qbuild has another version of {}", self.op));
         }
         compare("", &earlier.options, &self.options, &mut changes);
-        let changed_inputs = self.inputs.iter().filter(|(name, digest)| earlier.inputs.get(*name) != Some(digest));
-        let gone = earlier.inputs.iter().filter(|(name, _)| !self.inputs.contains_key(*name));
-        changes.extend(changed_inputs.chain(gone).map(|(name, _)| format!("its input {name} changed")));
+        let changed_inputs = self
+            .inputs
+            .iter()
+            .filter(|(name, digest)| earlier.inputs.get(*name) != Some(digest));
+        let gone = earlier
+            .inputs
+            .iter()
+            .filter(|(name, _)| !self.inputs.contains_key(*name));
+        changes.extend(
+            changed_inputs
+                .chain(gone)
+                .map(|(name, _)| format!("its input {name} changed")),
+        );
         changes
     }
 }
 
 fn compare(path: &str, before: &Value, after: &Value, changes: &mut Vec<String>) {
     if let (Value::Object(before), Value::Object(after)) = (before, after) {
-        for key in after.keys().chain(before.keys().filter(|key| !after.contains_key(*key))) {
-            let [before, after] = [before, after].map(|options| options.get(key).unwrap_or(&Value::Null));
-            compare(&if path.is_empty() { key.clone() } else { format!("{path}.{key}") }, before, after, changes);
+        for key in after
+            .keys()
+            .chain(before.keys().filter(|key| !after.contains_key(*key)))
+        {
+            let [before, after] =
+                [before, after].map(|options| options.get(key).unwrap_or(&Value::Null));
+            compare(
+                &if path.is_empty() {
+                    key.clone()
+                } else {
+                    format!("{path}.{key}")
+                },
+                before,
+                after,
+                changes,
+            );
         }
     } else if before != after && path.starts_with("env.") {
         // It may be a token.
         changes.push(format!("{path} changed"));
     } else if before != after {
-        let [before, after] =
-            [before, after].map(|value| if value.is_null() { "unset".to_owned() } else { value.to_string() });
+        let [before, after] = [before, after].map(|value| {
+            if value.is_null() {
+                "unset".to_owned()
+            } else {
+                value.to_string()
+            }
+        });
         changes.push(format!("{path} changed from {before} to {after}"));
     }
 }

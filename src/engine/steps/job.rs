@@ -14,13 +14,13 @@ use crate::digest::Digest;
 use crate::engine::inputs::content::Content;
 use crate::engine::inputs::dataset::Feed;
 use crate::engine::inputs::source::{Source, Stored};
-use crate::engine::{Observer, Options, Order, Shared};
+use crate::engine::{BuildRequest, Observer, Options, Shared};
 use crate::onnx::{DataFiles, Piece, pieces_of};
-use crate::ops::{Configured, Kind};
+use crate::ops::{ConfiguredOp, OpKind};
 use crate::recipe::{Gate, Recipe};
-use crate::runtime::Form;
+use crate::runtime::SampleForm;
 use crate::source::Location;
-use crate::store::{Damaged, Shelf, at_once};
+use crate::store::{Damaged, RecordKind, at_once};
 
 /// The job did nothing wrong, and may succeed if it is tried again.
 #[derive(Debug, thiserror::Error)]
@@ -48,14 +48,14 @@ struct Ticket {
 #[derive(Serialize, Deserialize)]
 struct Data {
     files: Vec<Stored>,
-    form: Form,
+    form: SampleForm,
     renames: BTreeMap<String, String>,
     labels: Option<String>,
 }
 
 /// Uploads what a step reads, and `afresh` also what the remote claims to have.
 /// Returns the ticket's digest, or `None` if the remote did not take it all.
-pub fn pack(bench: &Bench, op: &Configured, key: Digest, afresh: bool) -> Result<Option<Digest>> {
+pub fn pack(bench: &Bench, op: &ConfiguredOp, key: Digest, afresh: bool) -> Result<Option<Digest>> {
     let (content, session) = (bench.content, bench.content.session);
     let ticket = serde_json::to_vec(&Ticket {
         key,
@@ -65,39 +65,78 @@ pub fn pack(bench: &Bench, op: &Configured, key: Digest, afresh: bool) -> Result
         root: content.source.as_stored(),
         input: bench.input,
         calibration: bench.calibration.map(Data::of),
-        gate: bench.gate.map(|(gate, feed)| (gate.clone(), Data::of(feed))),
+        gate: bench
+            .gate
+            .map(|(gate, feed)| (gate.clone(), Data::of(feed))),
         layout: bench.layout.clone(),
     })?;
     let digest = session.store.put(&ticket)?;
     let mut pieces = vec![(content, Piece::new(digest, ticket.len() as u64))];
-    for graph in [bench.input].into_iter().chain(bench.gate.map(|_| content.source.digest())) {
+    for graph in [bench.input]
+        .into_iter()
+        .chain(bench.gate.map(|_| content.source.digest()))
+    {
         let whole = Piece::new(graph, session.store.read(graph)?.len() as u64);
-        pieces.extend(pieces_of(&mut content.model(graph)?).into_iter().chain([whole]).map(|piece| (content, piece)));
+        pieces.extend(
+            pieces_of(&mut content.model(graph)?)
+                .into_iter()
+                .chain([whole])
+                .map(|piece| (content, piece)),
+        );
     }
-    let samples = bench.calibration.into_iter().chain(bench.gate.map(|(_, feed)| feed)).flat_map(|feed| feed.sources);
+    let samples = bench
+        .calibration
+        .into_iter()
+        .chain(bench.gate.map(|(_, feed)| feed))
+        .flat_map(|feed| feed.sources);
     pieces.extend(samples.map(|source| (Content { session, source }, source.as_piece())));
-    pieces.iter().filter(|_| afresh).flat_map(|(_, piece)| piece.id()).for_each(|piece| session.store.distrust(piece));
-    let is_shared =
-        content.source.while_unchanged(session, || Ok(at_once(&pieces, |(content, piece)| content.share(piece))))?;
+    pieces
+        .iter()
+        .filter(|_| afresh)
+        .flat_map(|(_, piece)| piece.id())
+        .for_each(|piece| session.store.distrust(piece));
+    let is_shared = content.source.while_unchanged(session, || {
+        Ok(at_once(&pieces, |(content, piece)| content.share(piece)))
+    })?;
     Ok(is_shared.then_some(digest))
 }
 
 /// Does the step that a ticket describes, and uploads its result.
 pub fn work(ticket: Digest, options: &Options, observer: &dyn Observer) -> Result<()> {
-    let (shared, order) = (Shared::new(options, observer)?, Order { recipe: Recipe::default(), out: PathBuf::new() });
+    let (shared, order) = (
+        Shared::new(options, observer)?,
+        BuildRequest {
+            recipe: Recipe::default(),
+            out: PathBuf::new(),
+        },
+    );
     let session = &shared.session(&order);
     let run = || {
         let ticket: Ticket = serde_json::from_slice(&session.store.read(ticket)?)
             .context("another version of qbuild wrote the ticket")?;
-        let op = Kind::named(&ticket.op).context("this qbuild lacks the op")?.configure(ticket.options)?;
+        let op = OpKind::named(&ticket.op)
+            .context("this qbuild lacks the op")?
+            .configure(ticket.options)?;
         // Whoever can write to the remote can write a ticket.
         ensure!(op.converts_weights(), "a job only converts weights");
         let open = |stored: &Stored| Source::stored(&Location::Local(PathBuf::new()), *stored);
-        let data = [ticket.calibration.as_ref(), ticket.gate.as_ref().map(|(_, data)| data)];
-        let sources = data.map(|data| data.iter().flat_map(|data| &data.files).map(open).collect::<Vec<_>>());
-        let [calibration, held_out] = [0, 1].map(|index| data[index].map(|data| data.feed(&sources[index])));
+        let data = [
+            ticket.calibration.as_ref(),
+            ticket.gate.as_ref().map(|(_, data)| data),
+        ];
+        let sources = data.map(|data| {
+            data.iter()
+                .flat_map(|data| &data.files)
+                .map(open)
+                .collect::<Vec<_>>()
+        });
+        let [calibration, held_out] =
+            [0, 1].map(|index| data[index].map(|data| data.feed(&sources[index])));
         let bench = Bench {
-            content: Content { session, source: &open(&ticket.root) },
+            content: Content {
+                session,
+                source: &open(&ticket.root),
+            },
             input: ticket.input,
             label: ticket.label,
             calibration,
@@ -106,13 +145,30 @@ pub fn work(ticket: Digest, options: &Options, observer: &dyn Observer) -> Resul
             files: Files::new(),
         };
         let is_same = Action::of_step(&bench, &op)?.key()? == ticket.key;
-        ensure!(is_same, "this machine has another version of qbuild or ONNX Runtime than the one that sent the job");
-        session.keep(Shelf::Actions, ticket.key, &action::execute(&bench, &op, &|_, _| ())?)?;
-        ensure!(session.store.share(Shelf::Actions, ticket.key, true, &|_, _| ()), Unreachable);
+        ensure!(
+            is_same,
+            "this machine has another version of qbuild or ONNX Runtime than the one that sent the job"
+        );
+        session.keep(
+            RecordKind::Actions,
+            ticket.key,
+            &action::execute(&bench, &op, &|_, _| ())?,
+        )?;
+        ensure!(
+            session
+                .store
+                .share(RecordKind::Actions, ticket.key, true, &|_, _| ()),
+            Unreachable
+        );
         Ok(())
     };
-    let done =
-        run().map_err(|error: anyhow::Error| if error.is::<Damaged>() { error.context(Unreachable) } else { error });
+    let done = run().map_err(|error: anyhow::Error| {
+        if error.is::<Damaged>() {
+            error.context(Unreachable)
+        } else {
+            error
+        }
+    });
     shared.share();
     done
 }
@@ -120,10 +176,21 @@ pub fn work(ticket: Digest, options: &Options, observer: &dyn Observer) -> Resul
 impl Data {
     fn of(feed: Feed) -> Self {
         let files = feed.sources.iter().map(Source::as_stored).collect();
-        Self { files, form: feed.form, renames: feed.renames.clone(), labels: feed.labels.map(str::to_owned) }
+        Self {
+            files,
+            form: feed.form,
+            renames: feed.renames.clone(),
+            labels: feed.labels.map(str::to_owned),
+        }
     }
 
     fn feed<'a>(&'a self, sources: &'a [Source]) -> Feed<'a> {
-        Feed { sources, form: self.form, renames: &self.renames, labels: self.labels.as_deref(), limit: usize::MAX }
+        Feed {
+            sources,
+            form: self.form,
+            renames: &self.renames,
+            labels: self.labels.as_deref(),
+            limit: usize::MAX,
+        }
     }
 }

@@ -8,14 +8,23 @@ use crate::onnx::{DataType, Graph, Node, ScopeId, Slot, TensorProto, Type, Value
 use crate::ops::shared::rewrite::{LARGE_ELEMENTS, Rewrite};
 
 pub fn apply(rewrite: &mut Rewrite, plan: &Plan, mut constants: Constants) {
-    let slots: Vec<(Slot, ValueId)> =
-        rewrite.graph.slots().into_iter().filter(|(_, v)| rewrite.graph[*v].ty == Type::FLOAT).collect();
+    let slots: Vec<(Slot, ValueId)> = rewrite
+        .graph
+        .slots()
+        .into_iter()
+        .filter(|(_, v)| rewrite.graph[*v].ty == Type::FLOAT)
+        .collect();
     for value in rewrite.graph.value_ids() {
         if let Some(reason) = plan.reasons.get(&value) {
             rewrite.leave(value, reason);
         } else if plan.half_values.contains(&value) {
-            let half = constants.get_mut(&value).and_then(|narrowed| narrowed.half.take());
-            if half.as_ref().is_some_and(|tensor| tensor.element_count() > 1) {
+            let half = constants
+                .get_mut(&value)
+                .and_then(|narrowed| narrowed.half.take());
+            if half
+                .as_ref()
+                .is_some_and(|tensor| tensor.element_count() > 1)
+            {
                 rewrite.count_converted(value);
             }
             make_half(&mut rewrite.graph, value, half);
@@ -31,16 +40,32 @@ pub fn apply(rewrite: &mut Rewrite, plan: &Plan, mut constants: Constants) {
             continue;
         }
         // What was widened from half needs no Cast back.
-        let narrow = graph.producer(value).filter(|node| node.standard_op() == "Cast").and_then(|cast| cast.input(0));
+        let narrow = graph
+            .producer(value)
+            .filter(|node| node.standard_op() == "Cast")
+            .and_then(|cast| cast.input(0));
         if let Some(narrow) = narrow.filter(|narrow| {
-            wants_half && graph[*narrow].ty == Type::Tensor(DataType::Float16) && matches!(slot, Slot::Input(..))
+            wants_half
+                && graph[*narrow].ty == Type::Tensor(DataType::Float16)
+                && matches!(slot, Slot::Input(..))
         }) {
             graph.redirect(slot, narrow);
             continue;
         }
         let twin = *twins.entry(value).or_insert_with(|| {
-            let half = constants.get_mut(&value).and_then(|narrowed| narrowed.half.take());
-            add_twin(graph, value, if wants_half { DataType::Float16 } else { DataType::Float }, half)
+            let half = constants
+                .get_mut(&value)
+                .and_then(|narrowed| narrowed.half.take());
+            add_twin(
+                graph,
+                value,
+                if wants_half {
+                    DataType::Float16
+                } else {
+                    DataType::Float
+                },
+                half,
+            )
         });
         graph.redirect(slot, twin);
         if matches!(slot, Slot::Output(ScopeId::MAIN, _)) && !renamed.contains(&value) {
@@ -54,18 +79,25 @@ pub fn apply(rewrite: &mut Rewrite, plan: &Plan, mut constants: Constants) {
 
 fn make_half(graph: &mut Graph, value: ValueId, tensor: Option<TensorProto>) {
     graph[value].ty = Type::Tensor(DataType::Float16);
-    if tensor.is_some() {
-        (graph[value].constant, graph[value].is_input) = (tensor, false);
+    if let Some(tensor) = tensor {
+        graph.replace_constant(value, tensor);
     }
-    let Some(producer) = graph[value].producer else { return };
+    let Some(producer) = graph[value].producer else {
+        return;
+    };
     let node = &mut graph[producer];
     match node.standard_op() {
         "Cast" => node.set_int("to", DataType::Float16 as i64),
         "ConstantOfShape" => {
-            let fill = node.attribute("value").and_then(|value| value.t.as_ref()?.small_values()?.first().copied());
+            let fill = node
+                .attribute("value")
+                .and_then(|value| value.t.as_ref()?.small_values()?.first().copied());
             node.set_tensor(
                 "value",
-                TensorProto { dims: vec![1], ..TensorProto::scalar(DataType::Float16, fill.unwrap_or(0.0)) },
+                TensorProto {
+                    dims: vec![1],
+                    ..TensorProto::scalar(DataType::Float16, fill.unwrap_or(0.0))
+                },
             );
         }
         _ => {}
@@ -73,13 +105,29 @@ fn make_half(graph: &mut Graph, value: ValueId, tensor: Option<TensorProto>) {
 }
 
 /// The value in the other precision: a second copy of a small constant, and otherwise a Cast.
-fn add_twin(graph: &mut Graph, value: ValueId, element: DataType, half: Option<TensorProto>) -> ValueId {
-    let suffix = if element == DataType::Float16 { "_fp16" } else { "_fp32" };
-    match half.filter(|tensor| tensor.element_count() < LARGE_ELEMENTS && !graph.is_overridable(value)) {
+fn add_twin(
+    graph: &mut Graph,
+    value: ValueId,
+    element: DataType,
+    half: Option<TensorProto>,
+) -> ValueId {
+    let suffix = if element == DataType::Float16 {
+        "_fp16"
+    } else {
+        "_fp32"
+    };
+    match half
+        .filter(|tensor| tensor.element_count() < LARGE_ELEMENTS && !graph.is_overridable(value))
+    {
         Some(tensor) => graph.derive_initializer(value, suffix, tensor),
         None => {
             let name = format!("{}{suffix}", graph[value].name);
-            graph.emit(graph[value].scope, Node::cast(value, element).named(format!("{name}_cast")), &name, element)
+            graph.emit(
+                graph[value].scope,
+                Node::cast(value, element).named(format!("{name}_cast")),
+                &name,
+                element,
+            )
         }
     }
 }

@@ -31,7 +31,12 @@ pub struct Fp16 {
 
 impl Default for Fp16 {
     fn default() -> Self {
-        Self { keep_io_types: true, keep_ops: BTreeSet::new(), exclude: Globs::default(), only: Globs::default() }
+        Self {
+            keep_io_types: true,
+            keep_ops: BTreeSet::new(),
+            exclude: Globs::default(),
+            only: Globs::default(),
+        }
     }
 }
 
@@ -40,20 +45,36 @@ impl Op for Fp16 {
         Calibration::Optional
     }
 
-    fn apply(&self, model: ModelProto, context: &Context) -> Result<(ModelProto, Option<Coverage>)> {
+    fn apply(
+        &self,
+        model: ModelProto,
+        context: &Context,
+    ) -> Result<(ModelProto, Option<Coverage>)> {
         let mut rewrite = Rewrite::new(model, context, &self.exclude, &self.only)?;
         self.check(&rewrite.graph)?;
         let flow = Flow::of(&rewrite.graph);
         let veto = |node| {
-            rewrite.veto(node).or(self.keep_ops.contains(rewrite.graph[node].op_type()).then_some("in `keep_ops`"))
+            rewrite.veto(node).or(self
+                .keep_ops
+                .contains(rewrite.graph[node].op_type())
+                .then_some("in `keep_ops`"))
         };
-        let vetoes: Vec<Option<&'static str>> = flow.units.iter().map(|unit| veto(unit.node)).collect();
+        let vetoes: Vec<Option<&'static str>> =
+            flow.units.iter().map(|unit| veto(unit.node)).collect();
         // Converting comes first because it measures each constant on the way, and the plan needs those sizes.
         let constants = narrow::narrow_constants(&rewrite, &flow, &vetoes)?;
-        let seen = if rewrite.lab.is_some() { observe::extremes(&rewrite)? } else { BTreeMap::new() };
+        let seen = if rewrite.lab.is_some() {
+            observe::extremes(&rewrite)?
+        } else {
+            BTreeMap::new()
+        };
         let main = &rewrite.graph[ScopeId::MAIN];
-        let overflows =
-            |port: &&_| !self.keep_io_types && seen.get(*port).is_some_and(|seen| seen.reach() > 2.0 * OVERFLOWING);
+        let overflows = |port: &&_| {
+            !self.keep_io_types
+                && seen
+                    .get(*port)
+                    .is_some_and(|seen| seen.reach() > 2.0 * OVERFLOWING)
+        };
         if let Some(port) = main.inputs.iter().chain(&main.outputs).find(overflows) {
             bail!(
                 "`{}` reaches {} on the samples, beyond fp16; set `keep_io_types = true`",
@@ -61,9 +82,19 @@ impl Op for Fp16 {
                 seen[port].reach()
             );
         }
-        let magnitudes = constants.iter().map(|(value, narrowed)| (*value, narrowed.magnitude)).collect();
+        let magnitudes = constants
+            .iter()
+            .map(|(value, narrowed)| (*value, narrowed.magnitude))
+            .collect();
         let hazards = Hazards::find(&rewrite.graph, &flow, &magnitudes, &seen);
-        let plan = plan::Plan::new(&rewrite.graph, &flow, &constants, &hazards, &vetoes, self.keep_io_types);
+        let plan = plan::Plan::new(
+            &rewrite.graph,
+            &flow,
+            &constants,
+            &hazards,
+            &vetoes,
+            self.keep_io_types,
+        );
         apply::apply(&mut rewrite, &plan, constants);
         rewrite.finish(|element| matches!(element, DataType::Float | DataType::Double))
     }
@@ -72,13 +103,22 @@ impl Op for Fp16 {
 impl Fp16 {
     fn check(&self, graph: &Graph) -> Result<()> {
         let opset = graph.opset("ai.onnx").unwrap_or(i64::MAX);
-        ensure!(opset >= 6, "the model has opset {opset}, whose Cast no runtime runs; export it with opset 7 or newer");
+        ensure!(
+            opset >= 6,
+            "the model has opset {opset}, whose Cast no runtime runs; export it with opset 7 or newer"
+        );
         let used = graph.node_ids().map(|node| graph[node].op_type());
-        let known: BTreeSet<&str> = used.chain(Signature::operators().map(|op| op as &str)).collect();
+        let known: BTreeSet<&str> = used
+            .chain(Signature::operators().map(|op| op as &str))
+            .collect();
         match self.keep_ops.iter().find(|op| !known.contains(op.as_str())) {
             Some(op) => {
-                let hint = suggest::nearest(op, known).map(|name| format!("; did you mean `{name}`?"));
-                bail!("`keep_ops` names `{op}`, which is no operator{}", hint.unwrap_or_default())
+                let hint =
+                    suggest::nearest(op, known).map(|name| format!("; did you mean `{name}`?"));
+                bail!(
+                    "`keep_ops` names `{op}`, which is no operator{}",
+                    hint.unwrap_or_default()
+                )
             }
             None => Ok(()),
         }

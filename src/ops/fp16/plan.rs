@@ -3,7 +3,7 @@
 use std::collections::{HashMap, HashSet};
 
 use super::narrow::Constants;
-use crate::onnx::{Flow, Graph, Rule, ScopeId, Signature, Slot, Type, Unit, ValueId};
+use crate::onnx::{Flow, FlowNode, Graph, Rule, ScopeId, Signature, Slot, Type, ValueId};
 use crate::ops::shared::hazards::{Hazards, is_out_of_range};
 use crate::ops::shared::rewrite::LARGE_ELEMENTS;
 use crate::ops::shared::roles::{is_layer, only_moves};
@@ -67,7 +67,9 @@ impl Plan {
         vetoes: &[Option<&'static str>],
         keep_io: bool,
     ) -> Self {
-        let mode = |(index, unit): (usize, &Unit)| match vetoes[index].or_else(|| obstacle(graph, unit)) {
+        let mode = |(index, unit): (usize, &FlowNode)| match vetoes[index]
+            .or_else(|| obstacle(graph, unit))
+        {
             Some(reason) => Mode::Untouched(reason),
             None if hazards.risky[index] || needs_float(graph, unit) => Mode::Float,
             None if only_moves(unit.op(graph)) => Mode::Either,
@@ -77,12 +79,22 @@ impl Plan {
         let mut plan = Self::default();
         if !keep_io {
             let main = &graph[ScopeId::MAIN];
-            let inputs = main.inputs.iter().filter(|input| graph[**input].constant.is_none());
-            plan.half_values.extend(inputs.filter(|input| graph[**input].ty == Type::FLOAT));
-            plan.half_slots.extend((0..main.outputs.len()).map(|index| Slot::Output(ScopeId::MAIN, index)));
+            let inputs = main
+                .inputs
+                .iter()
+                .filter(|input| graph.constant(**input).is_none());
+            plan.half_values
+                .extend(inputs.filter(|input| graph[**input].ty == Type::FLOAT));
+            plan.half_slots
+                .extend((0..main.outputs.len()).map(|index| Slot::Output(ScopeId::MAIN, index)));
         }
-        for unit in flow.units.iter().filter(|unit| matches!(unit.op(graph), "Cast" | "Shape" | "Size")) {
-            plan.indifferent.extend(unit.reads.iter().map(|(slot, _)| *slot));
+        for unit in flow
+            .units
+            .iter()
+            .filter(|unit| matches!(unit.op(graph), "Cast" | "Shape" | "Size"))
+        {
+            plan.indifferent
+                .extend(unit.reads.iter().map(|(slot, _)| *slot));
         }
         plan.add_half_units(graph, flow, &modes);
         plan.settle_movers(graph, flow, &mut modes);
@@ -92,7 +104,12 @@ impl Plan {
     }
 
     fn add_half_units(&mut self, graph: &Graph, flow: &Flow, modes: &[Mode]) {
-        for (unit, _) in flow.units.iter().zip(modes).filter(|(_, mode)| **mode == Mode::Half) {
+        for (unit, _) in flow
+            .units
+            .iter()
+            .zip(modes)
+            .filter(|(_, mode)| **mode == Mode::Half)
+        {
             let node = &graph[unit.node];
             let signature = Signature::of(graph, node).filter(|_| !unit.is_link);
             let switches = |rule: Option<Rule>| !matches!(rule, Some(Rule::Fixed(_)));
@@ -102,9 +119,20 @@ impl Plan {
                     self.half_slots.insert(*slot);
                 }
             }
-            for value in unit.writes.iter().filter(|value| graph[**value].ty == Type::FLOAT) {
-                let index = node.outputs.iter().position(|output| *output == Some(*value));
-                if switches(signature.zip(index).map(|(signature, index)| signature.output(index))) {
+            for value in unit
+                .writes
+                .iter()
+                .filter(|value| graph[**value].ty == Type::FLOAT)
+            {
+                let index = node
+                    .outputs
+                    .iter()
+                    .position(|output| *output == Some(*value));
+                if switches(
+                    signature
+                        .zip(index)
+                        .map(|(signature, index)| signature.output(index)),
+                ) {
                     self.half_values.insert(*value);
                 }
             }
@@ -113,25 +141,55 @@ impl Plan {
 
     /// A unit that only moves values stays float32 if they come as such and are wanted as such further on.
     fn settle_movers(&self, graph: &Graph, flow: &Flow, modes: &mut [Mode]) {
-        let is_mover = |value: &ValueId| flow.writer(*value).is_some_and(|unit| modes[unit] == Mode::Either);
-        let moves = |unit: &Unit| unit.writes.iter().any(|value| is_mover(value) && graph[*value].ty == Type::FLOAT);
+        let is_mover = |value: &ValueId| {
+            flow.writer(*value)
+                .is_some_and(|unit| modes[unit] == Mode::Either)
+        };
+        let moves = |unit: &FlowNode| {
+            unit.writes
+                .iter()
+                .any(|value| is_mover(value) && graph[*value].ty == Type::FLOAT)
+        };
         let is_half = |value: ValueId| {
-            let is_weight =
-                graph[value].constant.as_ref().is_some_and(|tensor| tensor.element_count() >= SMALL_ELEMENTS);
+            let is_weight = graph
+                .constant(value)
+                .is_some_and(|tensor| tensor.element_count() >= SMALL_ELEMENTS);
             self.half_values.contains(&value) || is_weight && graph[value].ty == Type::FLOAT
         };
-        let comes_half = flow.mark_forward(graph.value_ids().map(is_half).collect(), |unit, half| {
-            moves(unit) && unit.inputs().any(|value| half[value.0] && graph[value].ty == Type::FLOAT)
-        });
-        let moved: HashSet<Slot> =
-            flow.units.iter().filter(|unit| moves(unit)).flat_map(|unit| &unit.reads).map(|(slot, _)| *slot).collect();
-        let reads_float =
-            |slot: &Slot| !self.half_slots.contains(slot) && !moved.contains(slot) && !self.ignores(graph, *slot);
-        let wanted = graph.slots().into_iter().filter(|(slot, _)| reads_float(slot)).map(|(_, value)| value);
+        let comes_half =
+            flow.mark_forward(graph.value_ids().map(is_half).collect(), |unit, half| {
+                moves(unit)
+                    && unit
+                        .inputs()
+                        .any(|value| half[value.0] && graph[value].ty == Type::FLOAT)
+            });
+        let moved: HashSet<Slot> = flow
+            .units
+            .iter()
+            .filter(|unit| moves(unit))
+            .flat_map(|unit| &unit.reads)
+            .map(|(slot, _)| *slot)
+            .collect();
+        let reads_float = |slot: &Slot| {
+            !self.half_slots.contains(slot) && !moved.contains(slot) && !self.ignores(graph, *slot)
+        };
+        let wanted = graph
+            .slots()
+            .into_iter()
+            .filter(|(slot, _)| reads_float(slot))
+            .map(|(_, value)| value);
         let is_wanted = flow.mark_backward(wanted, |unit, _, _| moves(unit));
-        let stays_float = |unit: &Unit| unit.writes.iter().any(|value| is_wanted[value.0] && !comes_half[value.0]);
+        let stays_float = |unit: &FlowNode| {
+            unit.writes
+                .iter()
+                .any(|value| is_wanted[value.0] && !comes_half[value.0])
+        };
         let settled: Vec<bool> = flow.units.iter().map(stays_float).collect();
-        for (mode, stays_float) in modes.iter_mut().zip(settled).filter(|(mode, _)| **mode == Mode::Either) {
+        for (mode, stays_float) in modes
+            .iter_mut()
+            .zip(settled)
+            .filter(|(mode, _)| **mode == Mode::Either)
+        {
             *mode = if stays_float { Mode::Float } else { Mode::Half };
         }
     }
@@ -158,15 +216,26 @@ impl Plan {
         let mut pinned = HashMap::new();
         for (unit, mode) in flow.units.iter().zip(modes) {
             if let Mode::Untouched(reason) = mode {
-                pinned.extend(unit.inputs().filter_map(|input| Some((graph.weight(input)?.source, *reason))));
+                pinned.extend(
+                    unit.inputs()
+                        .filter_map(|input| Some((graph.weight(input)?.source, *reason))),
+                );
             }
         }
-        let layers = flow.units.iter().filter(|unit| is_layer(graph, unit) || unit.op(graph) == "Gather");
-        let weights: HashSet<ValueId> =
-            layers.flat_map(Unit::inputs).filter_map(|input| Some(graph.weight(input)?.source)).collect();
+        let layers = flow
+            .units
+            .iter()
+            .filter(|unit| is_layer(graph, unit) || unit.op(graph) == "Gather");
+        let weights: HashSet<ValueId> = layers
+            .flat_map(FlowNode::inputs)
+            .filter_map(|input| Some(graph.weight(input)?.source))
+            .collect();
         for (value, narrowed) in constants {
-            let count = graph[*value].constant.as_ref().map_or(0, |tensor| tensor.element_count());
-            let is_output = graph[graph[*value].scope].outputs.contains(value) && read_in_float.contains(value);
+            let count = graph
+                .constant(*value)
+                .map_or(0, |tensor| tensor.element_count());
+            let is_output =
+                graph[graph[*value].scope].outputs.contains(value) && read_in_float.contains(value);
             let reason = match pinned.get(value) {
                 Some(reason) => Some(*reason),
                 None if is_out_of_range(narrowed.magnitude.largest)
@@ -177,11 +246,15 @@ impl Plan {
                 None if hazards.roles.exact[value.0] && count <= MAX_EXACT_ELEMENTS => {
                     Some("feeds lengths, positions or scales")
                 }
-                None if graph.is_overridable(*value) && (count < LARGE_ELEMENTS || !weights.contains(value)) => {
+                None if graph.is_overridable(*value)
+                    && (count < LARGE_ELEMENTS || !weights.contains(value)) =>
+                {
                     Some("the default of an input")
                 }
                 None if is_output || narrowed.half.is_none() => Some("a graph output"),
-                None if read_in_float.contains(value) && (count < SMALL_ELEMENTS || hazards.wide[value.0]) => {
+                None if read_in_float.contains(value)
+                    && (count < SMALL_ELEMENTS || hazards.wide[value.0]) =>
+                {
                     Some("read in float32")
                 }
                 None => None,
@@ -195,30 +268,58 @@ impl Plan {
 }
 
 /// Why the operator's rules rule out half precision.
-fn obstacle(graph: &Graph, unit: &Unit) -> Option<&'static str> {
-    if unit.inputs().chain(unit.writes.iter().copied()).any(|value| graph[value].ty.element().is_none()) {
+fn obstacle(graph: &Graph, unit: &FlowNode) -> Option<&'static str> {
+    if unit
+        .inputs()
+        .chain(unit.writes.iter().copied())
+        .any(|value| graph[value].ty.element().is_none())
+    {
         return Some("read beside a sequence or a value of unknown type");
     }
     let node = &graph[unit.node];
-    let Some(signature) = Signature::of(graph, node) else { return Some("read by an unknown operator") };
-    let inputs = node.inputs.iter().enumerate().map(|(index, value)| (signature.input(index), *value));
-    let outputs = node.outputs.iter().enumerate().map(|(index, value)| (signature.output(index), *value));
+    let Some(signature) = Signature::of(graph, node) else {
+        return Some("read by an unknown operator");
+    };
+    let inputs = node
+        .inputs
+        .iter()
+        .enumerate()
+        .map(|(index, value)| (signature.input(index), *value));
+    let outputs = node
+        .outputs
+        .iter()
+        .enumerate()
+        .map(|(index, value)| (signature.output(index), *value));
     let floats: Vec<Rule> = inputs
         .chain(outputs)
         .filter(|(_, v)| v.is_some_and(|v| graph[v].ty == Type::FLOAT))
         .map(|(rule, _)| rule)
         .collect();
-    let refuses = floats.iter().any(|rule| matches!(rule, Rule::Any | Rule::Variable { allows_half: false, .. }))
-        || !floats.is_empty() && floats.iter().all(|rule| matches!(rule, Rule::Fixed(_)));
+    let refuses = floats.iter().any(|rule| {
+        matches!(
+            rule,
+            Rule::Any
+                | Rule::Variable {
+                    allows_half: false,
+                    ..
+                }
+        )
+    }) || !floats.is_empty()
+        && floats.iter().all(|rule| matches!(rule, Rule::Fixed(_)));
     (refuses && !unit.is_link).then_some("read by an operator without fp16")
 }
 
-fn needs_float(graph: &Graph, unit: &Unit) -> bool {
+fn needs_float(graph: &Graph, unit: &FlowNode) -> bool {
     let node = &graph[unit.node];
-    let Some(signature) = Signature::of(graph, node).filter(|_| !unit.is_link) else { return false };
+    let Some(signature) = Signature::of(graph, node).filter(|_| !unit.is_link) else {
+        return false;
+    };
     // Where an attribute or a default sets a result's type, it stays. The plan retargets only these two.
     let is_retargeted = matches!(node.standard_op(), "Cast" | "ConstantOfShape");
-    let is_bound = |rule: Rule| unit.indexed_inputs().any(|(index, _)| signature.input(index) == rule);
+    let is_bound = |rule: Rule| {
+        unit.indexed_inputs()
+            .any(|(index, _)| signature.input(index) == rule)
+    };
     let sets_own_type = node.outputs.iter().enumerate().any(|(index, output)| {
         let rule = signature.output(index);
         output.is_some_and(|output| graph[output].ty == Type::FLOAT)
@@ -226,9 +327,14 @@ fn needs_float(graph: &Graph, unit: &Unit) -> bool {
             && !is_bound(rule)
     });
     // ONNX Runtime has fp16 kernels for these, which throw when asked to reduce.
-    let scatters_sums =
-        node.op_type().starts_with("Scatter") && node.text("reduction").is_some_and(|kind| kind != b"none");
-    let inherits_type =
-        matches!(node.standard_op(), "RandomNormalLike" | "RandomUniformLike" | "EyeLike" | "Bernoulli");
-    sets_own_type && !is_retargeted || scatters_sums || inherits_type || FLOAT_OPS.contains(&node.op_type())
+    let scatters_sums = node.op_type().starts_with("Scatter")
+        && node.text("reduction").is_some_and(|kind| kind != b"none");
+    let inherits_type = matches!(
+        node.standard_op(),
+        "RandomNormalLike" | "RandomUniformLike" | "EyeLike" | "Bernoulli"
+    );
+    sets_own_type && !is_retargeted
+        || scatters_sums
+        || inherits_type
+        || FLOAT_OPS.contains(&node.op_type())
 }

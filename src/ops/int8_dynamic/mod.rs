@@ -67,7 +67,17 @@ impl Default for Int8Dynamic {
             reduce_range: false,
             symmetric: None,
             activation_matmuls: false,
-            ops: [MatMul, Gemm, Conv, Gather, Transpose, Lstm, Attention, EmbedLayerNormalization].into(),
+            ops: [
+                MatMul,
+                Gemm,
+                Conv,
+                Gather,
+                Transpose,
+                Lstm,
+                Attention,
+                EmbedLayerNormalization,
+            ]
+            .into(),
             exclude: Globs::default(),
             only: Globs::default(),
             allow_unmatched: false,
@@ -82,29 +92,51 @@ impl Op for Int8Dynamic {
             self.only.allow_unmatched();
         }
         if self.weight_type != WeightType::Auto {
-            self.symmetric.get_or_insert(self.weight_type == WeightType::Int8);
+            self.symmetric
+                .get_or_insert(self.weight_type == WeightType::Int8);
         }
-        OptionError::unless(!self.ops.is_empty(), "ops", "expected at least one operator")
+        OptionError::unless(
+            !self.ops.is_empty(),
+            "ops",
+            "expected at least one operator",
+        )
     }
 
     fn forecast(&self, rewrite: &mut Rewrite) -> Result<Vec<Shrink>> {
-        let requests = plan::plan(rewrite, self)?.into_iter().flat_map(|site| site.weights);
+        let requests = plan::plan(rewrite, self)?
+            .into_iter()
+            .flat_map(|site| site.weights);
         let weights = requests.map(|(_, request)| request.weight);
         Ok(weights
-            .map(|weight| Shrink { weight, code_bytes: weight.tensor(&rewrite.graph).element_count(), scales: 1 })
+            .map(|weight| Shrink {
+                weight,
+                code_bytes: weight.tensor(&rewrite.graph).element_count(),
+                scales: 1,
+            })
             .collect())
     }
 
-    fn apply(&self, model: ModelProto, context: &Context) -> Result<(ModelProto, Option<Coverage>)> {
+    fn apply(
+        &self,
+        model: ModelProto,
+        context: &Context,
+    ) -> Result<(ModelProto, Option<Coverage>)> {
         let mut rewrite = Rewrite::new(model, context, &self.exclude, &self.only)?;
         let sites = plan::plan(&mut rewrite, self)?;
         if !sites.is_empty() {
             rewrite.graph.require_opset(Opset::V11)?;
         }
-        let requests = sites.iter().flat_map(|site| site.weights.iter().map(|(_, request)| *request));
-        let encoded =
-            rewrite.convert_each(requests, |request| request.weight.source, |request| request.encode(&rewrite))?;
-        encoded.keys().for_each(|request| rewrite.count_converted(request.weight.source));
+        let requests = sites
+            .iter()
+            .flat_map(|site| site.weights.iter().map(|(_, request)| *request));
+        let encoded = rewrite.convert_each(
+            requests,
+            |request| request.weight.source,
+            |request| request.encode(&rewrite),
+        )?;
+        encoded
+            .keys()
+            .for_each(|request| rewrite.count_converted(request.weight.source));
         emit::emit(&mut rewrite.graph, &sites, encoded);
         rewrite.finish(is_any_float)
     }
@@ -112,8 +144,12 @@ impl Op for Int8Dynamic {
 
 impl Int8Dynamic {
     fn is_signed(&self, graph: &Graph) -> bool {
-        let wants_unsigned =
-            |node: NodeId| matches!(graph[node].op_type(), "Conv" | "GroupQueryAttention" | "MultiHeadAttention");
+        let wants_unsigned = |node: NodeId| {
+            matches!(
+                graph[node].op_type(),
+                "Conv" | "GroupQueryAttention" | "MultiHeadAttention"
+            )
+        };
         match self.weight_type {
             WeightType::Auto => !graph.node_ids().any(wants_unsigned),
             chosen => chosen == WeightType::Int8,
@@ -121,6 +157,10 @@ impl Int8Dynamic {
     }
 
     fn scheme(&self, signed: bool) -> Scheme {
-        Scheme { signed, symmetric: self.symmetric.unwrap_or(signed), reduced: self.reduce_range }
+        Scheme {
+            signed,
+            symmetric: self.symmetric.unwrap_or(signed),
+            reduced: self.reduce_range,
+        }
     }
 }

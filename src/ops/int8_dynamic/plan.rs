@@ -40,13 +40,18 @@ struct Planner<'a> {
 
 /// Sites are in the order in which to emit them: those that pass codes on come first.
 pub fn plan(rewrite: &mut Rewrite, options: &Int8Dynamic) -> Result<Vec<Site>> {
-    let wanted =
-        |graph: &Graph, node: NodeId| target_of(graph, node).is_some_and(|target| options.ops.contains(&target));
+    let wanted = |graph: &Graph, node: NodeId| {
+        target_of(graph, node).is_some_and(|target| options.ops.contains(&target))
+    };
     let mut nodes = rewrite.select(wanted);
     let splits = |rewrite: &Rewrite, node| {
-        options.ops.contains(&Target::Gemm) && (options.activation_matmuls || products::has_weight(rewrite, node))
+        options.ops.contains(&Target::Gemm)
+            && (options.activation_matmuls || products::has_weight(rewrite, node))
     };
-    let from_gemm: Vec<NodeId> = products::split_gemms(rewrite, splits).into_iter().map(|(_, matmul)| matmul).collect();
+    let from_gemm: Vec<NodeId> = products::split_gemms(rewrite, splits)
+        .into_iter()
+        .map(|(_, matmul)| matmul)
+        .collect();
     nodes.extend(&from_gemm);
 
     let graph = &rewrite.graph;
@@ -57,7 +62,11 @@ pub fn plan(rewrite: &mut Rewrite, options: &Int8Dynamic) -> Result<Vec<Site>> {
         rewrite,
         options,
         weight_scheme,
-        table_scheme: Scheme { signed: false, symmetric: !signed && weight_scheme.symmetric, reduced: false },
+        table_scheme: Scheme {
+            signed: false,
+            symmetric: !signed && weight_scheme.symmetric,
+            reduced: false,
+        },
         tables: Tables::new(rewrite, &flow, &roles),
         roles: &roles,
         feeds_log: roles::feeds_log(graph, &flow),
@@ -66,13 +75,26 @@ pub fn plan(rewrite: &mut Rewrite, options: &Int8Dynamic) -> Result<Vec<Site>> {
     };
     let (mut sites, mut refusals) = (Vec::new(), Vec::new());
     for node in nodes {
-        let Some((target, output)) = target_of(graph, node).zip(graph[node].outputs.iter().find_map(|output| *output))
+        let Some((target, output)) =
+            target_of(graph, node).zip(graph[node].outputs.iter().find_map(|output| *output))
         else {
             continue;
         };
-        let Some(element) = graph[output].ty.element().filter(|element| element.widens_to_float()) else { continue };
+        let Some(element) = graph[output]
+            .ty
+            .element()
+            .filter(|element| element.widens_to_float())
+        else {
+            continue;
+        };
         match planner.judge(node, target, output, element)? {
-            Ok(weights) => sites.push(Site { node, target, output, element, weights }),
+            Ok(weights) => sites.push(Site {
+                node,
+                target,
+                output,
+                element,
+                weights,
+            }),
             Err(reason) => refusals.push((node, reason)),
         }
     }
@@ -81,7 +103,12 @@ pub fn plan(rewrite: &mut Rewrite, options: &Int8Dynamic) -> Result<Vec<Site>> {
         .filter(|(_, reason)| !reason.is_empty())
         .for_each(|(node, reason)| rewrite.leave_node(node, reason));
     share_first_forms(&mut sites);
-    sites.sort_by_key(|site| (site.target != Target::Gather, site.target != Target::Transpose));
+    sites.sort_by_key(|site| {
+        (
+            site.target != Target::Gather,
+            site.target != Target::Transpose,
+        )
+    });
     if sites.iter().all(|site| site.target == Target::Transpose) {
         sites.clear();
     }
@@ -89,16 +116,18 @@ pub fn plan(rewrite: &mut Rewrite, options: &Int8Dynamic) -> Result<Vec<Site>> {
 }
 
 fn target_of(graph: &Graph, node: NodeId) -> Option<Target> {
-    Some(match (graph[node].standard_op(), graph[node].microsoft_op()) {
-        ("MatMul", _) => Target::MatMul,
-        ("Conv", _) => Target::Conv,
-        ("Gather", _) => Target::Gather,
-        ("Transpose", _) => Target::Transpose,
-        ("LSTM", _) => Target::Lstm,
-        (_, "Attention") => Target::Attention,
-        (_, "EmbedLayerNormalization") => Target::EmbedLayerNormalization,
-        _ => return None,
-    })
+    Some(
+        match (graph[node].standard_op(), graph[node].microsoft_op()) {
+            ("MatMul", _) => Target::MatMul,
+            ("Conv", _) => Target::Conv,
+            ("Gather", _) => Target::Gather,
+            ("Transpose", _) => Target::Transpose,
+            ("LSTM", _) => Target::Lstm,
+            (_, "Attention") => Target::Attention,
+            (_, "EmbedLayerNormalization") => Target::EmbedLayerNormalization,
+            _ => return None,
+        },
+    )
 }
 
 /// Stores a shared weight once, in the form of its first reader, wherever later readers can use that.
@@ -108,7 +137,9 @@ fn share_first_forms(sites: &mut [Site]) {
         for (index, request) in &mut site.weights {
             let first = *first_forms.entry(request.weight).or_insert(*request);
             let fits = match (site.target, *index) {
-                (Target::MatMul, 1) => matches!(first.layout, Layout::PerTensor | Layout::PerColumn),
+                (Target::MatMul, 1) => {
+                    matches!(first.layout, Layout::PerTensor | Layout::PerColumn)
+                }
                 (Target::Gather | Target::Conv, _) => first.layout == Layout::PerTensor,
                 _ => false,
             };
@@ -120,16 +151,30 @@ fn share_first_forms(sites: &mut [Site]) {
 }
 
 impl Planner<'_> {
-    fn judge(&self, node: NodeId, target: Target, output: ValueId, element: DataType) -> Result<Verdict> {
+    fn judge(
+        &self,
+        node: NodeId,
+        target: Target,
+        output: ValueId,
+        element: DataType,
+    ) -> Result<Verdict> {
         Ok(match target {
             _ if self.roles.exact[output.0] => Err(roles::EXACT),
-            Target::Gather => self
-                .tables
-                .of(node)?
-                .map(|weight| vec![(0, Request { weight, scheme: self.table_scheme, layout: Layout::PerTensor })]),
+            Target::Gather => self.tables.of(node)?.map(|weight| {
+                vec![(
+                    0,
+                    Request {
+                        weight,
+                        scheme: self.table_scheme,
+                        layout: Layout::PerTensor,
+                    },
+                )]
+            }),
             Target::Transpose => Ok(Vec::new()),
             Target::MatMul | Target::Gemm => self.matmul(node, output),
-            Target::Conv => self.weight(node, 1, self.weight_scheme).map(|request| vec![(1, request)]),
+            Target::Conv => self
+                .weight(node, 1, self.weight_scheme)
+                .map(|request| vec![(1, request)]),
             _ if element != DataType::Float => Err("its 8-bit operator needs float32"),
             Target::Lstm => self.lstm(node),
             Target::Attention => self.attention(node),
@@ -138,31 +183,56 @@ impl Planner<'_> {
     }
 
     fn weight(&self, node: NodeId, index: usize, scheme: Scheme) -> Result<Request, &'static str> {
-        let weight = self.rewrite.float_weight(node, index).ok_or(roles::NOT_CONSTANT)?;
-        Ok(Request { weight, scheme, layout: Layout::PerTensor })
+        let weight = self
+            .rewrite
+            .float_weight(node, index)
+            .ok_or(roles::NOT_CONSTANT)?;
+        Ok(Request {
+            weight,
+            scheme,
+            layout: Layout::PerTensor,
+        })
     }
 
     /// The right operand of a product. The runtime takes scales for columns only from a plain matrix.
     fn right_weight(&self, node: NodeId) -> Result<Request, &'static str> {
         let request = self.weight(node, 1, self.weight_scheme)?;
-        let per_column = self.options.per_channel && request.weight.shape(&self.rewrite.graph).len() == 2;
-        Ok(if per_column { Request { layout: Layout::PerColumn, ..request } } else { request })
+        let per_column =
+            self.options.per_channel && request.weight.shape(&self.rewrite.graph).len() == 2;
+        Ok(if per_column {
+            Request {
+                layout: Layout::PerColumn,
+                ..request
+            }
+        } else {
+            request
+        })
     }
 
     fn matmul(&self, node: NodeId, output: ValueId) -> Verdict {
         let is_tied = |weight: Weight| {
             weight.transposed
                 && self.embeddings.contains(&weight.source)
-                && [Target::Gather, Target::Transpose].iter().all(|target| self.options.ops.contains(target))
+                && [Target::Gather, Target::Transpose]
+                    .iter()
+                    .all(|target| self.options.ops.contains(target))
                 && !self.from_gemm.contains(&node)
         };
-        match (self.right_weight(node), products::left_weight(self.rewrite, node)) {
+        match (
+            self.right_weight(node),
+            products::left_weight(self.rewrite, node),
+        ) {
             // A tied output layer reads the embedding's codes through its Transpose, like an activation.
             (Ok(request), _) if !is_tied(request.weight) => Ok(vec![(1, request)]),
             (Err(_), Some(_)) if self.feeds_log[output.0] => Err(roles::FILTER_BANK),
-            (Err(_), Some(weight)) => {
-                Ok(vec![(0, Request { weight, scheme: self.table_scheme, layout: Layout::PerTensor })])
-            }
+            (Err(_), Some(weight)) => Ok(vec![(
+                0,
+                Request {
+                    weight,
+                    scheme: self.table_scheme,
+                    layout: Layout::PerTensor,
+                },
+            )]),
             _ if self.options.activation_matmuls => Ok(Vec::new()),
             _ => Err(""),
         }
@@ -179,7 +249,9 @@ impl Planner<'_> {
             symmetric: self.weight_scheme.symmetric || self.options.per_channel,
             ..self.weight_scheme
         };
-        let layout = Layout::Recurrent { per_channel: self.options.per_channel };
+        let layout = Layout::Recurrent {
+            per_channel: self.options.per_channel,
+        };
         let gates = |index| {
             let request = self.weight(id, index, scheme)?;
             if request.weight.shape(graph).len() == 3 {
@@ -194,8 +266,12 @@ impl Planner<'_> {
     fn attention(&self, id: NodeId) -> Verdict {
         let node = &self.rewrite.graph[id];
         let has_more = node.inputs.iter().skip(5).any(Option::is_some)
-            || ["qkv_hidden_sizes", "rotary_embedding_dim"].iter().any(|name| node.attribute(name).is_some())
-            || ["do_rotary", "past_present_share_buffer"].iter().any(|name| node.int(name).unwrap_or(0) != 0);
+            || ["qkv_hidden_sizes", "rotary_embedding_dim"]
+                .iter()
+                .any(|name| node.attribute(name).is_some())
+            || ["do_rotary", "past_present_share_buffer"]
+                .iter()
+                .any(|name| node.int(name).unwrap_or(0) != 0);
         if has_more || node.input(2).is_none() {
             return Err("QAttention lacks a feature of this Attention");
         }
@@ -208,6 +284,8 @@ impl Planner<'_> {
             return Err("QEmbedLayerNormalization takes no positions and returns no sum");
         }
         let present = (2..=6).filter(|index| node.input(*index).is_some());
-        present.map(|index| Ok((index, self.weight(id, index, self.table_scheme)?))).collect()
+        present
+            .map(|index| Ok((index, self.weight(id, index, self.table_scheme)?)))
+            .collect()
     }
 }

@@ -30,11 +30,20 @@ impl Request {
         let (graph, store) = (&rewrite.graph, rewrite.store);
         let (tensor, mut shape) = (self.weight.tensor(graph), self.weight.shape(graph));
         let (matrices, channels, scale_shape) = match self.layout {
-            Layout::PerTensor => (vec![self.weight.matrix(graph, store)], Channels::Whole, vec![]),
-            Layout::PerColumn => (vec![self.weight.matrix(graph, store)], Channels::Columns, vec![shape[1]]),
+            Layout::PerTensor => (
+                vec![self.weight.matrix(graph, store)],
+                Channels::Whole,
+                vec![],
+            ),
+            Layout::PerColumn => (
+                vec![self.weight.matrix(graph, store)],
+                Channels::Columns,
+                vec![shape[1]],
+            ),
             Layout::Recurrent { per_channel } => {
-                let matrices =
-                    (0..shape[0]).map(|direction| Matrix::of_batch(store, tensor, direction).transposed()).collect();
+                let matrices = (0..shape[0])
+                    .map(|direction| Matrix::of_batch(store, tensor, direction).transposed())
+                    .collect();
                 shape.swap(1, 2);
                 match per_channel {
                     true => (matrices, Channels::Columns, vec![shape[0], shape[2]]),
@@ -42,7 +51,14 @@ impl Request {
                 }
             }
         };
-        let encoding = Encoding { matrices, channels, group: 1, signed: self.scheme.signed, shape, scale_shape };
+        let encoding = Encoding {
+            matrices,
+            channels,
+            group: 1,
+            signed: self.scheme.signed,
+            shape,
+            scale_shape,
+        };
         encoding.run(store, |_, low, high| self.scheme.fit(low, high))
     }
 }

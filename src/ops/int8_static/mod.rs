@@ -73,14 +73,22 @@ impl Default for Int8Static {
 
 impl Op for Int8Static {
     fn settle(&mut self) -> Result<(), OptionError> {
-        if let Some(op) = self.ops.iter().find(|op| !marks::operators().any(|known| known == *op)) {
+        if let Some(op) = self
+            .ops
+            .iter()
+            .find(|op| !marks::operators().any(|known| known == *op))
+        {
             return OptionError::unless(
                 false,
                 "ops",
-                &format!("`{op}` cannot be quantized; {}", suggest::hint(op, marks::operators())),
+                &format!(
+                    "`{op}` cannot be quantized; {}",
+                    suggest::hint(op, marks::operators())
+                ),
             );
         }
-        let has_kernels = self.activation_type == Integer::Uint8 || self.weight_type == Integer::Int8;
+        let has_kernels =
+            self.activation_type == Integer::Uint8 || self.weight_type == Integer::Int8;
         OptionError::unless(
             has_kernels,
             "weight_type",
@@ -91,7 +99,11 @@ impl Op for Int8Static {
             "percentile",
             "expected a percentage above 50, such as 99.99",
         )?;
-        OptionError::unless(!self.ops.is_empty(), "ops", "expected at least one operator")
+        OptionError::unless(
+            !self.ops.is_empty(),
+            "ops",
+            "expected at least one operator",
+        )
     }
 
     fn calibration(&self) -> Calibration {
@@ -102,11 +114,19 @@ impl Op for Int8Static {
         self.ops.contains(node.standard_op()) && marks::has_own_range(node.standard_op())
     }
 
-    fn apply(&self, model: ModelProto, context: &Context) -> Result<(ModelProto, Option<Coverage>)> {
+    fn apply(
+        &self,
+        model: ModelProto,
+        context: &Context,
+    ) -> Result<(ModelProto, Option<Coverage>)> {
         let mut rewrite = Rewrite::new(model, context, &self.exclude, &self.only)?;
         let extremes = observe::extremes(&rewrite)?;
         let ranges = self.ranges(&rewrite, &extremes)?;
-        rewrite.graph.require_opset(if self.per_channel { Opset::V13 } else { Opset::V11 })?;
+        rewrite.graph.require_opset(if self.per_channel {
+            Opset::V13
+        } else {
+            Opset::V11
+        })?;
         let protection = protect::Protection::find(&rewrite, &extremes)?;
         if let [first, ..] = protection.unbounded[..] {
             let (name, count) = (&rewrite.graph[first].name, protection.unbounded.len());
@@ -114,19 +134,32 @@ impl Op for Int8Static {
         }
         let marks = marks::mark(&mut rewrite, self, &ranges, &protection);
         let stored = constants::store(&mut rewrite, &marks)?;
-        emit::emit(&mut rewrite.graph, &marks, &stored, self.activation_scheme());
+        emit::emit(
+            &mut rewrite.graph,
+            &marks,
+            &stored,
+            self.activation_scheme(),
+        );
         rewrite.finish(is_any_float)
     }
 }
 
 impl Int8Static {
     fn activation_scheme(&self) -> Scheme {
-        Scheme { signed: self.activation_type == Integer::Int8, symmetric: false, reduced: false }
+        Scheme {
+            signed: self.activation_type == Integer::Int8,
+            symmetric: false,
+            reduced: false,
+        }
     }
 
     fn weight_scheme(&self) -> Scheme {
         let signed = self.weight_type == Integer::Int8;
-        Scheme { signed, symmetric: signed, reduced: self.reduce_range }
+        Scheme {
+            signed,
+            symmetric: signed,
+            reduced: self.reduce_range,
+        }
     }
 
     fn ranges(
@@ -134,12 +167,17 @@ impl Int8Static {
         rewrite: &Rewrite,
         extremes: &BTreeMap<ValueId, Extremes>,
     ) -> Result<BTreeMap<ValueId, (f32, f32)>> {
-        let histograms =
-            if self.method == Method::Minmax { BTreeMap::new() } else { observe::histograms(rewrite, extremes)? };
+        let histograms = if self.method == Method::Minmax {
+            BTreeMap::new()
+        } else {
+            observe::histograms(rewrite, extremes)?
+        };
         let outputs = &rewrite.graph[ScopeId::MAIN].outputs;
         let range = |(value, extremes): (&ValueId, &Extremes)| {
             let share = match histograms.get(value) {
-                Some(counts) if self.method == Method::Percentile => histogram::percentile(counts, self.percentile),
+                Some(counts) if self.method == Method::Percentile => {
+                    histogram::percentile(counts, self.percentile)
+                }
                 // The rare large values of an output are its answers.
                 Some(counts) if !outputs.contains(value) => {
                     histogram::entropy(counts, if extremes.low < 0.0 { 128 } else { 256 })
@@ -149,6 +187,8 @@ impl Int8Static {
             let limit = (f64::from(extremes.reach()) * share) as f32;
             (*value, (extremes.low.max(-limit), extremes.high.min(limit)))
         };
-        Ok(rewrite.pool.install(|| extremes.par_iter().map(range).collect()))
+        Ok(rewrite
+            .pool
+            .install(|| extremes.par_iter().map(range).collect()))
     }
 }

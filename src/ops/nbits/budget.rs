@@ -19,7 +19,7 @@ use crate::onnx::{Graph, ModelProto, ScopeId};
 use crate::ops::shared::rewrite::Rewrite;
 use crate::ops::shared::selection::Globs;
 use crate::ops::{Context, Coverage, Lab, pattern_for};
-use crate::runtime::{Comparison, Output};
+use crate::runtime::{Comparison, OutputTensor};
 use crate::spelling;
 
 /// Four more bits make the steps 16 times finer, and damage goes by their square.
@@ -37,7 +37,7 @@ pub enum Budget {
 
 /// The nodes that share a weight or a name, and so get one precision.
 #[derive(Default)]
-struct Unit {
+struct WeightGroup {
     patterns: BTreeSet<String>,
     /// At the step's own `bits`, at 8 bits, and in float.
     bytes: [u64; 3],
@@ -49,7 +49,7 @@ struct Search<'a> {
     context: Context<'a>,
     lab: &'a dyn Lab,
     packer: Packer,
-    units: Vec<Unit>,
+    units: Vec<WeightGroup>,
 }
 
 impl Budget {
@@ -59,7 +59,10 @@ impl Budget {
         model: &ModelProto,
         context: &Context,
     ) -> Result<(ModelProto, Option<Coverage>)> {
-        let (lab, mut packer) = (context.lab.context("the step has no `calibration`")?, Packer::default());
+        let (lab, mut packer) = (
+            context.lab.context("the step has no `calibration`")?,
+            Packer::default(),
+        );
         let (smallest, _) = options.convert(model.clone(), context, &mut packer)?;
         let (least, units) = (lab.file_bytes(&smallest)?, units(options, model, context)?);
         if let Self::Bytes(limit) = self {
@@ -70,15 +73,26 @@ impl Budget {
                 options.bits
             );
         }
-        let mut search =
-            Search { options, model, context: Context { progress: &|_, _| (), ..*context }, lab, packer, units };
+        let mut search = Search {
+            options,
+            model,
+            context: Context {
+                progress: &|_, _| (),
+                ..*context
+            },
+            lab,
+            packer,
+            units,
+        };
         let knapsack = search.measure(context.progress)?;
         let levels = match self {
             Self::Bytes(limit) => search.within(&knapsack, least, limit)?,
             Self::Gate => search.passing(&knapsack)?,
         };
         let (model, mut coverage) = search.convert(&search.at(&levels))?;
-        coverage.iter_mut().for_each(|coverage| coverage.choice = Some(search.at(&levels).precision_lines()));
+        coverage
+            .iter_mut()
+            .for_each(|coverage| coverage.choice = Some(search.at(&levels).precision_lines()));
         Ok((model, coverage))
     }
 }
@@ -86,7 +100,11 @@ impl Budget {
 impl Search<'_> {
     fn measure(&mut self, progress: &(dyn Fn(u64, u64) + Sync)) -> Result<Knapsack> {
         let (mut reference, mut measured) = (Vec::new(), Vec::new());
-        let left = if self.options.bits == 8 { 1.0 } else { DAMAGE_LEFT_AT_8_BITS };
+        let left = if self.options.bits == 8 {
+            1.0
+        } else {
+            DAMAGE_LEFT_AT_8_BITS
+        };
         for unit in 0..self.units.len() {
             let damage = self.damage(unit, &mut reference)?;
             measured.push((self.units[unit].bytes, [damage, damage * left, 0.0]));
@@ -96,27 +114,54 @@ impl Search<'_> {
     }
 
     /// The KL divergence of logits, or for other models the sum of the outputs' squared relative errors.
-    fn damage(&mut self, unit: usize, reference: &mut Vec<Vec<Output>>) -> Result<f64> {
-        let mut alone = NBits { only: Globs::default(), ..self.options.clone() };
+    fn damage(&mut self, unit: usize, reference: &mut Vec<Vec<OutputTensor>>) -> Result<f64> {
+        let mut alone = NBits {
+            only: Globs::default(),
+            ..self.options.clone()
+        };
         alone.only.extend(self.units[unit].patterns.clone());
         let (candidate, samples) = (self.convert(&alone)?.0, self.options.budget_samples);
-        let question = format!("damage 1 {samples} {}", Digest::of(&candidate.encode_to_vec()));
+        let question = format!(
+            "damage 1 {samples} {}",
+            Digest::of(&candidate.encode_to_vec())
+        );
         let answers = self.lab.remember(&[question], &mut |_| {
             if reference.is_empty() {
-                self.lab.run(&only_logits(self.model.clone())?.0, samples, &[], &mut |_, outputs| {
-                    reference.push(outputs);
-                    Ok(())
-                })?;
+                self.lab.run(
+                    &only_logits(self.model.clone())?.0,
+                    samples,
+                    &[],
+                    &mut |_, outputs| {
+                        reference.push(outputs);
+                        Ok(())
+                    },
+                )?;
             }
-            let ((candidate, has_logits), mut comparison) = (only_logits(candidate.clone())?, Comparison::default());
-            self.lab.run(&candidate, samples, &[], &mut |index, outputs| {
-                comparison.add(&reference[index], &outputs, None, None)
-            })?;
-            let is_real = |name: &str| reference[0].iter().any(|output| output.name == name && output.is_real());
-            let outputs = comparison.finish().outputs.into_iter().filter(|output| is_real(&output.name));
-            let damages =
-                outputs.map(|output| output.kl.filter(|_| has_logits).unwrap_or(output.relative_error.powi(2)));
-            Ok(vec![serde_json::to_vec(&damages.sum::<f64>().min(f64::MAX))?])
+            let ((candidate, has_logits), mut comparison) =
+                (only_logits(candidate.clone())?, Comparison::default());
+            self.lab
+                .run(&candidate, samples, &[], &mut |index, outputs| {
+                    comparison.add(&reference[index], &outputs, None, None)
+                })?;
+            let is_real = |name: &str| {
+                reference[0]
+                    .iter()
+                    .any(|output| output.name == name && output.is_real())
+            };
+            let outputs = comparison
+                .finish()
+                .outputs
+                .into_iter()
+                .filter(|output| is_real(&output.name));
+            let damages = outputs.map(|output| {
+                output
+                    .kl
+                    .filter(|_| has_logits)
+                    .unwrap_or(output.relative_error.powi(2))
+            });
+            Ok(vec![serde_json::to_vec(
+                &damages.sum::<f64>().min(f64::MAX),
+            )?])
         })?;
         Ok(serde_json::from_slice(&answers[0])?)
     }
@@ -130,7 +175,9 @@ impl Search<'_> {
             let candidate = self.convert(&self.at(&choice.levels))?.0;
             let bytes = self.lab.file_bytes(&candidate)? as i64;
             room = choice.bytes + limit - bytes;
-            if (best.0..=limit).contains(&bytes) && std::mem::replace(&mut best, (bytes, choice.levels)).0 == bytes {
+            if (best.0..=limit).contains(&bytes)
+                && std::mem::replace(&mut best, (bytes, choice.levels)).0 == bytes
+            {
                 break;
             }
         }
@@ -143,7 +190,11 @@ impl Search<'_> {
         while low < high {
             let middle = low.midpoint(high);
             let candidate = self.convert(&self.at(&knapsack.first(middle)))?.0;
-            (low, high) = if self.lab.passes_gate(&candidate)? { (low, middle) } else { (middle + 1, high) };
+            (low, high) = if self.lab.passes_gate(&candidate)? {
+                (low, middle)
+            } else {
+                (middle + 1, high)
+            };
         }
         Ok(knapsack.first(low))
     }
@@ -157,10 +208,20 @@ impl Search<'_> {
                 .filter(move |(_, level)| **level == wanted)
                 .flat_map(|(unit, _)| unit.patterns.clone())
         };
-        let (mut options, mut eight) =
-            (self.options.clone(), Override { patterns: Globs::default(), bits: Some(8), block_size: None });
-        eight.patterns.extend(patterns(1).filter(|_| options.bits != 8));
-        options.overrides.extend(Some(eight).filter(|entry| !entry.patterns.is_empty()));
+        let (mut options, mut eight) = (
+            self.options.clone(),
+            Override {
+                patterns: Globs::default(),
+                bits: Some(8),
+                block_size: None,
+            },
+        );
+        eight
+            .patterns
+            .extend(patterns(1).filter(|_| options.bits != 8));
+        options
+            .overrides
+            .extend(Some(eight).filter(|entry| !entry.patterns.is_empty()));
         options.exclude.extend(patterns(2));
         options
     }
@@ -171,7 +232,7 @@ impl Search<'_> {
 }
 
 /// Leaves out those whose bits an override states.
-fn units(options: &NBits, model: &ModelProto, context: &Context) -> Result<Vec<Unit>> {
+fn units(options: &NBits, model: &ModelProto, context: &Context) -> Result<Vec<WeightGroup>> {
     let mut rewrite = Rewrite::new(model.clone(), context, &options.exclude, &options.only)?;
     let sites = sites::find(&mut rewrite, options)?;
     let graph = &rewrite.graph;
@@ -180,50 +241,91 @@ fn units(options: &NBits, model: &ModelProto, context: &Context) -> Result<Vec<U
         Some(product) => Some(product.weight),
         None => graph.weight(graph[site.origin].input(0)?),
     };
-    let (mut sets, mut by_label, mut by_source) = (UnionFind::new(sites.len()), BTreeMap::new(), BTreeMap::new());
+    let (mut sets, mut by_label, mut by_source) = (
+        UnionFind::new(sites.len()),
+        BTreeMap::new(),
+        BTreeMap::new(),
+    );
     for (index, site) in sites.iter().enumerate() {
-        sets.union(index, *by_label.entry(graph.label(site.origin)).or_insert(index));
+        sets.union(
+            index,
+            *by_label.entry(graph.label(site.origin)).or_insert(index),
+        );
         for weight in own_weight(site).into_iter().chain([site.job.weight]) {
             sets.union(index, *by_source.entry(weight.source).or_insert(index));
         }
     }
-    let mut units: BTreeMap<usize, Unit> = BTreeMap::new();
+    let mut units: BTreeMap<usize, WeightGroup> = BTreeMap::new();
     for (label, site) in by_label {
-        units.entry(sets.find(site)).or_default().patterns.insert(pattern_for(label));
+        units
+            .entry(sets.find(site))
+            .or_default()
+            .patterns
+            .insert(pattern_for(label));
     }
     for (source, site) in by_source {
-        units.entry(sets.find(site)).or_default().bytes[2] +=
-            graph[source].constant.as_ref().map_or(0, |tensor| tensor.byte_length());
+        units.entry(sets.find(site)).or_default().bytes[2] += graph
+            .constant(source)
+            .map_or(0, |tensor| tensor.byte_length());
     }
-    let jobs: BTreeMap<Job, usize> = sites.iter().enumerate().map(|(index, site)| (site.job, index)).collect();
+    let jobs: BTreeMap<Job, usize> = sites
+        .iter()
+        .enumerate()
+        .map(|(index, site)| (site.job, index))
+        .collect();
     for (job, site) in jobs {
-        for (bytes, bits) in units.entry(sets.find(site)).or_default().bytes.iter_mut().zip([job.format.bits, 8]) {
+        for (bytes, bits) in units
+            .entry(sets.find(site))
+            .or_default()
+            .bytes
+            .iter_mut()
+            .zip([job.format.bits, 8])
+        {
             *bytes += job.bytes_at(graph, bits);
         }
     }
-    (0..sites.len()).filter(|site| sites[*site].is_pinned).for_each(|site| _ = units.remove(&sets.find(site)));
+    (0..sites.len())
+        .filter(|site| sites[*site].is_pinned)
+        .for_each(|site| _ = units.remove(&sets.find(site)));
     Ok(units.into_values().collect())
 }
 
 /// The model with no other output than its logits, if it has any.
 fn only_logits(model: ModelProto) -> Result<(ModelProto, bool)> {
     let graph = Graph::new(model)?;
-    let logits = graph[ScopeId::MAIN].outputs.iter().find(|output| graph[**output].name.ends_with("logits")).copied();
-    let part = logits.map(|logits| graph.part(&[], &[logits])).transpose()?;
-    Ok((part.map_or(graph, |(part, _)| part).into_model()?, logits.is_some()))
+    let logits = graph[ScopeId::MAIN]
+        .outputs
+        .iter()
+        .find(|output| graph[**output].name.ends_with("logits"))
+        .copied();
+    let part = logits
+        .map(|logits| graph.part(&[], &[logits]))
+        .transpose()?;
+    Ok((
+        part.map_or(graph, |(part, _)| part).into_model()?,
+        logits.is_some(),
+    ))
 }
 
 impl NBits {
     fn precision_lines(&self) -> String {
         let entry = |entry: &Override| {
             let keys = [("bits", entry.bits), ("block_size", entry.block_size)];
-            let keys: String =
-                keys.iter().filter_map(|(key, value)| Some(format!("{key} = {}, ", (*value)?))).collect();
-            format!("    {{ {keys}match = {} }},\n", spelling::list(entry.patterns.patterns(), "    "))
+            let keys: String = keys
+                .iter()
+                .filter_map(|(key, value)| Some(format!("{key} = {}, ", (*value)?)))
+                .collect();
+            format!(
+                "    {{ {keys}match = {} }},\n",
+                spelling::list(entry.patterns.patterns(), "    ")
+            )
         };
         let overrides: String = self.overrides.iter().map(entry).collect();
-        format!("overrides = [\n{overrides}]\nexclude = {}\n", spelling::list(self.exclude.patterns(), ""))
-            .replace("[\n]", "[]")
+        format!(
+            "overrides = [\n{overrides}]\nexclude = {}\n",
+            spelling::list(self.exclude.patterns(), "")
+        )
+        .replace("[\n]", "[]")
     }
 }
 
@@ -231,7 +333,9 @@ impl TryFrom<Value> for Budget {
     type Error = &'static str;
 
     fn try_from(value: Value) -> Result<Self, Self::Error> {
-        let bytes = value.as_u64().or_else(|| Some(value.as_str()?.parse::<ByteSize>().ok()?.as_u64()));
+        let bytes = value
+            .as_u64()
+            .or_else(|| Some(value.as_str()?.parse::<ByteSize>().ok()?.as_u64()));
         (value == "verify")
             .then_some(Self::Gate)
             .or(bytes.map(Self::Bytes))

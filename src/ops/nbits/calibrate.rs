@@ -7,13 +7,13 @@ use rayon::prelude::*;
 
 use super::pack;
 use super::sites::{Job, Site};
-use crate::kernels::guided::Guide;
+use crate::kernels::gptq::CalibratedQuantizer;
 use crate::kernels::moments::Moments;
 use crate::onnx::{Graph, TensorProto, ValueId, Weight};
 use crate::ops::shared::lab::Stages;
 use crate::ops::shared::products::Input;
 use crate::ops::shared::rewrite::Rewrite;
-use crate::runtime::Output;
+use crate::runtime::OutputTensor;
 
 /// The weights and moments of one group.
 const GROUP_BYTES: u64 = 256 << 20;
@@ -36,9 +36,18 @@ pub fn pack(
 ) -> Result<Vec<String>> {
     let lab = rewrite.lab.context("the step has no `calibration`")?;
     let (probe, layers) = layers(&rewrite.graph, sites, with_feedback)?;
-    let weight_bytes =
-        |layer: &Layer| layer.jobs.iter().map(|job| job.weight.tensor(&probe).byte_length()).sum::<u64>();
-    let (mut stages, total, mut done) = (Stages::new(&probe, lab), layers.iter().map(weight_bytes).sum(), 0);
+    let weight_bytes = |layer: &Layer| {
+        layer
+            .jobs
+            .iter()
+            .map(|job| job.weight.tensor(&probe).byte_length())
+            .sum::<u64>()
+    };
+    let (mut stages, total, mut done) = (
+        Stages::new(&probe, lab),
+        layers.iter().map(weight_bytes).sum(),
+        0,
+    );
     let (mut rest, mut unseen, mut starved) = (&layers[..], Vec::new(), Vec::new());
     while !rest.is_empty() {
         let sizes = rest.iter().scan(0, |bytes, layer| {
@@ -46,7 +55,12 @@ pub fn pack(
             Some(*bytes)
         });
         let group;
-        (group, rest) = rest.split_at(sizes.take_while(|bytes| *bytes <= GROUP_BYTES).count().max(1));
+        (group, rest) = rest.split_at(
+            sizes
+                .take_while(|bytes| *bytes <= GROUP_BYTES)
+                .count()
+                .max(1),
+        );
         let questions: Vec<String> = group.iter().map(|layer| layer.question.clone()).collect();
         let answers = lab.remember(&questions, &mut |missing| {
             let missing: Vec<&Layer> = missing.iter().map(|index| &group[*index]).collect();
@@ -54,19 +68,38 @@ pub fn pack(
         })?;
 
         let convert = |(layer, answer): (&Layer, Vec<u8>)| {
-            let moments = Moments::from_bytes(layer.width, with_feedback, &answer).context("bad cached moments")?;
-            let (rows, guide) = (moments.rows, Guide::new(&moments));
+            let moments = Moments::from_bytes(layer.width, with_feedback, &answer)
+                .context("bad cached moments")?;
+            let (rows, guide) = (moments.rows, CalibratedQuantizer::new(&moments));
             drop((answer, moments));
             let convert = |job: &Job| {
                 let name = || format!("weight `{}`", probe[job.weight.source].name);
-                Ok((*job, pack::pack(rewrite, *job, guide.as_ref()).with_context(name)?))
+                Ok((
+                    *job,
+                    pack::pack(rewrite, *job, guide.as_ref()).with_context(name)?,
+                ))
             };
-            Ok((guide.as_ref().map(|_| rows), layer.jobs.par_iter().map(convert).collect::<Result<Vec<_>>>()?))
+            Ok((
+                guide.as_ref().map(|_| rows),
+                layer
+                    .jobs
+                    .par_iter()
+                    .map(convert)
+                    .collect::<Result<Vec<_>>>()?,
+            ))
         };
-        let results: Vec<_> =
-            rewrite.pool.install(|| group.par_iter().zip(answers).map(convert).collect::<Result<_>>())?;
+        let results: Vec<_> = rewrite.pool.install(|| {
+            group
+                .par_iter()
+                .zip(answers)
+                .map(convert)
+                .collect::<Result<_>>()
+        })?;
         for (layer, (rows, tensors)) in group.iter().zip(results) {
-            let names = layer.jobs.iter().map(|job| probe[job.weight.source].name.as_str());
+            let names = layer
+                .jobs
+                .iter()
+                .map(|job| probe[job.weight.source].name.as_str());
             match rows {
                 None => unseen.extend(names),
                 Some(rows) if with_feedback && rows < layer.width as u64 => starved.extend(names),
@@ -78,7 +111,11 @@ pub fn pack(
         (rewrite.progress)(done, total);
     }
     let warning = |names: Vec<&str>, trouble: &str| {
-        let others = if names.len() > 1 { format!(" and {} more", names.len() - 1) } else { String::new() };
+        let others = if names.len() > 1 {
+            format!(" and {} more", names.len() - 1)
+        } else {
+            String::new()
+        };
         Some(format!("for `{}`{others}, {trouble}", names.first()?))
     };
     let warnings = [
@@ -86,7 +123,10 @@ pub fn pack(
             unseen,
             "calibration saw no finite input but zeros, or cannot look into a loop; codes are rounded to nearest",
         ),
-        warning(starved, "calibration saw fewer rows than there are input channels; more samples would do better"),
+        warning(
+            starved,
+            "calibration saw fewer rows than there are input channels; more samples would do better",
+        ),
     ];
     Ok(warnings.into_iter().flatten().collect())
 }
@@ -96,7 +136,10 @@ fn layers(graph: &Graph, sites: &[&Site], with_feedback: bool) -> Result<(Graph,
     let mut probe = graph.clone();
     let mut taps: BTreeMap<&Input, Option<ValueId>> = BTreeMap::new();
     let mut weights: BTreeMap<Weight, (BTreeSet<&Input>, BTreeSet<Job>)> = BTreeMap::new();
-    for (site, product) in sites.iter().filter_map(|site| Some((site, site.product.as_ref()?))) {
+    for (site, product) in sites
+        .iter()
+        .filter_map(|site| Some((site, site.product.as_ref()?)))
+    {
         if !taps.contains_key(&product.input) {
             let rows = product.rows(&mut probe);
             taps.insert(&product.input, probe.expose(product.input.scope, rows)?);
@@ -106,16 +149,33 @@ fn layers(graph: &Graph, sites: &[&Site], with_feedback: bool) -> Result<(Graph,
         jobs.insert(site.job);
     }
     // Steps share cached moments, so the last bits must not depend on which Gemms a step has split.
-    for gemm in graph.node_ids().filter(|node| graph[*node].standard_op() == "Gemm") {
-        graph[gemm].output(0).into_iter().for_each(|output| probe[output].producer = Some(gemm));
+    for gemm in graph
+        .node_ids()
+        .filter(|node| graph[*node].standard_op() == "Gemm")
+    {
+        graph[gemm]
+            .output(0)
+            .into_iter()
+            .for_each(|output| probe[output].producer = Some(gemm));
     }
 
     let mut layers: BTreeMap<BTreeSet<&Input>, Layer> = BTreeMap::new();
     for (weight, (inputs, jobs)) in weights {
-        let names: Vec<(&Input, &str)> = inputs.iter().map(|input| (*input, &*graph[input.activation].name)).collect();
+        let names: Vec<(&Input, &str)> = inputs
+            .iter()
+            .map(|input| (*input, &*graph[input.activation].name))
+            .collect();
         let question = format!("moments 1 {with_feedback} {names:?}");
-        let (taps, shape) = (inputs.iter().filter_map(|input| taps[input]).collect(), weight.shape(graph));
-        let layer = Layer { taps, width: shape[shape.len() - 2], question, jobs: BTreeSet::new() };
+        let (taps, shape) = (
+            inputs.iter().filter_map(|input| taps[input]).collect(),
+            weight.shape(graph),
+        );
+        let layer = Layer {
+            taps,
+            width: shape[shape.len() - 2],
+            question,
+            jobs: BTreeSet::new(),
+        };
         layers.entry(inputs).or_insert(layer).jobs.extend(jobs);
     }
     Ok((probe, layers.into_values().collect()))
@@ -128,14 +188,29 @@ fn measure(
     later: &[Layer],
     with_feedback: bool,
 ) -> Result<Vec<Vec<u8>>> {
-    let mut moments: Vec<Moments> = layers.iter().map(|layer| Moments::new(layer.width, with_feedback)).collect();
-    let wanted: Vec<ValueId> = layers.iter().flat_map(|layer| layer.taps.iter().copied()).collect();
-    let later: Vec<ValueId> = later.iter().flat_map(|layer| layer.taps.iter().copied()).collect();
+    let mut moments: Vec<Moments> = layers
+        .iter()
+        .map(|layer| Moments::new(layer.width, with_feedback))
+        .collect();
+    let wanted: Vec<ValueId> = layers
+        .iter()
+        .flat_map(|layer| layer.taps.iter().copied())
+        .collect();
+    let later: Vec<ValueId> = later
+        .iter()
+        .flat_map(|layer| layer.taps.iter().copied())
+        .collect();
     stages.run(&wanted, &later, |mut outputs| {
-        let shares: Vec<_> = layers.iter().filter_map(|layer| outputs.split_off(..layer.taps.len())).collect();
-        let add =
-            |(moments, share): (&mut Moments, &[&Output])| share.iter().for_each(|rows| moments.add(rows.floats()));
-        rewrite.pool.install(|| moments.par_iter_mut().zip(shares).for_each(add));
+        let shares: Vec<_> = layers
+            .iter()
+            .filter_map(|layer| outputs.split_off(..layer.taps.len()))
+            .collect();
+        let add = |(moments, share): (&mut Moments, &[&OutputTensor])| {
+            share.iter().for_each(|rows| moments.add(rows.floats()))
+        };
+        rewrite
+            .pool
+            .install(|| moments.par_iter_mut().zip(shares).for_each(add));
     })?;
     Ok(moments.into_iter().map(Moments::into_bytes).collect())
 }

@@ -12,19 +12,32 @@ use crate::ops::shared::rewrite::Rewrite;
 /// The first IR version with 4-bit tensors.
 const FOUR_BIT_TYPES: i64 = 10;
 
-pub fn emit(rewrite: &mut Rewrite, sites: &[Site], packer: &Packer, accuracy_level: u8) -> Result<()> {
-    let mut stored: BTreeMap<Job, Vec<ValueId>> = sites.iter().map(|site| (site.job, Vec::new())).collect();
+pub fn emit(
+    rewrite: &mut Rewrite,
+    sites: &[Site],
+    packer: &Packer,
+    accuracy_level: u8,
+) -> Result<()> {
+    let mut stored: BTreeMap<Job, Vec<ValueId>> =
+        sites.iter().map(|site| (site.job, Vec::new())).collect();
     for (job, values) in &mut stored {
         let Job { weight, format, .. } = *job;
         rewrite.count_converted(weight.source);
         let codes = format!("_Q{}", format.bits);
-        let named = [codes.as_str(), "_scales", "_zero_points"].into_iter().zip(packer.tensors(job).to_vec());
-        values.extend(
-            named.map(|(name, tensor)| rewrite.graph.derive_initializer(weight.source, &weight.suffix(name), tensor)),
-        );
+        let named = [codes.as_str(), "_scales", "_zero_points"]
+            .into_iter()
+            .zip(packer.tensors(job).to_vec());
+        values.extend(named.map(|(name, tensor)| {
+            rewrite
+                .graph
+                .derive_initializer(weight.source, &weight.suffix(name), tensor)
+        }));
     }
     let graph = &mut rewrite.graph;
-    if sites.iter().any(|site| site.product.is_none() && is_padded(graph, site.job)) {
+    if sites
+        .iter()
+        .any(|site| site.product.is_none() && is_padded(graph, site.job))
+    {
         graph.require_opset(Opset::V11)?;
     }
     for site in sites {
@@ -41,7 +54,11 @@ pub fn emit(rewrite: &mut Rewrite, sites: &[Site], packer: &Packer, accuracy_lev
                 .with_int("N", columns as i64)
                 .with_int("bits", format.bits as i64)
                 .with_int("block_size", format.block_size as i64);
-            if accuracy_level == 0 { node } else { node.with_int("accuracy_level", accuracy_level.into()) }
+            if accuracy_level == 0 {
+                node
+            } else {
+                node.with_int("accuracy_level", accuracy_level.into())
+            }
         });
     }
     Ok(())
@@ -54,10 +71,13 @@ fn is_padded(graph: &Graph, job: Job) -> bool {
 
 fn look_up(graph: &mut Graph, gather: NodeId, job: Job, tensors: &[ValueId]) {
     let (original, format, shape) = (graph[gather].clone(), job.format, job.weight.shape(graph));
-    let Some(output) = original.output(0) else { return };
+    let Some(output) = original.output(0) else {
+        return;
+    };
     let (scope, name) = (original.scope, graph[output].name.clone());
-    let ints =
-        |graph: &mut Graph, values: &[i64]| graph.derive_initializer(output, "_dims", TensorProto::from_ints(values));
+    let ints = |graph: &mut Graph, values: &[i64]| {
+        graph.derive_initializer(output, "_dims", TensorProto::from_ints(values))
+    };
     let mut inputs: Vec<Option<ValueId>> = tensors.iter().copied().map(Some).collect();
     inputs.insert(1, original.input(1));
     if job.is_table {
@@ -77,7 +97,15 @@ fn look_up(graph: &mut Graph, gather: NodeId, job: Job, tensors: &[ValueId]) {
     }
     if is_padded(graph, job) {
         let padded = graph.emit(scope, node, &format!("{name}_padded"), job.weight.element);
-        node = Node::new("Slice", [padded, ints(graph, &[0]), ints(graph, &[shape[0] as i64]), ints(graph, &[-1])]);
+        node = Node::new(
+            "Slice",
+            [
+                padded,
+                ints(graph, &[0]),
+                ints(graph, &[shape[0] as i64]),
+                ints(graph, &[-1]),
+            ],
+        );
     }
     graph.add_node(node, [output]);
 }

@@ -96,39 +96,83 @@ impl Default for NBits {
 
 impl Op for NBits {
     fn settle(&mut self) -> Result<(), OptionError> {
-        OptionError::unless(self.accuracy_level <= 4, "accuracy_level", "expected 0, 1, 2, 3 or 4")?;
-        OptionError::unless(!self.ops.is_empty(), "ops", "expected at least one operator")?;
-        OptionError::unless(self.budget_samples > 0, "budget_samples", "expected at least 1")?;
+        OptionError::unless(
+            self.accuracy_level <= 4,
+            "accuracy_level",
+            "expected 0, 1, 2, 3 or 4",
+        )?;
+        OptionError::unless(
+            !self.ops.is_empty(),
+            "ops",
+            "expected at least one operator",
+        )?;
+        OptionError::unless(
+            self.budget_samples > 0,
+            "budget_samples",
+            "expected at least 1",
+        )?;
         for (index, entry) in self.overrides.iter().enumerate() {
             let check = || {
-                OptionError::unless(!entry.patterns.is_empty(), "match", "expected at least one pattern")?;
-                OptionError::unless(entry.bits.or(entry.block_size).is_some(), "match", "add `bits` or `block_size`")?;
-                entry.bits.map_or(Ok(()), check_bits).and(entry.block_size.map_or(Ok(()), check_block_size))
+                OptionError::unless(
+                    !entry.patterns.is_empty(),
+                    "match",
+                    "expected at least one pattern",
+                )?;
+                OptionError::unless(
+                    entry.bits.or(entry.block_size).is_some(),
+                    "match",
+                    "add `bits` or `block_size`",
+                )?;
+                entry
+                    .bits
+                    .map_or(Ok(()), check_bits)
+                    .and(entry.block_size.map_or(Ok(()), check_block_size))
             };
             let within = |path| [vec!["overrides".to_owned(), index.to_string()], path].concat();
-            check().map_err(|error| OptionError { path: within(error.path), ..error })?;
+            check().map_err(|error| OptionError {
+                path: within(error.path),
+                ..error
+            })?;
         }
         check_bits(self.bits).and(check_block_size(self.block_size))
     }
 
     fn calibration(&self) -> Calibration {
-        if self.method == Method::Rtn && self.budget.is_none() { Calibration::Unused } else { Calibration::Required }
+        if self.method == Method::Rtn && self.budget.is_none() {
+            Calibration::Unused
+        } else {
+            Calibration::Required
+        }
     }
 
     fn goal(&self) -> Option<Goal> {
-        self.budget.map(|budget| if budget == Budget::Gate { Goal::Gate } else { Goal::Size })
+        self.budget.map(|budget| {
+            if budget == Budget::Gate {
+                Goal::Gate
+            } else {
+                Goal::Size
+            }
+        })
     }
 
     fn forecast(&self, rewrite: &mut Rewrite) -> Result<Vec<Shrink>> {
         let jobs = sites::find(rewrite, self)?.into_iter().map(|site| site.job);
         let shrink = |job: sites::Job| {
             let scales = job.blocks(&rewrite.graph);
-            Shrink { weight: job.weight, code_bytes: scales * job.format.block_bytes(), scales }
+            Shrink {
+                weight: job.weight,
+                code_bytes: scales * job.format.block_bytes(),
+                scales,
+            }
         };
         Ok(jobs.map(shrink).collect())
     }
 
-    fn apply(&self, model: ModelProto, context: &Context) -> Result<(ModelProto, Option<Coverage>)> {
+    fn apply(
+        &self,
+        model: ModelProto,
+        context: &Context,
+    ) -> Result<(ModelProto, Option<Coverage>)> {
         match self.budget {
             Some(budget) => budget.meet(self, &model, context),
             None => self.convert(model, context, &mut Packer::default()),
@@ -156,5 +200,9 @@ fn check_bits(bits: usize) -> Result<(), OptionError> {
 }
 
 pub(super) fn check_block_size(size: usize) -> Result<(), OptionError> {
-    OptionError::unless(matches!(size, 16 | 32 | 64 | 128 | 256), "block_size", "expected 16, 32, 64, 128 or 256")
+    OptionError::unless(
+        matches!(size, 16 | 32 | 64 | 128 | 256),
+        "block_size",
+        "expected 16, 32, 64, 128 or 256",
+    )
 }

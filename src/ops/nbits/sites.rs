@@ -38,39 +38,88 @@ impl Job {
 
     /// The size of its tensors, if it had this many bits.
     pub fn bytes_at(self, graph: &Graph, bits: usize) -> u64 {
-        let Format { block_size, symmetric, half_scales, .. } = self.format;
-        let (count, blocks) = (self.weight.tensor(graph).element_count(), self.blocks(graph));
-        let codes = if self.is_table && bits == 4 { count } else { blocks * block_size };
-        ((codes * bits + blocks * (if half_scales { 16 } else { 32 } + if symmetric { 0 } else { bits })) / 8) as u64
+        let Format {
+            block_size,
+            symmetric,
+            half_scales,
+            ..
+        } = self.format;
+        let (count, blocks) = (
+            self.weight.tensor(graph).element_count(),
+            self.blocks(graph),
+        );
+        let codes = if self.is_table && bits == 4 {
+            count
+        } else {
+            blocks * block_size
+        };
+        ((codes * bits
+            + blocks * (if half_scales { 16 } else { 32 } + if symmetric { 0 } else { bits }))
+            / 8) as u64
     }
 }
 
 pub fn find(rewrite: &mut Rewrite, options: &NBits) -> Result<Vec<Site>> {
-    let matches = options.overrides.iter().map(|entry| entry.patterns.matching_nodes(&rewrite.graph, "overrides"));
+    let matches = options
+        .overrides
+        .iter()
+        .map(|entry| entry.patterns.matching_nodes(&rewrite.graph, "overrides"));
     let matches: Vec<Vec<bool>> = matches.collect::<Result<_>>()?;
     let site = |origin: NodeId, weight: Weight, product| {
-        let entries = options.overrides.iter().zip(&matches).rev().filter(|(_, matches)| matches[origin.0]);
+        let entries = options
+            .overrides
+            .iter()
+            .zip(&matches)
+            .rev()
+            .filter(|(_, matches)| matches[origin.0]);
         let bits = entries.clone().find_map(|(entry, _)| entry.bits);
         let format = Format {
             bits: bits.unwrap_or(options.bits),
-            block_size: { entries }.find_map(|(entry, _)| entry.block_size).unwrap_or(options.block_size),
+            block_size: { entries }
+                .find_map(|(entry, _)| entry.block_size)
+                .unwrap_or(options.block_size),
             symmetric: options.symmetric,
             half_scales: weight.element == DataType::Float16,
         };
-        Site { origin, product, job: Job { weight, format, is_table: false }, is_pinned: bits.is_some() }
+        Site {
+            origin,
+            product,
+            job: Job {
+                weight,
+                format,
+                is_table: false,
+            },
+            is_pinned: bits.is_some(),
+        }
     };
 
     let wants = |target| options.ops.contains(&target);
-    let lookups = if wants(Target::Gather) { lookups(rewrite)? } else { Vec::new() };
-    let wanted = Wanted { matmul: wants(Target::MatMul), gemm: wants(Target::Gemm), conv: wants(Target::Conv) };
-    let products = products::find(rewrite, wanted, &lookups.iter().map(|(node, _)| *node).collect())?;
-    let mut sites: Vec<Site> =
-        products.into_iter().map(|product| site(product.origin, product.weight, Some(product))).collect();
+    let lookups = if wants(Target::Gather) {
+        lookups(rewrite)?
+    } else {
+        Vec::new()
+    };
+    let wanted = Wanted {
+        matmul: wants(Target::MatMul),
+        gemm: wants(Target::Gemm),
+        conv: wants(Target::Conv),
+    };
+    let products = products::find(
+        rewrite,
+        wanted,
+        &lookups.iter().map(|(node, _)| *node).collect(),
+    )?;
+    let mut sites: Vec<Site> = products
+        .into_iter()
+        .map(|product| site(product.origin, product.weight, Some(product)))
+        .collect();
     for (node, table) in lookups {
         let mut lookup = site(node, table.transpose(), None);
         match tied_job(rewrite, lookup.job, &sites)? {
             Some(job) => lookup.job = job,
-            None if lookup.job.format.bits == 4 => (lookup.job.weight, lookup.job.is_table) = (table, true),
+            None if lookup.job.format.bits == 4 => {
+                (lookup.job.weight, lookup.job.is_table) = (table, true)
+            }
             None => {}
         }
         sites.push(lookup);
@@ -84,7 +133,9 @@ fn lookups(rewrite: &mut Rewrite) -> Result<Vec<(NodeId, Weight)>> {
     let roles = Roles::of(graph, &flow);
     let tables = Tables::new(rewrite, &flow, &roles);
     let judge = |node: NodeId| {
-        let by_rows = graph[node].int("axis").is_none_or(|axis| matches!(axis, 0 | -2));
+        let by_rows = graph[node]
+            .int("axis")
+            .is_none_or(|axis| matches!(axis, 0 | -2));
         let fits = |table: Weight| match table.shape(graph)[..] {
             [_, width] if by_rows && width >= products::MIN_CHANNELS => Ok(table),
             [_, _] if by_rows => Err("its rows are too short to fill a block"),
@@ -94,7 +145,12 @@ fn lookups(rewrite: &mut Rewrite) -> Result<Vec<(NodeId, Weight)>> {
     };
     let verdicts: Vec<_> = gathers.into_iter().map(judge).collect::<Result<_>>()?;
     let accept = |(node, verdict): (NodeId, Result<Weight, &str>)| {
-        Some((node, verdict.inspect_err(|reason| rewrite.leave_node(node, reason)).ok()?))
+        Some((
+            node,
+            verdict
+                .inspect_err(|reason| rewrite.leave_node(node, reason))
+                .ok()?,
+        ))
     };
     Ok(verdicts.into_iter().filter_map(accept).collect())
 }
@@ -102,9 +158,17 @@ fn lookups(rewrite: &mut Rewrite) -> Result<Vec<(NodeId, Weight)>> {
 /// The job of an output layer that has a lookup's table as its weight. Exporters often store a transposed copy.
 fn tied_job(rewrite: &Rewrite, lookup: Job, sites: &[Site]) -> Result<Option<Job>> {
     let (graph, table) = (&rewrite.graph, lookup.weight);
-    let is_in_reach = |other: Weight| [ScopeId::MAIN, graph[table.source].scope].contains(&graph[other.source].scope);
-    for job in sites.iter().filter(|site| site.product.is_some()).map(|site| site.job) {
-        let may_be = job.format == lookup.format && job.weight.element == table.element && is_in_reach(job.weight);
+    let is_in_reach = |other: Weight| {
+        [ScopeId::MAIN, graph[table.source].scope].contains(&graph[other.source].scope)
+    };
+    for job in sites
+        .iter()
+        .filter(|site| site.product.is_some())
+        .map(|site| site.job)
+    {
+        let may_be = job.format == lookup.format
+            && job.weight.element == table.element
+            && is_in_reach(job.weight);
         if may_be && (job.weight == table || has_same_values(rewrite, job.weight, table)?) {
             return Ok(Some(job));
         }

@@ -6,7 +6,7 @@ use indexmap::IndexMap;
 use super::roles;
 use super::selection::Globs;
 use crate::onnx::{Graph, ModelProto};
-use crate::ops::{Configured, OptionError};
+use crate::ops::{ConfiguredOp, OptionError};
 
 pub struct Candidate {
     pub name: String,
@@ -14,7 +14,7 @@ pub struct Candidate {
     pub weight_bytes: u64,
 }
 
-pub fn candidates(model: ModelProto, op: &Configured) -> Result<Vec<Candidate>> {
+pub fn candidates(model: ModelProto, op: &ConfiguredOp) -> Result<Vec<Candidate>> {
     let graph = Graph::new(model)?;
     let globs = |key: &str| {
         let mut globs: Globs = serde_json::from_value(op.options[key].clone())?;
@@ -23,21 +23,35 @@ pub fn candidates(model: ModelProto, op: &Configured) -> Result<Vec<Candidate>> 
     };
     let ((_, excluded), (takes_all, listed)) = (globs("exclude")?, globs("only")?);
     let mut found = IndexMap::new();
-    for node in graph.node_ids().filter(|node| !excluded[node.0] && (takes_all || listed[node.0])) {
-        let weights =
-            graph[node].inputs.iter().flatten().filter_map(|input| Some(graph.weight(*input)?.tensor(&graph)));
-        let matrices = weights.filter(|tensor| tensor.element().widens_to_float() && roles::is_matrix(tensor));
+    for node in graph
+        .node_ids()
+        .filter(|node| !excluded[node.0] && (takes_all || listed[node.0]))
+    {
+        let weights = graph[node]
+            .inputs
+            .iter()
+            .flatten()
+            .filter_map(|input| Some(graph.weight(*input)?.tensor(&graph)));
+        let matrices =
+            weights.filter(|tensor| tensor.element().widens_to_float() && roles::is_matrix(tensor));
         let weight_bytes: u64 = matrices.map(|tensor| tensor.byte_length()).sum();
         let passes_on = matches!(graph[node].standard_op(), "Identity" | "Transpose" | "Cast");
         if weight_bytes > 0 && !passes_on || op.op.changes_without_weights(&graph[node]) {
-            let (name, op) = (graph.label(node).to_owned(), graph[node].op_type().to_owned());
-            found.entry(name.clone()).or_insert(Candidate { name, op, weight_bytes });
+            let (name, op) = (
+                graph.label(node).to_owned(),
+                graph[node].op_type().to_owned(),
+            );
+            found.entry(name.clone()).or_insert(Candidate {
+                name,
+                op,
+                weight_bytes,
+            });
         }
     }
     Ok(found.into_values().collect())
 }
 
-impl Configured {
+impl ConfiguredOp {
     /// The same op, applied to one node alone.
     pub fn only(&self, node: &str) -> Result<Self, OptionError> {
         let mut options = self.options.clone();

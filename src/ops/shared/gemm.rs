@@ -6,7 +6,10 @@ use crate::onnx::{Graph, Node, NodeId, TensorProto, ValueId};
 pub fn split(graph: &mut Graph, id: NodeId) -> Option<NodeId> {
     let gemm = graph[id].clone();
     let (left, right, output) = (gemm.input(0)?, gemm.input(1)?, gemm.output(0)?);
-    let element = graph[output].ty.element().filter(|element| element.widens_to_float())?;
+    let element = graph[output]
+        .ty
+        .element()
+        .filter(|element| element.widens_to_float())?;
     let (scope, name) = (gemm.scope, graph[output].name.clone());
     let mut operand = |value: ValueId, flag: &str| {
         if gemm.int(flag).unwrap_or(0) == 0 {
@@ -15,11 +18,15 @@ pub fn split(graph: &mut Graph, id: NodeId) -> Option<NodeId> {
         let transpose = Node::new("Transpose", [value]).named_after(&gemm, &format!("_{flag}"));
         graph.emit(scope, transpose, &format!("{name}_{flag}"), element)
     };
-    let mut last =
-        Node::new("MatMul", [operand(left, "transA"), operand(right, "transB")]).named_after(&gemm, "_MatMul");
+    let mut last = Node::new(
+        "MatMul",
+        [operand(left, "transA"), operand(right, "transB")],
+    )
+    .named_after(&gemm, "_MatMul");
 
     let scaled = |graph: &mut Graph, value: ValueId, factor: &str| {
-        let tensor = TensorProto::scalar(element, gemm.float(factor).filter(|factor| *factor != 1.0)?);
+        let tensor =
+            TensorProto::scalar(element, gemm.float(factor).filter(|factor| *factor != 1.0)?);
         let constant = graph.add_initializer(scope, &format!("{name}_{factor}"), tensor);
         Some(Node::new("Mul", [value, constant]).named_after(&gemm, &format!("_{factor}")))
     };

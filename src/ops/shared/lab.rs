@@ -6,7 +6,7 @@ use anyhow::Result;
 use indexmap::IndexSet;
 
 use crate::onnx::{DataType, Graph, ModelProto, NodeId, ScopeId, Type, ValueId};
-use crate::runtime::{Output, Relay};
+use crate::runtime::{OutputTensor, SpilledValue};
 
 /// Takes the positions of the questions that have no cached answer, and gives an answer for each.
 pub type Measure<'a> = &'a mut dyn FnMut(&[usize]) -> Result<Vec<Vec<u8>>>;
@@ -21,11 +21,11 @@ pub trait Lab: Sync {
         &self,
         model: &ModelProto,
         limit: usize,
-        relays: &[&Relay],
-        visit: &mut dyn FnMut(usize, Vec<Output>) -> Result<()>,
+        relays: &[&SpilledValue],
+        visit: &mut dyn FnMut(usize, Vec<OutputTensor>) -> Result<()>,
     ) -> Result<()>;
 
-    fn new_relay(&self) -> Result<Relay>;
+    fn new_relay(&self) -> Result<SpilledValue>;
 
     /// The size of the files that the step would publish.
     fn file_bytes(&self, model: &ModelProto) -> Result<u64>;
@@ -38,38 +38,73 @@ pub trait Lab: Sync {
 pub struct Stages<'a> {
     graph: &'a Graph,
     lab: &'a dyn Lab,
-    relays: BTreeMap<ValueId, Relay>,
+    relays: BTreeMap<ValueId, SpilledValue>,
 }
 
 impl<'a> Stages<'a> {
     pub fn new(graph: &'a Graph, lab: &'a dyn Lab) -> Self {
-        Self { graph, lab, relays: BTreeMap::new() }
+        Self {
+            graph,
+            lab,
+            relays: BTreeMap::new(),
+        }
     }
 
     /// Calls `visit` with the `wanted` values of each sample. `later` are all that further calls may want.
-    pub fn run(&mut self, wanted: &[ValueId], later: &[ValueId], mut visit: impl FnMut(&[&Output])) -> Result<()> {
+    pub fn run(
+        &mut self,
+        wanted: &[ValueId],
+        later: &[ValueId],
+        mut visit: impl FnMut(&[&OutputTensor]),
+    ) -> Result<()> {
         if wanted.is_empty() {
             return Ok(());
         }
         let known: Vec<ValueId> = self.relays.keys().copied().collect();
         let (part, _) = self.graph.part(&known, wanted)?;
         let is_live = part.live_values()?;
-        let runs = |node: &NodeId| part.is_current(*node) && part[*node].outputs.iter().flatten().any(|v| is_live[v.0]);
-        let ran = part.node_ids().filter(runs).filter(|node| self.can_relay(*node));
-        let available: Vec<ValueId> =
-            ran.flat_map(|node| part[node].outputs.iter().flatten().copied()).chain(known.iter().copied()).collect();
+        let runs = |node: &NodeId| {
+            part.is_current(*node) && part[*node].outputs.iter().flatten().any(|v| is_live[v.0])
+        };
+        let ran = part
+            .node_ids()
+            .filter(runs)
+            .filter(|node| self.can_relay(*node));
+        let available: Vec<ValueId> = ran
+            .flat_map(|node| part[node].outputs.iter().flatten().copied())
+            .chain(known.iter().copied())
+            .collect();
         let (_, kept) = self.graph.part(&available, later)?;
         let new = kept.iter().filter(|value| !self.relays.contains_key(value));
-        let new: Vec<(ValueId, Relay)> = new.map(|value| Ok((*value, self.lab.new_relay()?))).collect::<Result<_>>()?;
+        let new: Vec<(ValueId, SpilledValue)> = new
+            .map(|value| Ok((*value, self.lab.new_relay()?)))
+            .collect::<Result<_>>()?;
 
-        let outputs: IndexSet<ValueId> = wanted.iter().copied().chain(new.iter().map(|(value, _)| *value)).collect();
-        let (part, read) = self.graph.part(&known, &Vec::from_iter(outputs.iter().copied()))?;
-        let relays: Vec<&Relay> = read.iter().map(|value| &self.relays[value]).collect();
-        self.lab.run(&part.into_model()?, usize::MAX, &relays, &mut |sample, results| {
-            let result = |value: &ValueId| outputs.get_index_of(value).and_then(|index| results.get(index));
-            visit(&Vec::from_iter(wanted.iter().filter_map(result)));
-            new.iter().filter_map(|(value, relay)| Some(relay.put(sample, result(value)?))).collect()
-        })?;
+        let outputs: IndexSet<ValueId> = wanted
+            .iter()
+            .copied()
+            .chain(new.iter().map(|(value, _)| *value))
+            .collect();
+        let (part, read) = self
+            .graph
+            .part(&known, &Vec::from_iter(outputs.iter().copied()))?;
+        let relays: Vec<&SpilledValue> = read.iter().map(|value| &self.relays[value]).collect();
+        self.lab.run(
+            &part.into_model()?,
+            usize::MAX,
+            &relays,
+            &mut |sample, results| {
+                let result = |value: &ValueId| {
+                    outputs
+                        .get_index_of(value)
+                        .and_then(|index| results.get(index))
+                };
+                visit(&Vec::from_iter(wanted.iter().filter_map(result)));
+                new.iter()
+                    .filter_map(|(value, relay)| Some(relay.put(sample, result(value)?)))
+                    .collect()
+            },
+        )?;
         self.relays.retain(|value, _| kept.contains(value));
         self.relays.extend(new);
         Ok(())
@@ -80,9 +115,13 @@ impl<'a> Stages<'a> {
         use DataType::{Bool, Float, Float16, Int32, Int64};
         let (graph, node) = (self.graph, &self.graph[node]);
         let fits = |value: &ValueId| {
-            matches!(graph[*value].ty, Type::Tensor(Bool | Float | Float16 | Int32 | Int64))
-                && graph.weight(*value).is_none()
+            matches!(
+                graph[*value].ty,
+                Type::Tensor(Bool | Float | Float16 | Int32 | Int64)
+            ) && graph.weight(*value).is_none()
         };
-        node.scope == ScopeId::MAIN && node.bodies.is_empty() && node.outputs.iter().flatten().all(fits)
+        node.scope == ScopeId::MAIN
+            && node.bodies.is_empty()
+            && node.outputs.iter().flatten().all(fits)
     }
 }

@@ -30,7 +30,10 @@ impl Extremes {
     }
 
     fn add(&mut self, values: &[f32]) {
-        let tile = Tile { region: Region::whole(1, values.len()), values };
+        let tile = Tile {
+            region: Region::whole(1, values.len()),
+            values,
+        };
         let mut ranges = Ranges::new(Channels::Whole, &tile.region);
         ranges.add(Simd::best(), &tile);
         for (low, high) in ranges.iter() {
@@ -38,7 +41,13 @@ impl Extremes {
                 (self.low, self.high) = (self.low.min(low), self.high.max(high));
             } else {
                 self.has_non_finite = true;
-                self.add(&values.iter().copied().filter(|value| value.is_finite()).collect::<Vec<f32>>());
+                self.add(
+                    &values
+                        .iter()
+                        .copied()
+                        .filter(|value| value.is_finite())
+                        .collect::<Vec<f32>>(),
+                );
             }
         }
     }
@@ -48,19 +57,40 @@ impl Extremes {
 pub fn extremes(rewrite: &Rewrite) -> Result<BTreeMap<ValueId, Extremes>> {
     let graph = &rewrite.graph;
     let is_activation = |value: &ValueId| {
-        graph[*value].ty == Type::FLOAT && graph[*value].scope == ScopeId::MAIN && graph.weight(*value).is_none()
+        graph[*value].ty == Type::FLOAT
+            && graph[*value].scope == ScopeId::MAIN
+            && graph.weight(*value).is_none()
     };
     let is_there = |value: &ValueId| {
-        graph.producer(*value).is_some_and(|node| node.standard_op() != "Constant") || graph[*value].is_input
+        graph
+            .producer(*value)
+            .is_some_and(|node| node.standard_op() != "Constant")
+            || graph[*value].is_input
     };
-    let states = graph.value_ids().filter(is_activation).filter(is_there).map(|value| (value, Extremes::default()));
-    watch(rewrite, "extremes 1", states.collect(), |_, extremes, values| extremes.add(values))
+    let states = graph
+        .value_ids()
+        .filter(is_activation)
+        .filter(is_there)
+        .map(|value| (value, Extremes::default()));
+    watch(
+        rewrite,
+        "extremes 1",
+        states.collect(),
+        |_, extremes, values| extremes.add(values),
+    )
 }
 
 /// A second pass, with bins that fit each value's extremes, so that neither order nor count of samples matters.
-pub fn histograms(rewrite: &Rewrite, extremes: &BTreeMap<ValueId, Extremes>) -> Result<BTreeMap<ValueId, Vec<u64>>> {
-    let bounded = extremes.iter().filter(|(_, extremes)| !extremes.has_non_finite && extremes.reach() > 0.0);
-    let states = bounded.map(|(value, _)| (*value, vec![0; histogram::BINS])).collect();
+pub fn histograms(
+    rewrite: &Rewrite,
+    extremes: &BTreeMap<ValueId, Extremes>,
+) -> Result<BTreeMap<ValueId, Vec<u64>>> {
+    let bounded = extremes
+        .iter()
+        .filter(|(_, extremes)| !extremes.has_non_finite && extremes.reach() > 0.0);
+    let states = bounded
+        .map(|(value, _)| (*value, vec![0; histogram::BINS]))
+        .collect();
     watch(rewrite, "histograms 1", states, |value, counts, values| {
         histogram::add(counts, extremes[&value].reach(), values)
     })
@@ -72,25 +102,43 @@ fn watch<S: Send + Serialize + DeserializeOwned>(
     mut states: Vec<(ValueId, S)>,
     update: impl Fn(ValueId, &mut S, &[f32]) + Sync,
 ) -> Result<BTreeMap<ValueId, S>> {
-    let (graph, lab) = (&rewrite.graph, rewrite.lab.context("the step has no `calibration`")?);
-    let weight_bytes: u64 =
-        graph.value_ids().filter_map(|value| graph[value].constant.as_ref()).map(TensorProto::byte_length).sum();
-    let group_size = states.len().div_ceil(weight_bytes.div_ceil(WEIGHT_BYTES_PER_PART).max(1) as usize).max(1);
+    let (graph, lab) = (
+        &rewrite.graph,
+        rewrite.lab.context("the step has no `calibration`")?,
+    );
+    let weight_bytes: u64 = graph
+        .value_ids()
+        .filter_map(|value| graph.constant(value))
+        .map(TensorProto::byte_length)
+        .sum();
+    let group_size = states
+        .len()
+        .div_ceil(weight_bytes.div_ceil(WEIGHT_BYTES_PER_PART).max(1) as usize)
+        .max(1);
     let answers = lab.remember(&[question.to_owned()], &mut |_| {
-        let (mut stages, values) = (Stages::new(graph, lab), Vec::from_iter(states.iter().map(|(value, _)| *value)));
+        let (mut stages, values) = (
+            Stages::new(graph, lab),
+            Vec::from_iter(states.iter().map(|(value, _)| *value)),
+        );
         for (index, group) in states.chunks_mut(group_size).enumerate() {
             let (wanted, later) = values[index * group_size..].split_at(group.len());
             stages.run(wanted, later, |outputs| {
                 let watched = group.par_iter_mut().zip(outputs);
-                rewrite
-                    .pool
-                    .install(|| watched.for_each(|((value, state), output)| update(*value, state, output.floats())));
+                rewrite.pool.install(|| {
+                    watched
+                        .for_each(|((value, state), output)| update(*value, state, output.floats()))
+                });
             })?;
         }
-        let named: BTreeMap<&str, &S> =
-            states.iter().map(|(value, state)| (graph[*value].name.as_str(), state)).collect();
+        let named: BTreeMap<&str, &S> = states
+            .iter()
+            .map(|(value, state)| (graph[*value].name.as_str(), state))
+            .collect();
         Ok(vec![serde_json::to_vec(&named)?])
     })?;
     let mut named: BTreeMap<String, S> = serde_json::from_slice(&answers[0])?;
-    Ok(states.into_iter().filter_map(|(value, _)| Some((value, named.remove(&graph[value].name)?))).collect())
+    Ok(states
+        .into_iter()
+        .filter_map(|(value, _)| Some((value, named.remove(&graph[value].name)?)))
+        .collect())
 }

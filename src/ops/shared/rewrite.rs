@@ -10,13 +10,17 @@ use super::coverage::Kept;
 use super::selection::Globs;
 use crate::kernels::Simd;
 use crate::kernels::range::Magnitude;
-use crate::onnx::{DataType, Graph, Matrix, ModelProto, NodeId, PIECE_BYTES, PieceStore, TensorProto, ValueId, Weight};
+use crate::onnx::{
+    DataType, Graph, Matrix, ModelProto, NodeId, PIECE_BYTES, PieceStore, TensorProto, ValueId,
+    Weight,
+};
 use crate::ops::{Context, Coverage, Lab};
 
 /// The size from which a matrix counts as a weight worth converting or reporting.
 pub const LARGE_ELEMENTS: usize = 4096;
 
-pub const NOT_FINITE: &str = "it holds NaN or infinite values; export the model again, or add it to `exclude`";
+pub const NOT_FINITE: &str =
+    "it holds NaN or infinite values; export the model again, or add it to `exclude`";
 
 pub struct Rewrite<'a> {
     pub graph: Graph,
@@ -33,12 +37,23 @@ pub struct Rewrite<'a> {
 }
 
 impl<'a> Rewrite<'a> {
-    pub fn new(model: ModelProto, context: &Context<'a>, exclude: &Globs, only: &Globs) -> Result<Self> {
+    pub fn new(
+        model: ModelProto,
+        context: &Context<'a>,
+        exclude: &Globs,
+        only: &Globs,
+    ) -> Result<Self> {
         let graph = Graph::new(model)?;
-        let matches = exclude.matching_nodes(&graph, "exclude")?.into_iter().zip(only.matching_nodes(&graph, "only")?);
+        let matches = exclude
+            .matching_nodes(&graph, "exclude")?
+            .into_iter()
+            .zip(only.matching_nodes(&graph, "only")?);
         // An Identity, Transpose or Cast on a weight's way belongs to the node at its end.
         let passes_weight = |node: NodeId| {
-            !graph[node].inputs.is_empty() && graph[node].output(0).is_some_and(|value| graph.weight(value).is_some())
+            !graph[node].inputs.is_empty()
+                && graph[node]
+                    .output(0)
+                    .is_some_and(|value| graph.weight(value).is_some())
         };
         let veto = |(node, (excluded, listed)): (NodeId, (bool, bool))| match () {
             _ if excluded => Some("excluded"),
@@ -65,8 +80,16 @@ impl<'a> Rewrite<'a> {
 
     /// The nodes that `wanted` picks and the recipe allows.
     pub fn select(&mut self, wanted: impl Fn(&Graph, NodeId) -> bool) -> Vec<NodeId> {
-        let mut nodes: Vec<NodeId> = self.graph.node_ids().filter(|node| wanted(&self.graph, *node)).collect();
-        nodes.retain(|node| self.veto(*node).inspect(|veto| self.leave_node(*node, veto)).is_none());
+        let mut nodes: Vec<NodeId> = self
+            .graph
+            .node_ids()
+            .filter(|node| wanted(&self.graph, *node))
+            .collect();
+        nodes.retain(|node| {
+            self.veto(*node)
+                .inspect(|veto| self.leave_node(*node, veto))
+                .is_none()
+        });
         nodes
     }
 
@@ -79,13 +102,21 @@ impl<'a> Rewrite<'a> {
 
     /// Records why a constant stays in float. The first reason counts.
     pub fn leave(&mut self, constant: ValueId, reason: &str) {
-        self.reasons.entry(constant).or_insert_with(|| reason.to_owned());
+        self.reasons
+            .entry(constant)
+            .or_insert_with(|| reason.to_owned());
     }
 
     pub fn leave_node(&mut self, node: NodeId, reason: &str) {
-        let weights: Vec<Weight> =
-            self.graph[node].inputs.iter().flatten().filter_map(|v| self.graph.weight(*v)).collect();
-        weights.into_iter().for_each(|weight| self.leave(weight.source, reason));
+        let weights: Vec<Weight> = self.graph[node]
+            .inputs
+            .iter()
+            .flatten()
+            .filter_map(|v| self.graph.weight(*v))
+            .collect();
+        weights
+            .into_iter()
+            .for_each(|weight| self.leave(weight.source, reason));
     }
 
     pub fn warn(&mut self, warning: String) {
@@ -103,49 +134,94 @@ impl<'a> Rewrite<'a> {
         source: impl Fn(&J) -> ValueId + Sync,
         convert: impl Fn(&J) -> Result<T> + Sync,
     ) -> Result<BTreeMap<J, T>> {
-        let jobs: Vec<J> = jobs.into_iter().collect::<BTreeSet<J>>().into_iter().collect();
-        let bytes = |job: &J| self.graph[source(job)].constant.as_ref().map_or(0, TensorProto::byte_length);
+        let jobs: Vec<J> = jobs
+            .into_iter()
+            .collect::<BTreeSet<J>>()
+            .into_iter()
+            .collect();
+        let bytes = |job: &J| {
+            self.graph
+                .constant(source(job))
+                .map_or(0, TensorProto::byte_length)
+        };
         let (total, done) = (jobs.iter().map(bytes).sum(), AtomicU64::new(0));
         let run = |job: J| {
-            let result = convert(&job).with_context(|| format!("weight `{}`", self.graph[source(&job)].name))?;
-            (self.progress)(done.fetch_add(bytes(&job), Ordering::Relaxed) + bytes(&job), total);
+            let result = convert(&job)
+                .with_context(|| format!("weight `{}`", self.graph[source(&job)].name))?;
+            (self.progress)(
+                done.fetch_add(bytes(&job), Ordering::Relaxed) + bytes(&job),
+                total,
+            );
             Ok((job, result))
         };
-        self.pool.install(|| jobs.into_par_iter().with_max_len(1).map(run).collect())
+        self.pool
+            .install(|| jobs.into_par_iter().with_max_len(1).map(run).collect())
     }
 
     pub fn magnitude(&self, constant: ValueId) -> Result<Magnitude> {
-        let tensor = self.graph[constant].constant.as_ref().context("it is not a constant")?;
+        let tensor = self
+            .graph
+            .constant(constant)
+            .context("it is not a constant")?;
         let matrix = Matrix::new(self.store, tensor, 1);
-        let regions = matrix.whole().split_contiguous(PIECE_BYTES).into_par_iter().map(|region| {
-            let mut magnitude = Magnitude::default();
-            matrix.for_each_tile(&region, 1, |tile| {
-                magnitude = magnitude.merge(Magnitude::of(Simd::best(), tile.values))
-            })?;
-            Ok(magnitude)
-        });
-        self.pool.install(|| regions.try_reduce(Magnitude::default, |a, b| Ok(a.merge(b))))
+        let regions = matrix
+            .whole()
+            .split_contiguous(PIECE_BYTES)
+            .into_par_iter()
+            .map(|region| {
+                let mut magnitude = Magnitude::default();
+                matrix.for_each_tile(&region, 1, |tile| {
+                    magnitude = magnitude.merge(Magnitude::of(Simd::best(), tile.values))
+                })?;
+                Ok(magnitude)
+            });
+        self.pool
+            .install(|| regions.try_reduce(Magnitude::default, |a, b| Ok(a.merge(b))))
     }
 
     /// `reported` picks the element types that this op would have liked to convert.
-    pub fn finish(self, reported: impl Fn(DataType) -> bool) -> Result<(ModelProto, Option<Coverage>)> {
+    pub fn finish(
+        self,
+        reported: impl Fn(DataType) -> bool,
+    ) -> Result<(ModelProto, Option<Coverage>)> {
         let graph = &self.graph;
         let is_live = graph.live_values()?;
         let mut readers = HashMap::new();
         for node in graph.node_ids().filter(|node| graph.is_current(*node)) {
-            for weight in graph[node].inputs.iter().flatten().filter_map(|input| graph.weight(*input)) {
+            for weight in graph[node]
+                .inputs
+                .iter()
+                .flatten()
+                .filter_map(|input| graph.weight(*input))
+            {
                 // The last reader is the one beyond any Identity or Transpose.
                 readers.insert(weight.source, graph[node].op_type());
             }
         }
-        let mut coverage = Coverage { converted: self.converted.len(), warnings: self.warnings, ..Coverage::default() };
-        for value in graph.value_ids().take(self.input_values).filter(|value| is_live[value.0]) {
-            let Some(tensor) = graph[value].constant.as_ref().filter(|tensor| reported(tensor.element())) else {
+        let mut coverage = Coverage {
+            converted: self.converted.len(),
+            warnings: self.warnings,
+            ..Coverage::default()
+        };
+        for value in graph
+            .value_ids()
+            .take(self.input_values)
+            .filter(|value| is_live[value.0])
+        {
+            let Some(tensor) = graph
+                .constant(value)
+                .filter(|tensor| reported(tensor.element()))
+            else {
                 continue;
             };
             let bytes = tensor.byte_length();
-            coverage.float32_bytes += if tensor.element() == DataType::Float { bytes } else { 0 };
-            if tensor.element_count() >= LARGE_ELEMENTS * if tensor.dims.len() < 2 { 16 } else { 1 } {
+            coverage.float32_bytes += if tensor.element() == DataType::Float {
+                bytes
+            } else {
+                0
+            };
+            if tensor.element_count() >= LARGE_ELEMENTS * if tensor.dims.len() < 2 { 16 } else { 1 }
+            {
                 let reason = match (self.reasons.get(&value), readers.get(&value)) {
                     (Some(reason), _) => reason.clone(),
                     _ if tensor.element() == DataType::Double => "float64".to_owned(),
@@ -153,10 +229,16 @@ impl<'a> Rewrite<'a> {
                     (None, Some(op)) => format!("read by {op}"),
                     (None, None) => "a graph output".to_owned(),
                 };
-                coverage.kept.push(Kept { name: graph[value].name.clone(), bytes, reason });
+                coverage.kept.push(Kept {
+                    name: graph[value].name.clone(),
+                    bytes,
+                    reason,
+                });
             }
         }
-        coverage.kept.sort_by_key(|kept| std::cmp::Reverse(kept.bytes));
+        coverage
+            .kept
+            .sort_by_key(|kept| std::cmp::Reverse(kept.bytes));
         Ok((self.graph.into_model()?, Some(coverage)))
     }
 }

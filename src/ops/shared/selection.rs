@@ -26,19 +26,37 @@ impl Globs {
         if self.patterns.is_empty() {
             return Ok(graph.node_ids().map(|_| false).collect());
         }
-        let globs: Vec<(&String, Glob)> =
-            self.patterns.iter().filter_map(|text| Some((text, compile(text).ok()?))).collect();
-        let set = globs.iter().fold(&mut GlobSetBuilder::new(), |set, (_, glob)| set.add(glob.clone())).build()?;
+        let globs: Vec<(&String, Glob)> = self
+            .patterns
+            .iter()
+            .filter_map(|text| Some((text, compile(text).ok()?)))
+            .collect();
+        let set = globs
+            .iter()
+            .fold(&mut GlobSetBuilder::new(), |set, (_, glob)| {
+                set.add(glob.clone())
+            })
+            .build()?;
         let mut unmatched: BTreeSet<&str> = self.patterns.iter().map(String::as_str).collect();
         let mut matches = |name: &str| {
-            let patterns: Vec<&String> =
-                set.matches(name).into_iter().map(|i| globs[i].0).chain(self.patterns.get(name)).collect();
-            patterns.iter().for_each(|pattern| _ = unmatched.remove(pattern.as_str()));
+            let patterns: Vec<&String> = set
+                .matches(name)
+                .into_iter()
+                .map(|i| globs[i].0)
+                .chain(self.patterns.get(name))
+                .collect();
+            patterns
+                .iter()
+                .for_each(|pattern| _ = unmatched.remove(pattern.as_str()));
             !patterns.is_empty()
         };
-        let found =
-            graph.node_ids().map(|node| names_of(graph, node).filter(|name| matches(name)).count() > 0).collect();
-        let Some(pattern) = unmatched.first().filter(|_| !self.may_miss) else { return Ok(found) };
+        let found = graph
+            .node_ids()
+            .map(|node| names_of(graph, node).filter(|name| matches(name)).count() > 0)
+            .collect();
+        let Some(pattern) = unmatched.first().filter(|_| !self.may_miss) else {
+            return Ok(found);
+        };
         let names = graph.node_ids().flat_map(|node| names_of(graph, node));
         let hint = match (compile(pattern), suggest::nearest(pattern, names)) {
             (Err(error), _) => format!("as a glob it is not valid: {}", error.kind()),
@@ -72,7 +90,13 @@ fn compile(pattern: &str) -> Result<Glob, globset::Error> {
 }
 
 fn names_of(graph: &Graph, node: NodeId) -> impl Iterator<Item = &str> {
-    let constants =
-        graph[node].inputs.iter().flatten().filter_map(|input| Some([*input, graph.weight(*input)?.source]));
-    constants.flatten().map(|value| graph[value].name.as_str()).chain([graph.label(node)])
+    let constants = graph[node]
+        .inputs
+        .iter()
+        .flatten()
+        .filter_map(|input| Some([*input, graph.weight(*input)?.source]));
+    constants
+        .flatten()
+        .map(|value| graph[value].name.as_str())
+        .chain([graph.label(node)])
 }

@@ -14,14 +14,26 @@ pub struct Tables<'a> {
 
 impl<'a> Tables<'a> {
     pub fn new(rewrite: &'a Rewrite, flow: &Flow, roles: &'a Roles) -> Self {
-        let in_mask = roles.with_sources(&rewrite.graph, flow, roles.masks.iter().map(|(_, mask)| *mask));
-        Self { rewrite, roles, in_mask }
+        let in_mask = roles.with_sources(
+            &rewrite.graph,
+            flow,
+            roles.masks.iter().map(|(_, mask)| *mask),
+        );
+        Self {
+            rewrite,
+            roles,
+            in_mask,
+        }
     }
 
     /// The table, or the reason to leave it.
     pub fn of(&self, gather: NodeId) -> Result<Result<Weight, &'static str>> {
         let graph = &self.rewrite.graph;
-        let Some((table, output)) = self.rewrite.float_weight(gather, 0).zip(graph[gather].output(0)) else {
+        let Some((table, output)) = self
+            .rewrite
+            .float_weight(gather, 0)
+            .zip(graph[gather].output(0))
+        else {
             return Ok(Err(roles::NOT_CONSTANT));
         };
         let is_mask = || {

@@ -9,14 +9,14 @@ use half::f16;
 use ort::value::{DynValue, PrimitiveTensorElementType, Tensor, TensorElementType as Element};
 use tempfile::TempDir;
 
-use super::Output;
+use super::OutputTensor;
 use super::session::InputSpec;
 
 /// One value of a model, with a file for each sample: the rank, the shape, then the elements.
-pub struct Relay(pub TempDir);
+pub struct SpilledValue(pub TempDir);
 
-impl Relay {
-    pub fn put(&self, sample: usize, output: &Output) -> Result<()> {
+impl SpilledValue {
+    pub fn put(&self, sample: usize, output: &OutputTensor) -> Result<()> {
         fn raw<T: PrimitiveTensorElementType + Pod>(value: &DynValue) -> Result<&[u8]> {
             Ok(bytemuck::cast_slice(value.try_extract_tensor::<T>()?.1))
         }
@@ -38,10 +38,17 @@ impl Relay {
         where
             T: PrimitiveTensorElementType + Pod + Debug,
         {
-            Ok(Tensor::from_array((shape, bytemuck::pod_collect_to_vec::<u8, T>(elements)))?.into_dyn())
+            Ok(
+                Tensor::from_array((shape, bytemuck::pod_collect_to_vec::<u8, T>(elements)))?
+                    .into_dyn(),
+            )
         }
         let bytes = fs_err::read(self.0.path().join(sample.to_string()))?;
-        let mut words = bytes.as_chunks().0.iter().map(|word| usize::from_ne_bytes(*word));
+        let mut words = bytes
+            .as_chunks()
+            .0
+            .iter()
+            .map(|word| usize::from_ne_bytes(*word));
         let rank = words.next().context("a temporary file is cut short")?;
         let shape: Vec<usize> = words.take(rank).collect();
         let elements = &bytes[(1 + shape.len()) * size_of::<usize>()..];
@@ -50,9 +57,11 @@ impl Relay {
             Some(Element::Float16) => tensor::<f16>(shape, elements),
             Some(Element::Int32) => tensor::<i32>(shape, elements),
             Some(Element::Int64) => tensor::<i64>(shape, elements),
-            Some(Element::Bool) => {
-                Ok(Tensor::from_array((shape, Vec::from_iter(elements.iter().map(|flag| *flag != 0))))?.into_dyn())
-            }
+            Some(Element::Bool) => Ok(Tensor::from_array((
+                shape,
+                Vec::from_iter(elements.iter().map(|flag| *flag != 0)),
+            ))?
+            .into_dyn()),
             _ => bail!("the value {input} cannot wait on disk"),
         }
     }

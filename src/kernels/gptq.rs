@@ -21,7 +21,7 @@ const DAMPING: f32 = 0.1;
 const FLOOR: f32 = 0.01;
 const SWEEPS: usize = 2;
 
-pub struct Guide {
+pub struct CalibratedQuantizer {
     importance: Vec<f32>,
     feedback: Option<Feedback>,
 }
@@ -42,7 +42,7 @@ struct Work {
     steps: Vec<f32>,
 }
 
-impl Guide {
+impl CalibratedQuantizer {
     /// `None` if the samples gave the layer nothing, only zeros, or values that are not finite.
     pub fn new(moments: &Moments) -> Option<Self> {
         let diagonal = moments.is_usable().then(|| moments.diagonal())?;
@@ -54,8 +54,13 @@ impl Guide {
         let (rows, width) = (moments.rows as f32, moments.width as f32);
         let (damping, floor) = (DAMPING + 1.5 * width / rows, FLOOR + 1.0 / rows);
         let mut importance: Vec<f32> = diagonal.iter().map(|sum| sum / typical + floor).collect();
-        let feedback = moments.matrix().and_then(|matrix| Feedback::new(matrix, typical, damping, &mut importance));
-        Some(Self { importance, feedback })
+        let feedback = moments
+            .matrix()
+            .and_then(|matrix| Feedback::new(matrix, typical, damping, &mut importance));
+        Some(Self {
+            importance,
+            feedback,
+        })
     }
 
     /// `values` are whole columns of the weight, row by row. `None` if one is infinite or NaN.
@@ -69,7 +74,11 @@ impl Guide {
             .zip(values.chunks_exact(columns))
             .for_each(|(to, from)| to[..columns].copy_from_slice(from));
         let grid = Grid::search(simd, format, &weights, &self.importance);
-        let mut work = Work { steps: vec![0.0; weights.len()], weights, grid };
+        let mut work = Work {
+            steps: vec![0.0; weights.len()],
+            weights,
+            grid,
+        };
         simd.run(
             #[inline(always)]
             || match &self.feedback {
@@ -80,8 +89,12 @@ impl Guide {
                     }
                 }
                 None => {
-                    let rows = work.weights.chunks_exact(width).zip(work.steps.chunks_exact_mut(width));
-                    rows.enumerate().for_each(|(row, (weights, steps))| work.grid.round(row, weights, steps));
+                    let rows = work
+                        .weights
+                        .chunks_exact(width)
+                        .zip(work.steps.chunks_exact_mut(width));
+                    rows.enumerate()
+                        .for_each(|(row, (weights, steps))| work.grid.round(row, weights, steps));
                 }
             },
         );
@@ -91,7 +104,12 @@ impl Guide {
 
 impl Feedback {
     /// Replaces each channel's importance with what is left of it once later channels have made up for its error.
-    fn new(mut moments: Mat<f32>, typical: f32, damping: f32, importance: &mut [f32]) -> Option<Self> {
+    fn new(
+        mut moments: Mat<f32>,
+        typical: f32,
+        damping: f32,
+        importance: &mut [f32],
+    ) -> Option<Self> {
         let size = importance.len();
         for (index, column) in moments.col_iter_mut().enumerate() {
             let mut column = column;
@@ -100,16 +118,33 @@ impl Feedback {
         }
         let mut order: Vec<usize> = (0..size).collect();
         order.sort_by(|a, b| importance[*a].total_cmp(&importance[*b]));
-        let mut lower = Mat::from_fn(size, size, |row, column| moments[(order[row], order[column])]);
-        let mut scratch = MemBuffer::new(cholesky_in_place_scratch::<f32>(size, Par::Seq, Default::default()));
+        let mut lower = Mat::from_fn(size, size, |row, column| {
+            moments[(order[row], order[column])]
+        });
+        let mut scratch = MemBuffer::new(cholesky_in_place_scratch::<f32>(
+            size,
+            Par::Seq,
+            Default::default(),
+        ));
         let stack = MemStack::new(&mut scratch);
-        cholesky_in_place(lower.as_mut(), Default::default(), Par::Seq, stack, Default::default()).ok()?;
+        cholesky_in_place(
+            lower.as_mut(),
+            Default::default(),
+            Par::Seq,
+            stack,
+            Default::default(),
+        )
+        .ok()?;
         for (index, column) in lower.col_iter_mut().enumerate() {
             let root = column[index];
             column.iter_mut().for_each(|value| *value /= root);
             importance[order[index]] = root * root;
         }
-        Some(Self { moments, order, lower })
+        Some(Self {
+            moments,
+            order,
+            lower,
+        })
     }
 
     /// Returns the errors: the weights less what their codes stand for.
@@ -122,15 +157,27 @@ impl Feedback {
             let feedback = self.lower.get(end.., start..end).transpose();
             multiply(&mut targets, feedback, &ordered[end * width..], width);
             for position in (start..end).rev() {
-                let (row, target) = (self.order[position], &mut targets[(position - start) * width..][..width]);
+                let (row, target) = (
+                    self.order[position],
+                    &mut targets[(position - start) * width..][..width],
+                );
                 let weights = &work.weights[row * width..][..width];
                 add(target, 1.0, weights);
                 for earlier in position + 1..end {
-                    add(target, self.lower[(earlier, position)], &ordered[earlier * width..]);
+                    add(
+                        target,
+                        self.lower[(earlier, position)],
+                        &ordered[earlier * width..],
+                    );
                 }
                 let steps = &mut work.steps[row * width..][..width];
                 work.grid.round(row, target, steps);
-                subtract(&mut ordered[position * width..], weights, steps, work.grid.scales_of(row));
+                subtract(
+                    &mut ordered[position * width..],
+                    weights,
+                    steps,
+                    work.grid.scales_of(row),
+                );
             }
         }
         let mut errors = vec![0.0; ordered.len()];
@@ -144,23 +191,49 @@ impl Feedback {
     #[inline(always)]
     fn polish(&self, work: &mut Work, errors: &mut [f32]) {
         let (size, width, format) = (self.order.len(), work.grid.width, work.grid.format);
-        let (mut slopes, mut curves) = (vec![0.0; format.block_size * width], vec![0.0; format.block_size * width]);
+        let (mut slopes, mut curves) = (
+            vec![0.0; format.block_size * width],
+            vec![0.0; format.block_size * width],
+        );
         let (mut target, mut change) = (vec![0.0; width], vec![0.0; width]);
         for start in (0..size).step_by(format.block_size) {
             let rows = start..size.min(start + format.block_size);
             let steps = &mut work.steps[start * width..rows.end * width];
-            multiply(&mut slopes, self.moments.get(.., rows.clone()).transpose(), errors, width);
-            multiply(&mut curves, self.moments.get(rows.clone(), rows.clone()), steps, width);
+            multiply(
+                &mut slopes,
+                self.moments.get(.., rows.clone()).transpose(),
+                errors,
+                width,
+            );
+            multiply(
+                &mut curves,
+                self.moments.get(rows.clone(), rows.clone()),
+                steps,
+                width,
+            );
 
             target.fill(0.0);
             change.fill(0.0);
-            for ((steps, slopes), curves) in steps.chunks(width).zip(slopes.chunks(width)).zip(curves.chunks(width)) {
-                change.iter_mut().zip(steps).zip(slopes).for_each(|((sum, steps), slope)| *sum += steps * slope);
-                target.iter_mut().zip(steps).zip(curves).for_each(|((sum, steps), curve)| *sum += steps * curve);
+            for ((steps, slopes), curves) in steps
+                .chunks(width)
+                .zip(slopes.chunks(width))
+                .zip(curves.chunks(width))
+            {
+                change
+                    .iter_mut()
+                    .zip(steps)
+                    .zip(slopes)
+                    .for_each(|((sum, steps), slope)| *sum += steps * slope);
+                target
+                    .iter_mut()
+                    .zip(steps)
+                    .zip(curves)
+                    .for_each(|((sum, steps), curve)| *sum += steps * curve);
             }
             let scales = &mut work.grid.scales[start / format.block_size * width..][..width];
             for ((scale, change), curvature) in scales.iter_mut().zip(&mut change).zip(&target) {
-                let better = Some(format.storable(*scale + *change / curvature)).filter(|scale| scale.is_finite());
+                let better = Some(format.storable(*scale + *change / curvature))
+                    .filter(|scale| scale.is_finite());
                 *change = better.map_or(0.0, |better| better - std::mem::replace(scale, better));
             }
             for (slopes, curves) in slopes.chunks_mut(width).zip(curves.chunks(width)) {
@@ -173,15 +246,32 @@ impl Feedback {
 
             for (row, steps) in rows.clone().zip(steps.chunks_exact_mut(width)) {
                 let scales = work.grid.scales_of(row);
-                change.iter_mut().zip(&*steps).zip(scales).for_each(|((value, steps), scale)| *value = steps * scale);
+                change
+                    .iter_mut()
+                    .zip(&*steps)
+                    .zip(scales)
+                    .for_each(|((value, steps), scale)| *value = steps * scale);
                 target.copy_from_slice(&change);
-                add(&mut target, 1.0 / self.moments[(row, row)], &slopes[(row - start) * width..]);
+                add(
+                    &mut target,
+                    1.0 / self.moments[(row, row)],
+                    &slopes[(row - start) * width..],
+                );
                 work.grid.round(row, &target, steps);
                 subtract(&mut target, &change, steps, scales);
                 for later in row + 1..rows.end {
-                    add(&mut slopes[(later - start) * width..], self.moments[(later, row)], &target);
+                    add(
+                        &mut slopes[(later - start) * width..],
+                        self.moments[(later, row)],
+                        &target,
+                    );
                 }
-                subtract(&mut errors[row * width..], &work.weights[row * width..], steps, scales);
+                subtract(
+                    &mut errors[row * width..],
+                    &work.weights[row * width..],
+                    steps,
+                    scales,
+                );
             }
         }
     }
@@ -189,19 +279,32 @@ impl Feedback {
 
 /// Sets the first rows of `target` to `left × right`.
 fn multiply(target: &mut [f32], left: MatRef<f32>, right: &[f32], width: usize) {
-    let target = MatMut::from_row_major_slice_mut(&mut target[..left.nrows() * width], left.nrows(), width);
-    matmul(target, Accum::Replace, left, MatRef::from_row_major_slice(right, left.ncols(), width), 1.0, Par::Seq);
+    let target =
+        MatMut::from_row_major_slice_mut(&mut target[..left.nrows() * width], left.nrows(), width);
+    matmul(
+        target,
+        Accum::Replace,
+        left,
+        MatRef::from_row_major_slice(right, left.ncols(), width),
+        1.0,
+        Par::Seq,
+    );
 }
 
 #[inline(always)]
 fn add(target: &mut [f32], factor: f32, values: &[f32]) {
-    target.iter_mut().zip(values).for_each(|(sum, value)| *sum += factor * value);
+    target
+        .iter_mut()
+        .zip(values)
+        .for_each(|(sum, value)| *sum += factor * value);
 }
 
 /// Sets `target` to `values - steps × scales`.
 #[inline(always)]
 fn subtract(target: &mut [f32], values: &[f32], steps: &[f32], scales: &[f32]) {
-    for ((target, value), (steps, scale)) in target.iter_mut().zip(values).zip(steps.iter().zip(scales)) {
+    for ((target, value), (steps, scale)) in
+        target.iter_mut().zip(values).zip(steps.iter().zip(scales))
+    {
         *target = value - steps * scale;
     }
 }
