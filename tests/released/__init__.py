@@ -1,0 +1,1 @@
+"""What released binaries wrote, and the scripts that record it."""
