@@ -59,7 +59,8 @@ def model(body: str, io: str = "(M x) => (M y)", **options: Any) -> onnx.ModelPr
     """As support.graphs.case, but the default matrices and vectors come from the hash too."""
     matrices = {name: noise(64, 64, seed=name) for name in re.findall(r"\bw\d*\b", body)}
     vectors = {name: noise(64, seed=name) for name in re.findall(r"\bb\d*\b", body)}
-    return case(body, io, **matrices | vectors | options).model
+    result: onnx.ModelProto = case(body, io, **matrices | vectors | options).model
+    return result
 
 
 def product(rows: int, columns: int) -> onnx.ModelProto:
