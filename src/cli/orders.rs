@@ -8,7 +8,7 @@ use clap::CommandFactory;
 
 use super::args::Cli;
 use crate::engine::BuildRequest;
-use crate::recipe::{LoadOptions, Recipe, RecipeError};
+use crate::recipe::{LoadOptions, Recipe, RecipeError, RecipePath};
 use crate::suggest;
 
 /// TOML files that lie beside recipes, and are none.
@@ -56,10 +56,19 @@ pub fn load(
         } else {
             vec![path.clone()]
         };
-        files.extend(found.into_iter().map(|file| (file, path.is_dir())));
+        files.extend(found.into_iter().map(|file| RecipePath {
+            path: file,
+            is_optional: path.is_dir(),
+        }));
     }
     let mut seen = HashSet::new();
-    files.retain(|(file, _)| seen.insert(file.canonicalize().unwrap_or_else(|_| file.clone())));
+    files.retain(|file| {
+        seen.insert(
+            file.path
+                .canonicalize()
+                .unwrap_or_else(|_| file.path.clone()),
+        )
+    });
     let recipes = Recipe::load_all(&files, loading)?;
     if recipes.is_empty() {
         return Err(RecipeError::plain(format!(

@@ -1,22 +1,17 @@
-//! What a command step reads, and the steps whose outputs other parts of a recipe name as `step://`.
+//! The keys that only `command` steps have, and the commands with `outputs`.
 
-use std::collections::BTreeSet;
+use super::error::{Result, Span};
+use super::file_names;
+use super::item::{Item, TomlEntry, TomlTable};
+use super::named_source::NamedSource;
+use super::variables::Expanded;
+use crate::ops::{Command, ConfiguredOp, OpKind};
 
-use super::item::{Item, Table};
-use super::{NamedSource, Recipe, Result, Span, output};
-use crate::ops::{Command, ConfiguredOp};
-use crate::source::Location;
-use crate::suggest;
-
-pub const OP: &str = "command";
-pub const KEY: &str = "inputs";
-/// The keys that decide what runs.
-pub const DECIDING: [&str; 4] = ["run", "env", "pass_env", KEY];
+pub const COMMAND_OP: &str = "command";
+pub const INPUTS_KEY: &str = "inputs";
 /// The names in the scratch folder of a command that runs for each model.
 pub const MODEL_IN: &str = "input.onnx";
 pub const MODEL_OUT: &str = "output.onnx";
-
-const HELP: &str = "give a name such as `export/model.onnx`";
 
 #[derive(Default)]
 pub struct CommandSetup {
@@ -26,7 +21,7 @@ pub struct CommandSetup {
     pub include: Option<String>,
 }
 
-/// A command that runs once, before any model is read.
+/// A command with `outputs`. It runs once, rather than for each model.
 pub struct Export {
     pub name: String,
     pub op: ConfiguredOp,
@@ -36,111 +31,85 @@ pub struct Export {
 }
 
 impl CommandSetup {
-    /// Takes its key out of a step's table.
-    pub(super) fn take(table: &mut Table, include: Option<String>) -> Result<Self> {
+    /// Takes `inputs` out of a step's table.
+    pub(super) fn take(table: &mut TomlTable, include: Option<String>) -> Result<Self> {
+        let reserved_names: &[&str] = if table.contains("outputs") {
+            &[]
+        } else {
+            &[MODEL_IN, MODEL_OUT]
+        };
         let mut inputs: Vec<NamedSource> = Vec::new();
-        for (key, value) in table.table(KEY)?.entries() {
-            let name = output::inner_name(key, "command's folder", HELP)?;
-            let within =
-                |outer: &str, inner: &str| format!("{inner}/").starts_with(&format!("{outer}/"));
-            let own = [MODEL_IN, MODEL_OUT]
-                .into_iter()
-                .filter(|_| table.get("outputs").is_none());
-            let mut others = inputs.iter().map(|input| input.name.as_str()).chain(own);
-            if let Some(other) = others.find(|other| within(other, &name) || within(&name, other)) {
-                return Err(key.span.error(format!(
-                    "`{name}` would overwrite `{other}` in the command's folder"
-                )));
+        for TomlEntry { key, value } in table.table(INPUTS_KEY)?.entries() {
+            let name = file_names::in_command_folder(key)?;
+            let earlier_names = inputs.iter().map(|input| input.name.as_str());
+            for other in earlier_names.chain(reserved_names.iter().copied()) {
+                if is_at_or_under(&name, other) || is_at_or_under(other, &name) {
+                    return Err(key.error(format!(
+                        "`{name}` would overwrite `{other}` in the command's folder"
+                    )));
+                }
             }
-            drop(others);
-            inputs.push(NamedSource {
-                name,
-                location: value.location()?,
-                span: value.span.clone(),
-            });
+            inputs.push(NamedSource::read(name, value)?);
         }
-        table.remove(KEY);
+        table.remove(INPUTS_KEY);
         Ok(Self { inputs, include })
     }
 }
 
-pub fn check_outputs(outputs: &Item) -> Result<()> {
-    if outputs.array()?.is_empty() {
-        return Err(outputs.span.error("`outputs` needs at least one file"));
+impl Export {
+    pub(super) fn is_stated_by(step: &TomlTable) -> bool {
+        let is_command = step.get("op").is_some_and(|op| op.to_json() == COMMAND_OP);
+        is_command && step.contains("outputs")
     }
-    outputs.array()?.iter().try_for_each(|item| {
-        let pattern = output::inner_name(item, "command's folder", HELP)?;
-        glob::Pattern::new(&pattern)
-            .map(drop)
-            .map_err(|error| item.span.error(format!("bad glob: {}", error.msg)))
-    })
+
+    pub(super) fn read(name: &str, step: Expanded) -> Result<Self> {
+        let mut table = step.item.table()?.clone();
+        let kind = OpKind::named(COMMAND_OP).expect("the op is registered");
+        let op_keys = kind.keys();
+        let mut known: Vec<&str> = op_keys.iter().map(String::as_str).collect();
+        known.extend(["op", INPUTS_KEY]);
+        table.reject_unknown(&known, "a `command` step with `outputs`")?;
+        if let Some(outputs) = table.get("outputs") {
+            check_outputs(outputs)?;
+        }
+        let setup = CommandSetup::take(&mut table, step.include)?;
+
+        let options = Item::from_table(table, &step.item.span);
+        let op = kind
+            .configure(options.to_json())
+            .map_err(|error| options.locate(error))?;
+        Ok(Self {
+            name: name.to_owned(),
+            op,
+            command: options.deserialize()?,
+            setup,
+            span: step.item.span,
+        })
+    }
 }
 
-impl Recipe {
-    /// The exports that make these files, and all that those read, each after its own inputs.
-    pub fn exports_for<'a>(
-        &self,
-        locations: impl IntoIterator<Item = &'a Location>,
-        named: &[usize],
-    ) -> Vec<usize> {
-        let mut order = Vec::new();
-        let wanted = locations
-            .into_iter()
-            .filter_map(|location| self.export_of(location))
-            .chain(named.iter().copied());
-        // Cycles were refused when the recipe was read.
-        BTreeSet::from_iter(wanted)
-            .into_iter()
-            .for_each(|export| _ = self.visit(export, &mut Vec::new(), &mut order));
-        order
-    }
+/// Whether two versions of a step differ in a key that decides what runs.
+pub fn differ_in_what_runs(first: &Item, second: &Item) -> bool {
+    let first = first.to_json();
+    let second = second.to_json();
+    ["run", "env", "pass_env", INPUTS_KEY]
+        .iter()
+        .any(|key| first[key] != second[key])
+}
 
-    pub fn export_of(&self, location: &Location) -> Option<usize> {
-        self.exports
-            .iter()
-            .position(|export| Some(export.name.as_str()) == location.step())
-    }
+fn is_at_or_under(path: &str, folder: &str) -> bool {
+    format!("{path}/").starts_with(&format!("{folder}/"))
+}
 
-    pub(super) fn check_exports(&self) -> Result<()> {
-        for (location, span) in self.locations() {
-            if let Some((step, span)) = location
-                .step()
-                .zip(span)
-                .filter(|_| self.export_of(&location).is_none())
-            {
-                let hint =
-                    suggest::hint(step, self.exports.iter().map(|export| export.name.as_str()));
-                return Err(span
-                    .error(format!("`{step}` is not a command step with `outputs`"))
-                    .help(hint));
-            }
-        }
-        let mut order = Vec::new();
-        (0..self.exports.len())
-            .try_for_each(|export| self.visit(export, &mut Vec::new(), &mut order))
+fn check_outputs(outputs: &Item) -> Result<()> {
+    let patterns = outputs.array()?;
+    if patterns.is_empty() {
+        return Err(outputs.error("`outputs` needs at least one file"));
     }
-
-    fn visit(&self, export: usize, open: &mut Vec<usize>, order: &mut Vec<usize>) -> Result<()> {
-        if let Some(first) = open.iter().position(|other| *other == export) {
-            let names = open[first..]
-                .iter()
-                .chain([&export])
-                .map(|index| self.exports[*index].name.as_str());
-            return Err(self.exports[export].span.error(format!(
-                "steps form a cycle: {}",
-                Vec::from_iter(names).join(" -> ")
-            )));
+    for pattern in patterns {
+        if let Err(error) = glob::Pattern::new(&file_names::in_command_folder(pattern)?) {
+            return Err(pattern.error(format!("bad glob: {}", error.msg)));
         }
-        if !order.contains(&export) {
-            open.push(export);
-            let mut inputs = self.exports[export]
-                .setup
-                .inputs
-                .iter()
-                .filter_map(|input| self.export_of(&input.location));
-            inputs.try_for_each(|input| self.visit(input, open, order))?;
-            order.extend(open.pop());
-        }
-        Ok(())
     }
+    Ok(())
 }

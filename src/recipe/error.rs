@@ -5,7 +5,9 @@ use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use annotate_snippets::{AnnotationKind, Group, Level, Renderer, Snippet};
+use annotate_snippets::{Annotation, AnnotationKind, Group, Level, Renderer, Snippet};
+
+pub type Result<T, E = RecipeError> = std::result::Result<T, E>;
 
 /// The text of one recipe file.
 #[derive(Debug)]
@@ -18,6 +20,7 @@ pub struct Document {
     pub include: Option<String>,
 }
 
+/// A range of bytes in a document.
 #[derive(Clone, Debug)]
 pub struct Span {
     pub document: Arc<Document>,
@@ -30,8 +33,7 @@ pub struct RecipeError {
     message: String,
     help: Option<String>,
     span: Option<Span>,
-    /// A file that could not be read.
-    absent: Option<Box<Path>>,
+    unreadable_file: Option<Box<Path>>,
 }
 
 impl Span {
@@ -41,15 +43,28 @@ impl Span {
             ..RecipeError::plain(message)
         }
     }
+
+    /// Underlines this span in `text`, which has the length of the document's own text.
+    fn underline<'a>(&'a self, text: &'a str) -> Snippet<'a, Annotation<'a>> {
+        // A byte-order mark would shift the caret of the first line.
+        let shown = text.trim_start_matches('\u{feff}');
+        let skipped = text.len() - shown.len();
+        let start = self.range.start.saturating_sub(skipped);
+        let end = self.range.end.min(text.len()).saturating_sub(skipped);
+        Snippet::source(shown)
+            .path(&self.document.name)
+            .annotation(AnnotationKind::Primary.span(start..end))
+    }
 }
 
 impl RecipeError {
+    /// An error that points at no line.
     pub fn plain(message: impl Into<String>) -> Self {
         Self {
             message: message.into(),
             help: None,
             span: None,
-            absent: None,
+            unreadable_file: None,
         }
     }
 
@@ -60,71 +75,63 @@ impl RecipeError {
         }
     }
 
-    pub(super) fn for_lack_of(self, path: &Path) -> Self {
+    pub(super) fn with_unreadable_file(self, path: &Path) -> Self {
         Self {
-            absent: Some(path.into()),
+            unreadable_file: Some(path.into()),
             ..self
         }
     }
 
     /// The files whose change could mend the error.
     pub fn files(&self) -> impl Iterator<Item = &Path> {
-        let blamed = self.span.iter().map(|span| Path::new(&span.document.name));
-        blamed
-            .filter(|path| path.is_file())
-            .chain(self.absent.as_deref())
+        let mut files = Vec::new();
+        if let Some(span) = &self.span {
+            // Built-in recipes and `--set` options are documents too, but no files.
+            let path = Path::new(&span.document.name);
+            if path.is_file() {
+                files.push(path);
+            }
+        }
+        if let Some(path) = &self.unreadable_file {
+            files.push(path);
+        }
+        files.into_iter()
     }
 
     pub fn render(&self, coloured: bool) -> String {
-        let message = without_logins(&self.message);
-        let text = self
-            .span
-            .as_ref()
-            .map(|span| without_logins(&span.document.text))
-            .unwrap_or_default();
+        let message = hide_logins(&self.message);
+        let text;
         let mut group = Group::with_title(Level::ERROR.primary_title(&message));
-        if let Some(Span { document, range }) = &self.span {
-            // A byte-order mark would shift the caret of the first line.
-            let skipped = text.len() - text.trim_start_matches('\u{feff}').len();
-            let range = range.start.saturating_sub(skipped)
-                ..range.end.min(text.len()).saturating_sub(skipped);
-            group = group.element(
-                Snippet::source(&text[skipped..])
-                    .path(&document.name)
-                    .annotation(AnnotationKind::Primary.span(range)),
-            );
+        if let Some(span) = &self.span {
+            text = hide_logins(&span.document.text);
+            group = group.element(span.underline(&text));
         }
         if let Some(help) = &self.help {
             group = group.element(Level::HELP.message(help));
         }
-        if coloured {
+        let renderer = if coloured {
             Renderer::styled()
         } else {
             Renderer::plain()
-        }
-        .render(&[group])
+        };
+        renderer.render(&[group])
     }
 }
 
 /// An address may hold a token. Stars take its place byte for byte, so that spans still fit.
-fn without_logins(text: &str) -> String {
-    let hide = |rest: &str| {
-        let host = rest
-            .split(['/', '"', '\'', '\n'])
-            .next()
-            .unwrap_or_default();
-        let login = host.rfind('@').unwrap_or(0);
-        "*".repeat(login) + &rest[login..]
-    };
+fn hide_logins(text: &str) -> String {
     let mut parts = text.split("://");
-    Vec::from_iter(
-        parts
-            .next()
-            .map(str::to_owned)
-            .into_iter()
-            .chain(parts.map(hide)),
-    )
-    .join("://")
+    let mut hidden = parts.next().unwrap_or_default().to_owned();
+    for address in parts {
+        let host_end = address
+            .find(['/', '"', '\'', '\n'])
+            .unwrap_or(address.len());
+        let login_end = address[..host_end].rfind('@').unwrap_or(0);
+        hidden += "://";
+        hidden += &"*".repeat(login_end);
+        hidden += &address[login_end..];
+    }
+    hidden
 }
 
 impl fmt::Display for RecipeError {

@@ -9,231 +9,264 @@ use serde_json::Value as Json;
 use toml::Spanned;
 use toml::de::{DeTable, DeValue};
 
-use super::error::{Document, Span};
-use super::{RecipeError, Result};
+use super::error::{Document, RecipeError, Result, Span};
 use crate::ops::OptionError;
 use crate::source::Location;
 use crate::suggest;
 
+/// serde describes types in Rust's words. These are the recipe's words for them.
+const RECIPE_WORDS: [(&str, &str); 8] = [
+    ("a sequence", "a list"),
+    ("a map", "a table"),
+    ("variant", "value"),
+    ("field", "key"),
+    ("expected usize", "expected a whole number"),
+    ("expected u8", "expected a whole number"),
+    ("expected u64", "expected a whole number"),
+    ("expected f64", "expected a number"),
+];
+
+/// A value and its place in a recipe.
 #[derive(Clone)]
 pub struct Item {
-    pub value: Value,
+    pub value: TomlValue,
     pub span: Span,
 }
 
 #[derive(Clone)]
-pub enum Value {
-    /// With the folder at which it starts if it is a relative path.
-    Text(String, PathBuf),
+pub enum TomlValue {
+    Text {
+        text: String,
+        /// Where the text starts if it is a relative path.
+        base: PathBuf,
+    },
     /// A number, a boolean or a date.
     Scalar(Json),
     Array(Vec<Item>),
-    Table(Table),
+    Table(TomlTable),
 }
 
 /// Keys with their values, in the order in which they were written.
 #[derive(Clone, Default)]
-pub struct Table(IndexMap<String, (Item, Item)>);
+pub struct TomlTable(IndexMap<String, TomlEntry>);
 
-impl Table {
+#[derive(Clone)]
+pub struct TomlEntry {
+    /// Always text. It is an item so that errors can point at it.
+    pub key: Item,
+    pub value: Item,
+}
+
+impl TomlTable {
     pub fn parse(document: &Arc<Document>) -> Result<Self> {
-        let table = DeTable::parse(&document.text).map_err(|error| {
-            let span = Span {
-                document: document.clone(),
-                range: error.span().unwrap_or_default(),
-            };
-            let is_escape = document
-                .text
-                .get(..span.range.start)
-                .is_some_and(|before| before.rsplit('"').next().is_some_and(|s| s.contains('\\')));
-            let error = span.error(format!("invalid TOML: {}", error.message()));
-            if is_escape {
-                error.help("write paths with `/`, or between single quotes")
-            } else {
-                error
-            }
-        })?;
-        Self::convert(table.into_inner(), document)
+        match DeTable::parse(&document.text) {
+            Ok(table) => Self::from_parsed(table.into_inner(), document),
+            Err(error) => Err(syntax_error(&error, document)),
+        }
     }
 
-    fn convert(table: DeTable, document: &Arc<Document>) -> Result<Self> {
-        let mut entries = Self::default();
-        for (key, value) in table {
-            let key = Item::convert(
-                Spanned::new(key.span(), DeValue::String(key.into_inner())),
-                document,
+    fn from_parsed(parsed: DeTable, document: &Arc<Document>) -> Result<Self> {
+        let mut table = Self::default();
+        for (key, value) in parsed {
+            let key = Spanned::new(key.span(), DeValue::String(key.into_inner()));
+            table.insert(
+                Item::from_parsed(key, document)?,
+                Item::from_parsed(value, document)?,
             )?;
-            entries.insert(key, Item::convert(value, document)?)?;
         }
-        Ok(entries)
+        Ok(table)
     }
 
     pub fn insert(&mut self, key: Item, value: Item) -> Result<()> {
-        self.0.insert(key.text()?.to_owned(), (key, value));
+        let name = key.text()?.to_owned();
+        self.0.insert(name, TomlEntry { key, value });
         Ok(())
     }
 
+    pub fn contains(&self, key: &str) -> bool {
+        self.0.contains_key(key)
+    }
+
     pub fn get(&self, key: &str) -> Option<&Item> {
-        self.0.get(key).map(|(_, value)| value)
+        self.0.get(key).map(|entry| &entry.value)
     }
 
     pub fn get_mut(&mut self, key: &str) -> Option<&mut Item> {
-        self.0.get_mut(key).map(|(_, value)| value)
+        self.0.get_mut(key).map(|entry| &mut entry.value)
     }
 
     pub fn remove(&mut self, key: &str) -> Option<Item> {
-        self.0.shift_remove(key).map(|(_, value)| value)
+        self.0.shift_remove(key).map(|entry| entry.value)
     }
 
     /// A table inside this one. One that is absent is empty.
     pub fn table(&self, key: &str) -> Result<Self> {
-        self.get(key)
-            .map_or(Ok(Self::default()), |item| item.table().cloned())
+        match self.get(key) {
+            Some(item) => item.table().cloned(),
+            None => Ok(Self::default()),
+        }
     }
 
     pub fn keys(&self) -> impl Iterator<Item = &str> {
         self.0.keys().map(String::as_str)
     }
 
-    pub fn entries(&self) -> impl Iterator<Item = &(Item, Item)> {
+    pub fn entries(&self) -> impl Iterator<Item = &TomlEntry> {
         self.0.values()
     }
 
     /// Tables merge key by key. For anything else, `winner` wins.
     pub fn merge(&mut self, winner: Self) {
-        for (name, (key, item)) in winner.0 {
-            match (self.get_mut(&name), item.value) {
-                (
-                    Some(Item {
-                        value: Value::Table(table),
-                        ..
-                    }),
-                    Value::Table(winner),
-                ) => table.merge(winner),
-                (_, value) => {
-                    _ = self.0.insert(
-                        name,
-                        (
-                            key,
-                            Item {
-                                value,
-                                span: item.span,
-                            },
-                        ),
-                    )
-                }
+        for (name, entry) in winner.0 {
+            if let Some(old) = self.get_mut(&name)
+                && let TomlValue::Table(old_table) = &mut old.value
+                && let TomlValue::Table(new_table) = entry.value.value
+            {
+                old_table.merge(new_table);
+            } else {
+                self.0.insert(name, entry);
             }
         }
     }
 
+    /// `place` completes "unknown key in ...".
     pub fn reject_unknown(&self, known: &[&str], place: &str) -> Result<()> {
-        match self
-            .0
-            .iter()
-            .find(|(name, _)| !known.contains(&name.as_str()))
-        {
-            Some((name, (key, _))) => Err(key
-                .span
-                .error(format!("unknown key `{name}` in {place}"))
-                .help(suggest::hint(name, known.iter().copied()))),
-            None => Ok(()),
+        for (name, entry) in &self.0 {
+            if !known.contains(&name.as_str()) {
+                let error = entry.key.error(format!("unknown key `{name}` in {place}"));
+                return Err(error.help(suggest::hint(name, known.iter().copied())));
+            }
         }
+        Ok(())
     }
 }
 
+fn syntax_error(cause: &toml::de::Error, document: &Arc<Document>) -> RecipeError {
+    let span = Span {
+        document: document.clone(),
+        range: cause.span().unwrap_or_default(),
+    };
+    let error = span.error(format!("invalid TOML: {}", cause.message()));
+
+    // A backslash in the string that breaks off is most often part of a Windows path.
+    let before = document.text.get(..span.range.start).unwrap_or_default();
+    let open_string = before.rsplit('"').next().unwrap_or_default();
+    if open_string.contains('\\') {
+        return error.help("write paths with `/`, or between single quotes");
+    }
+    error
+}
+
 impl Item {
-    fn convert(item: Spanned<DeValue>, document: &Arc<Document>) -> Result<Self> {
+    pub fn from_table(table: TomlTable, span: &Span) -> Self {
+        Self {
+            value: TomlValue::Table(table),
+            span: span.clone(),
+        }
+    }
+
+    fn from_parsed(parsed: Spanned<DeValue>, document: &Arc<Document>) -> Result<Self> {
         let span = Span {
             document: document.clone(),
-            range: item.span(),
+            range: parsed.span(),
         };
-        let out_of_range = || span.error("this number is too large");
-        let value = match item.into_inner() {
-            DeValue::String(text) => Value::Text(text.into_owned(), document.folder.clone()),
-            DeValue::Boolean(flag) => Value::Scalar(flag.into()),
-            DeValue::Integer(number) => Value::Scalar(
-                i64::from_str_radix(number.as_str(), number.radix())
-                    .map_err(|_| out_of_range())?
-                    .into(),
-            ),
-            // JSON lacks dates and non-finite numbers, so they become text, spelt as Python does.
-            DeValue::Float(number) => {
-                match number.as_str().parse::<f64>().map_err(|_| out_of_range())? {
-                    number if number.is_finite() => Value::Scalar(number.into()),
-                    number => Value::Scalar(number.to_string().to_lowercase().into()),
+        let too_large = || span.error("this number is too large");
+        // JSON lacks dates and non-finite numbers, so they become text, spelt as Python does.
+        let value = match parsed.into_inner() {
+            DeValue::String(text) => TomlValue::Text {
+                text: text.into_owned(),
+                base: document.folder.clone(),
+            },
+            DeValue::Boolean(flag) => TomlValue::Scalar(flag.into()),
+            DeValue::Integer(digits) => {
+                let number = i64::from_str_radix(digits.as_str(), digits.radix());
+                TomlValue::Scalar(number.map_err(|_| too_large())?.into())
+            }
+            DeValue::Float(digits) => {
+                let number: f64 = digits.as_str().parse().map_err(|_| too_large())?;
+                if number.is_finite() {
+                    TomlValue::Scalar(number.into())
+                } else {
+                    TomlValue::Scalar(number.to_string().to_lowercase().into())
                 }
             }
-            DeValue::Datetime(time) => Value::Scalar(
-                time.to_string()
-                    .replace('T', " ")
-                    .replace('Z', "+00:00")
-                    .into(),
-            ),
-            DeValue::Array(items) => Value::Array(
-                items
-                    .into_iter()
-                    .map(|item| Self::convert(item, document))
-                    .collect::<Result<_>>()?,
-            ),
-            DeValue::Table(table) => Value::Table(Table::convert(table, document)?),
+            DeValue::Datetime(time) => {
+                let text = time.to_string().replace('T', " ").replace('Z', "+00:00");
+                TomlValue::Scalar(text.into())
+            }
+            DeValue::Array(elements) => {
+                let mut items = Vec::new();
+                for element in elements {
+                    items.push(Self::from_parsed(element, document)?);
+                }
+                TomlValue::Array(items)
+            }
+            DeValue::Table(table) => TomlValue::Table(TomlTable::from_parsed(table, document)?),
         };
         Ok(Self { value, span })
     }
 
     pub fn text(&self) -> Result<&str> {
-        if let Value::Text(text, _) = &self.value {
-            Ok(text)
-        } else {
-            Err(self.expected("a string"))
+        match &self.value {
+            TomlValue::Text { text, .. } => Ok(text),
+            _ => Err(self.expected("a string")),
         }
     }
 
     pub fn array(&self) -> Result<&[Self]> {
-        if let Value::Array(items) = &self.value {
-            Ok(items)
-        } else {
-            Err(self.expected("a list"))
+        match &self.value {
+            TomlValue::Array(items) => Ok(items),
+            _ => Err(self.expected("a list")),
         }
     }
 
-    pub fn table(&self) -> Result<&Table> {
-        if let Value::Table(table) = &self.value {
-            Ok(table)
-        } else {
-            Err(self.expected("a table"))
+    pub fn table(&self) -> Result<&TomlTable> {
+        match &self.value {
+            TomlValue::Table(table) => Ok(table),
+            _ => Err(self.expected("a table")),
         }
     }
 
     pub fn location(&self) -> Result<Location> {
-        let Value::Text(text, base) = &self.value else {
+        let TomlValue::Text { text, base } = &self.value else {
             return Err(self.expected("a path"));
         };
-        Location::parse(text, base).map_err(|expected| {
-            self.span
-                .error(format!("`{text}` is not a source"))
+        // A recipe may leave the last slash off `step://STEP/`.
+        let parsed = match text.strip_prefix("step://") {
+            Some(step) if !step.is_empty() && !step.contains('/') => {
+                Location::parse(&format!("{text}/"), base)
+            }
+            _ => Location::parse(text, base),
+        };
+        parsed.map_err(|expected| {
+            self.error(format!("`{text}` is not a source"))
                 .help(expected)
         })
     }
 
+    /// An error that points at this item.
+    pub fn error(&self, message: impl Into<String>) -> RecipeError {
+        self.span.error(message)
+    }
+
     pub fn expected(&self, what: &str) -> RecipeError {
         let found = match &self.value {
-            Value::Text(text, _) => format!("the string {text:?}"),
-            Value::Scalar(value) => value.to_string(),
-            Value::Array(_) => "a list".to_owned(),
-            Value::Table(_) => "a table".to_owned(),
+            TomlValue::Text { text, .. } => format!("the string {text:?}"),
+            TomlValue::Scalar(value) => value.to_string(),
+            TomlValue::Array(_) => "a list".to_owned(),
+            TomlValue::Table(_) => "a table".to_owned(),
         };
-        self.span.error(format!("expected {what}, found {found}"))
+        self.error(format!("expected {what}, found {found}"))
     }
 
     pub fn to_json(&self) -> Json {
         match &self.value {
-            Value::Text(text, _) => text.as_str().into(),
-            Value::Scalar(value) => value.clone(),
-            Value::Array(items) => items.iter().map(Self::to_json).collect(),
-            Value::Table(table) => table
-                .0
+            TomlValue::Text { text, .. } => text.as_str().into(),
+            TomlValue::Scalar(value) => value.clone(),
+            TomlValue::Array(items) => items.iter().map(Self::to_json).collect(),
+            TomlValue::Table(TomlTable(entries)) => entries
                 .iter()
-                .map(|(name, (_, value))| (name.clone(), value.to_json()))
+                .map(|(name, entry)| (name.clone(), entry.value.to_json()))
                 .collect(),
         }
     }
@@ -244,36 +277,28 @@ impl Item {
 
     /// Points an error at the value inside this item that it is about.
     pub fn locate(&self, error: OptionError) -> RecipeError {
-        let mut item = self;
+        let mut culprit = self;
         for key in &error.path {
-            let inner = match &item.value {
-                Value::Table(table) => table.get(key),
-                Value::Array(items) => key.parse().ok().and_then(|index: usize| items.get(index)),
-                _ => None,
-            };
-            item = inner.unwrap_or(item);
+            if let Some(child) = culprit.child(key) {
+                culprit = child;
+            }
         }
-        // serde's words for types are Rust's.
-        let renamed = [
-            ("a sequence", "a list"),
-            ("a map", "a table"),
-            ("variant", "value"),
-            ("field", "key"),
-        ];
-        let message = renamed.iter().fold(error.message, |message, (from, to)| {
-            message.replace(from, to)
-        });
-        let message = ["usize", "u8", "u64"]
-            .iter()
-            .fold(message, |message, name| {
-                message.replace(&format!("expected {name}"), "expected a whole number")
-            });
-        item.span.error(match error.path.first() {
-            Some(key) => format!(
-                "bad `{key}`: {}",
-                message.replace("expected f64", "expected a number")
-            ),
-            None => message,
-        })
+        let mut message = error.message;
+        for (rust_words, recipe_words) in RECIPE_WORDS {
+            message = message.replace(rust_words, recipe_words);
+        }
+        match error.path.first() {
+            Some(key) => culprit.error(format!("bad `{key}`: {message}")),
+            None => culprit.error(message),
+        }
+    }
+
+    /// `key` is a key of a table, or an index into a list.
+    fn child(&self, key: &str) -> Option<&Self> {
+        match &self.value {
+            TomlValue::Table(table) => table.get(key),
+            TomlValue::Array(items) => items.get(key.parse::<usize>().ok()?),
+            _ => None,
+        }
     }
 }

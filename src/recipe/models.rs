@@ -4,108 +4,149 @@ use std::path::{Path, PathBuf};
 
 use glob::{MatchOptions, Pattern};
 
-use super::item::{Item, Table, Value};
-use super::template::Variables;
-use super::{NamedSource, Result};
+use super::error::Result;
+use super::file_names;
+use super::item::{Item, TomlEntry, TomlTable};
+use super::named_source::NamedSource;
+use super::variables::Variables;
 use crate::source::Location;
 
-/// Also returns the folders that were searched.
-pub fn resolve(table: &Table, variables: &Variables) -> Result<(Vec<NamedSource>, Vec<PathBuf>)> {
-    let (mut named, mut matched, mut folders) = (Vec::new(), Vec::new(), Vec::new());
-    for (key, value) in table.entries() {
-        let (name, value) = (key.text()?, variables.expand(value, &[])?);
+pub struct ModelList {
+    /// Those that the recipe names one by one, then those that globs found.
+    pub models: Vec<NamedSource>,
+    /// The folders in which globs looked.
+    pub searched: Vec<PathBuf>,
+}
+
+pub fn read_models(table: &TomlTable, variables: &Variables) -> Result<ModelList> {
+    let mut models = Vec::new();
+    let mut matched = Vec::new();
+    let mut searched = Vec::new();
+    for TomlEntry { key, value } in table.entries() {
+        let name = key.text()?;
+        let source = variables.expand(value)?;
         if name.contains('*') {
-            let input = |(part, path): (String, _)| NamedSource {
-                name: name.replace('*', &part),
-                location: Location::Local(path),
-                span: value.span.clone(),
-            };
-            matched.extend(matches(&value, &mut folders)?.into_iter().map(input));
+            let glob = ModelGlob::parse(&source)?;
+            matched.extend(glob.find_models(name)?);
+            searched.push(Path::new(".").join(glob.root));
         } else {
-            named.push(NamedSource {
-                name: name.to_owned(),
-                location: value.location()?,
-                span: value.span,
-            });
+            models.push(NamedSource::read(name.to_owned(), &source)?);
         }
     }
     for model in matched {
-        if let Some(other) = named.iter().find(|other| other.name == model.name) {
-            let message = format!(
+        if let Some(other) = models.iter().find(|other| other.name == model.name) {
+            let error = model.span.error(format!(
                 "{} and {} would both be the model `{}`",
                 other.location, model.location, model.name
-            );
-            return Err(model
-                .span
-                .error(message)
-                .help("tell them apart by the key, as in `\"asr-*\"`"));
+            ));
+            return Err(error.help("tell them apart by the key, as in `\"asr-*\"`"));
         }
-        named.push(model);
+        models.push(model);
     }
-    Ok((named, folders))
+    Ok(ModelList { models, searched })
 }
 
-/// Each file, with the parts of its path that wildcards matched.
-fn matches(value: &Item, folders: &mut Vec<PathBuf>) -> Result<Vec<(String, PathBuf)>> {
-    let (Value::Text(text, _), Location::Local(path)) = (&value.value, value.location()?) else {
-        return Err(value
-            .span
-            .error("a glob can search only folders on disk")
-            .help("name each model"));
-    };
-    let parts: Vec<&str> = text
-        .split('/')
-        .filter(|part| !matches!(*part, "" | "."))
-        .collect();
-    let is_wild = |part: &&str| part.contains(['*', '?', '[']);
-    let Some(first) = parts.iter().position(is_wild) else {
-        return Err(value
-            .span
-            .error("a model whose name has `*` needs a glob, such as `exports/*.onnx`"));
-    };
-    let literal_end = parts.iter().rev().take_while(|part| !is_wild(part)).count();
-    // The recipe's own folder may have brackets in its name.
-    let root = path
-        .ancestors()
-        .nth(parts.len() - first)
-        .unwrap_or(Path::new(""));
-    let pattern =
-        PathBuf::from(Pattern::escape(&root.to_string_lossy())).join(parts[first..].join("/"));
-    folders.push(Path::new(".").join(root));
-    let options = MatchOptions {
-        require_literal_leading_dot: true,
-        ..MatchOptions::new()
-    };
-    let found = glob::glob_with(&pattern.to_string_lossy(), options)
-        .map_err(|error| value.span.error(format!("bad glob: {}", error.msg)))?;
-    let mut models = Vec::new();
-    for path in found {
-        let path = path.map_err(|error| value.span.error(error.to_string()))?;
-        let depth = root.iter().filter(|part| *part != ".").count();
-        let own: Vec<_> = path
+struct ModelGlob<'a> {
+    source: &'a Item,
+    full_path: PathBuf,
+    /// The folder before the first wildcard.
+    root: PathBuf,
+    /// The parts of the path after `root`.
+    parts: Vec<&'a str>,
+}
+
+impl<'a> ModelGlob<'a> {
+    fn parse(source: &'a Item) -> Result<Self> {
+        let Location::Local(full_path) = source.location()? else {
+            let error = source.error("a glob can search only folders on disk");
+            return Err(error.help("name each model"));
+        };
+        // Only what the recipe states is a pattern. Its own folder may have brackets in its name.
+        let parts: Vec<&str> = file_names::path_parts(source.text()?)
+            .into_iter()
+            .skip_while(|part| !has_wildcard(part))
+            .collect();
+        if parts.is_empty() {
+            let message = "a model whose name has `*` needs a glob, such as `exports/*.onnx`";
+            return Err(source.error(message));
+        }
+        let root = full_path.ancestors().nth(parts.len());
+        Ok(Self {
+            source,
+            root: root.unwrap_or(Path::new("")).to_owned(),
+            full_path,
+            parts,
+        })
+    }
+
+    /// `key` is the models' name, with `*` in place of what tells them apart.
+    fn find_models(&self, key: &str) -> Result<Vec<NamedSource>> {
+        let root = PathBuf::from(Pattern::escape(&self.root.to_string_lossy()));
+        let pattern = root.join(self.parts.join("/"));
+        let options = MatchOptions {
+            require_literal_leading_dot: true,
+            ..MatchOptions::new()
+        };
+        let paths = glob::glob_with(&pattern.to_string_lossy(), options)
+            .map_err(|error| self.source.error(format!("bad glob: {}", error.msg)))?;
+
+        let mut models = Vec::new();
+        for path in paths {
+            let path = path.map_err(|error| self.source.error(error.to_string()))?;
+            if path.is_dir() {
+                continue;
+            }
+            models.push(NamedSource {
+                name: key.replace('*', &self.name_of(&path)),
+                location: Location::Local(path),
+                span: self.source.span.clone(),
+            });
+        }
+        if models.is_empty() {
+            let message = format!("no file matches {}", self.full_path.display());
+            return Err(self.source.error(message));
+        }
+        Ok(models)
+    }
+
+    /// The parts of a path that wildcards matched, joined by `-` and without `.onnx`.
+    fn name_of(&self, path: &Path) -> String {
+        let root_depth = self.root.iter().filter(|part| *part != ".").count();
+        let below_root: Vec<_> = path
             .iter()
             .filter(|part| *part != ".")
-            .skip(depth)
-            .map(|part| part.to_string_lossy())
+            .skip(root_depth)
             .collect();
-        let is_literal = |index: usize| match parts[first..].iter().position(|part| *part == "**") {
-            Some(deep) if index >= deep => index + literal_end >= own.len().max(1 + literal_end),
-            _ => parts.get(first + index).is_some_and(|part| !is_wild(part)),
-        };
-        let name = Vec::from_iter(
-            (0..own.len())
-                .filter(|index| !is_literal(*index))
-                .map(|index| &*own[index]),
-        )
-        .join("-");
-        if !path.is_dir() {
-            models.push((name.strip_suffix(".onnx").unwrap_or(&name).to_owned(), path));
+        let mut matched = Vec::new();
+        for (index, part) in below_root.iter().enumerate() {
+            if !self.is_literal(index, below_root.len()) {
+                matched.push(part.to_string_lossy());
+            }
         }
+        let name = matched.join("-");
+        name.strip_suffix(".onnx").unwrap_or(&name).to_owned()
     }
-    if models.is_empty() {
-        return Err(value
-            .span
-            .error(format!("no file matches {}", path.display())));
+
+    /// Whether the glob spells out the part at `index` of a path that has `depth` parts below the root.
+    fn is_literal(&self, index: usize, depth: usize) -> bool {
+        let follows_any_depth = self.parts.iter().take(index + 1).any(|part| *part == "**");
+        if !follows_any_depth {
+            return self
+                .parts
+                .get(index)
+                .is_some_and(|part| !has_wildcard(part));
+        }
+        // `**` matches any number of parts, so those after it are counted from the end. The first part always goes
+        // into the name, which would be empty if `**` matched nothing.
+        let literal_tail = self
+            .parts
+            .iter()
+            .rev()
+            .take_while(|part| !has_wildcard(part));
+        index > 0 && index + literal_tail.count() >= depth
     }
-    Ok(models)
+}
+
+fn has_wildcard(part: &str) -> bool {
+    part.contains(['*', '?', '['])
 }

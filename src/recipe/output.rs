@@ -3,11 +3,12 @@
 use bytesize::ByteSize;
 use serde_json::Value as Json;
 
-use super::item::{Item, Table};
-use super::{Result, Span};
+use super::error::{Result, Span};
+use super::file_names;
+use super::item::{Item, TomlTable};
 use crate::onnx::DataFiles;
 
-pub const KEYS: &[&str] = &["output", "external_data", "data_file", "chunk_size"];
+pub const OUTPUT_KEYS: &[&str] = &["output", "external_data", "data_file", "chunk_size"];
 
 pub struct StepOutput {
     /// Relative to the output folder.
@@ -17,99 +18,65 @@ pub struct StepOutput {
 }
 
 impl StepOutput {
-    /// Takes its keys out of a step's table.
-    pub(super) fn take(table: &mut Table) -> Result<Option<Self>> {
-        let wanted = table
-            .remove("external_data")
-            .map(|item| external_data(&item))
-            .transpose()?
-            .flatten();
-        let data_file = table
-            .remove("data_file")
-            .map(|item| relative_name(&item))
-            .transpose()?;
-        let chunk_bytes = table
-            .remove("chunk_size")
-            .map(|item| size(&item))
-            .transpose()?;
-        let Some(item) = table.remove("output") else {
+    /// Takes its keys out of a step's table. They are checked even if the step has no `output`.
+    pub(super) fn take(table: &mut TomlTable) -> Result<Option<Self>> {
+        let wanted = match table.remove("external_data") {
+            Some(item) => read_external_data(&item)?,
+            None => None,
+        };
+        let data_file = match table.remove("data_file") {
+            Some(item) => Some(file_names::in_output_folder(&item)?),
+            None => None,
+        };
+        let chunk_bytes = match table.remove("chunk_size") {
+            Some(item) => Some(read_size(&item)?),
+            None => None,
+        };
+        let Some(output) = table.remove("output") else {
             return Ok(None);
         };
-        let name = relative_name(&item)?;
-        let data_name = data_file
-            .unwrap_or_else(|| format!("{}_data", name.rsplit('/').next().unwrap_or(&name)));
+        let name = file_names::in_output_folder(&output)?;
+        let file_name = name.rsplit('/').next().unwrap_or(&name);
+        let data = DataFiles {
+            wanted,
+            name: data_file.unwrap_or_else(|| format!("{file_name}_data")),
+            chunk_bytes,
+        };
         Ok(Some(Self {
             name,
-            data: DataFiles {
-                wanted,
-                name: data_name,
-                chunk_bytes,
-            },
-            span: item.span,
+            data,
+            span: output.span,
         }))
     }
 
     /// The name, in the output folder, of a file whose name is relative to the model.
     pub fn beside(&self, relative: &str) -> String {
-        self.name
-            .rsplit_once('/')
-            .map_or(relative.to_owned(), |(folder, _)| {
-                format!("{folder}/{relative}")
-            })
+        match self.name.rsplit_once('/') {
+            Some((folder, _)) => format!("{folder}/{relative}"),
+            None => relative.to_owned(),
+        }
     }
 }
 
-fn external_data(item: &Item) -> Result<Option<bool>> {
+/// `None` stands for `"auto"`.
+fn read_external_data(item: &Item) -> Result<Option<bool>> {
     match item.to_json() {
         Json::Bool(wanted) => Ok(Some(wanted)),
+        Json::String(text) if text == "auto" => Ok(None),
         // `--set` gives text for a variable whose default is "auto".
-        Json::String(text) if ["auto", "true", "false"].contains(&text.as_str()) => {
-            Ok(text.parse().ok())
-        }
+        Json::String(text) if text == "true" => Ok(Some(true)),
+        Json::String(text) if text == "false" => Ok(Some(false)),
         _ => Err(item.expected("\"auto\", true or false")),
     }
 }
 
-fn size(item: &Item) -> Result<u64> {
-    let json = item.to_json();
-    let bytes = json
-        .as_u64()
-        .or_else(|| Some(json.as_str()?.parse::<ByteSize>().ok()?.as_u64()));
-    bytes
-        .filter(|bytes| *bytes > 0)
-        .ok_or_else(|| item.expected("a size such as \"2 GB\""))
-}
-
-pub fn relative_name(item: &Item) -> Result<String> {
-    inner_name(
-        item,
-        "output folder",
-        "give a name such as `onnx/model.onnx`; `--out` moves the folder",
-    )
-}
-
-/// A file name that stays inside its folder, with `/` between its parts.
-pub fn inner_name(item: &Item, folder: &str, help: &str) -> Result<String> {
-    let text = item.text()?;
-    let parts: Vec<&str> = text
-        .split('/')
-        .filter(|part| !matches!(*part, "" | "."))
-        .collect();
-    let fault = match () {
-        _ if std::path::Path::new(text).is_absolute()
-            || text.starts_with('/')
-            || parts.contains(&"..") =>
-        {
-            &format!("would leave the {folder}")
-        }
-        _ if text.contains(|character: char| character == '\\' || character.is_control()) => {
-            "has a backslash or a control character"
-        }
-        _ if parts.is_empty() || text.ends_with('/') => "names no file",
-        _ => return Ok(parts.join("/")),
+fn read_size(item: &Item) -> Result<u64> {
+    let bytes = match item.to_json() {
+        Json::String(text) => text.parse::<ByteSize>().ok().map(|size| size.as_u64()),
+        other => other.as_u64(),
     };
-    Err(item
-        .span
-        .error(format!("`{}` {fault}", text.escape_debug()))
-        .help(help))
+    match bytes {
+        Some(bytes) if bytes > 0 => Ok(bytes),
+        _ => Err(item.expected("a size such as \"2 GB\"")),
+    }
 }

@@ -1,15 +1,14 @@
-//! Sample data and gates.
+//! Sample data, as a step's `calibration` and a gate's `data` name it.
 
 use std::collections::BTreeMap;
 
-use schemars::JsonSchema;
-use serde::{Deserialize, Serialize};
-
-use super::item::{Item, Value};
-use super::{Result, Span};
+use super::error::{Result, Span};
+use super::item::{Item, TomlTable, TomlValue};
 use crate::runtime::TextRows;
 use crate::source::Location;
 
+const DEFAULT_TEXT_LENGTH: usize = 256;
+const DEFAULT_TEXT_SAMPLES: usize = 32;
 const MAX_TEXT_NUMBER: u64 = 1 << 20;
 
 #[derive(Clone)]
@@ -24,83 +23,36 @@ pub struct Samples {
     pub span: Option<Span>,
 }
 
-/// Compares a step's result with its fp32 model. With no data, it only loads the result.
-#[derive(Clone, Default, Serialize, Deserialize, JsonSchema)]
-#[serde(default)]
-pub struct Gate {
-    #[serde(skip)]
-    pub data: Option<Samples>,
-    /// The array with each sample's class. Adds the accuracy before and after.
-    pub labels: Option<String>,
-    /// The outputs that limits apply to. The default is all for distances, and the first for figures about classes.
-    pub outputs: Vec<String>,
-    pub min_cosine: Option<f64>,
-    pub max_relative_error: Option<f64>,
-    pub max_abs_diff: Option<f64>,
-    pub max_kl: Option<f64>,
-    pub min_top1_agreement: Option<f64>,
-    pub max_accuracy_drop: Option<f64>,
-}
-
-/// Each limit, with its largest sensible value.
-const LIMITS: [(&str, f64); 6] = [
-    ("min_cosine", 1.0),
-    ("max_relative_error", f64::MAX),
-    ("max_abs_diff", f64::MAX),
-    ("max_kl", f64::MAX),
-    ("min_top1_agreement", 1.0),
-    ("max_accuracy_drop", 1.0),
-];
-
 impl Samples {
-    pub(super) fn resolve(item: &Item) -> Result<Self> {
-        let Value::Table(table) = &item.value else {
-            let (location, span) = (item.location()?, Some(item.span.clone()));
+    pub(super) fn read(item: &Item) -> Result<Self> {
+        let TomlValue::Table(table) = &item.value else {
             return Ok(Self {
-                location,
+                location: item.location()?,
                 text: None,
                 inputs: BTreeMap::new(),
-                span,
+                span: Some(item.span.clone()),
             });
         };
-        let is_text = table.get("text").or(table.get("tokenizer")).is_some();
-        let known: &[&str] = if is_text {
-            &["text", "tokenizer", "length", "samples", "inputs"]
+        let file;
+        let mut text = None;
+        if table.contains("text") || table.contains("tokenizer") {
+            let keys = ["text", "tokenizer", "length", "samples", "inputs"];
+            table.reject_unknown(&keys, "sample data")?;
+            file = required(item, "text")?;
+            let rows = TextRows {
+                length: read_count(table, "length", DEFAULT_TEXT_LENGTH)?,
+                count: read_count(table, "samples", DEFAULT_TEXT_SAMPLES)?,
+            };
+            text = Some((required(item, "tokenizer")?.location()?, rows));
         } else {
-            &["file", "inputs", "text"]
+            // `text` is listed so that the hint for a misspelt key can name it.
+            table.reject_unknown(&["file", "inputs", "text"], "sample data")?;
+            file = required(item, "file")?;
+        }
+        let inputs = match table.get("inputs") {
+            Some(inputs) => inputs.deserialize()?,
+            None => BTreeMap::new(),
         };
-        table.reject_unknown(known, "sample data")?;
-        let required = |key| {
-            table
-                .get(key)
-                .ok_or_else(|| item.span.error(format!("sample data needs a `{key}`")))
-        };
-        let number = |key, default| {
-            table.get(key).map_or(Ok(default), |item| {
-                let number = item
-                    .to_json()
-                    .as_u64()
-                    .filter(|number| (1..=MAX_TEXT_NUMBER).contains(number));
-                number
-                    .map(|number| number as usize)
-                    .ok_or_else(|| item.expected("a whole number from 1 to 1048576"))
-            })
-        };
-        let file = required(known[0])?;
-        let rows = TextRows {
-            length: number("length", 256)?,
-            count: number("samples", 32)?,
-        };
-        let text = if is_text {
-            Some((required("tokenizer")?.location()?, rows))
-        } else {
-            None
-        };
-        let inputs = table
-            .get("inputs")
-            .map(Item::deserialize)
-            .transpose()?
-            .unwrap_or_default();
         Ok(Self {
             location: file.location()?,
             text,
@@ -109,76 +61,27 @@ impl Samples {
         })
     }
 
-    /// Equal for all that read the same files.
+    /// The data's own location, then that of its tokenizer.
     pub fn files(&self) -> Vec<Location> {
-        [&self.location]
-            .into_iter()
-            .chain(self.text.iter().map(|(tokenizer, _)| tokenizer))
-            .cloned()
-            .collect()
+        let mut files = vec![self.location.clone()];
+        if let Some((tokenizer, _)) = &self.text {
+            files.push(tokenizer.clone());
+        }
+        files
     }
 }
 
-impl Gate {
-    pub(super) fn has_limit(&self) -> bool {
-        let distances = [self.min_cosine, self.max_relative_error, self.max_abs_diff];
-        distances
-            .iter()
-            .chain(&[self.max_kl, self.min_top1_agreement, self.max_accuracy_drop])
-            .any(Option::is_some)
-    }
+fn required<'a>(samples: &'a Item, key: &str) -> Result<&'a Item> {
+    let value = samples.table()?.get(key);
+    value.ok_or_else(|| samples.error(format!("sample data needs a `{key}`")))
+}
 
-    /// `true` is a gate with no data, and `false` turns off one that was inherited.
-    pub(super) fn resolve(item: &Item) -> Result<Option<Self>> {
-        if let Some(is_on) = item.to_json().as_bool() {
-            return Ok(is_on.then(Self::default));
-        }
-        let table = item.table()?;
-        let known: Vec<&str> = ["data", "labels", "outputs"]
-            .into_iter()
-            .chain(LIMITS.map(|(key, _)| key))
-            .collect();
-        table.reject_unknown(&known, "`verify`")?;
-        let gate = Self {
-            data: table.get("data").map(Samples::resolve).transpose()?,
-            ..item.deserialize()?
-        };
-        if let (None, Some((key, _))) = (&gate.data, table.entries().next()) {
-            return Err(key
-                .span
-                .error(format!("`{}` needs `data` to measure on", key.text()?)));
-        }
-        if let Some(labels) = table
-            .get("labels")
-            .filter(|_| gate.data.iter().any(|data| data.text.is_some()))
-        {
-            return Err(labels
-                .span
-                .error("text has no `labels`")
-                .help("limit `max_kl` or `min_top1_agreement`"));
-        }
-        if let Some(limit) = table
-            .get("max_accuracy_drop")
-            .filter(|_| gate.labels.is_none())
-        {
-            return Err(limit.span.error("`max_accuracy_drop` needs `labels`"));
-        }
-        for (limit, largest) in LIMITS
-            .iter()
-            .filter_map(|(key, largest)| Some((table.get(key)?, *largest)))
-        {
-            if !limit
-                .to_json()
-                .as_f64()
-                .is_some_and(|value| (0.0..=largest).contains(&value))
-            {
-                return Err(limit.expected(if largest == 1.0 {
-                    "a number from 0 to 1"
-                } else {
-                    "a number that is not negative"
-                }));
-            }
-        }
-        Ok(Some(gate))
+fn read_count(table: &TomlTable, key: &str, default: usize) -> Result<usize> {
+    let Some(item) = table.get(key) else {
+        return Ok(default);
+    };
+    match item.to_json().as_u64() {
+        Some(count @ 1..=MAX_TEXT_NUMBER) => Ok(count as usize),
+        _ => Err(item.expected(&format!("a whole number from 1 to {MAX_TEXT_NUMBER}"))),
     }
 }

@@ -1,0 +1,177 @@
+//! A recipe that has been read and checked, and what the rest of qbuild asks of it.
+
+use std::collections::BTreeSet;
+use std::path::PathBuf;
+
+use super::commands::Export;
+use super::error::Span;
+use super::named_source::NamedSource;
+use super::publish::Publish;
+use super::step::RecipeStep;
+use crate::source::{Location, LockFile, Pin};
+
+#[derive(Default)]
+pub struct Recipe {
+    /// What labels start with, when several recipes are built together.
+    pub prefix: String,
+    /// The recipe's own file, then those that it includes.
+    pub paths: Vec<PathBuf>,
+    pub models: Vec<NamedSource>,
+    /// The folders in which globs looked for models.
+    pub(super) searched: Vec<PathBuf>,
+    pub files: Vec<NamedSource>,
+    /// One entry for each step and model. A step comes after the one that it starts from, but it may come before one
+    /// that it reads through `step://`.
+    pub steps: Vec<RecipeStep>,
+    pub exports: Vec<Export>,
+    pub publish: Publish,
+    pub lock: LockFile,
+    /// The git includes that were read.
+    pub git: Vec<Pin>,
+    /// Files whose content a command supplies, by name.
+    pub generated: Vec<(String, Vec<u8>)>,
+}
+
+/// What makes the file or folder that a `step://` location names.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Producer {
+    /// An index into the exports, for any path under the export's name.
+    Export(usize),
+    /// An index into the steps, for `step://STEP/MODEL.onnx`.
+    Step(usize),
+    /// Indices into the steps, for `step://STEP/`: a folder with each result as `MODEL.onnx`. There is at least one.
+    Steps(Vec<usize>),
+}
+
+impl Recipe {
+    /// The stem of its file.
+    pub fn name(&self) -> String {
+        let stem = self.paths.first().and_then(|path| path.file_stem());
+        stem.unwrap_or_default().display().to_string()
+    }
+
+    /// `MODEL:STEP`
+    pub fn target(&self, step: &RecipeStep) -> String {
+        format!("{}:{}", self.models[step.model].name, step.name)
+    }
+
+    pub fn label(&self, step: &RecipeStep) -> String {
+        format!("{}{}", self.prefix, self.target(step))
+    }
+
+    /// A step, then the one that it starts from, and so on.
+    pub fn chain(&self, step: usize) -> impl Iterator<Item = &RecipeStep> {
+        std::iter::successors(Some(&self.steps[step]), |step| {
+            step.from.map(|from| &self.steps[from])
+        })
+    }
+
+    /// Every source that the recipe names, with its place there.
+    pub fn locations(&self) -> Vec<(Location, Option<&Span>)> {
+        let sources = self.models.iter().chain(&self.files);
+        let mut locations = Vec::new();
+        for source in sources.chain(self.command_inputs()) {
+            locations.push((source.location.clone(), Some(&source.span)));
+        }
+        for samples in self.steps.iter().flat_map(RecipeStep::samples) {
+            for file in samples.files() {
+                locations.push((file, samples.span.as_ref()));
+            }
+        }
+        locations
+    }
+
+    /// The `inputs` of the exports, then those of the commands that run for each model.
+    pub(super) fn command_inputs(&self) -> impl Iterator<Item = &NamedSource> {
+        let of_exports = self.exports.iter().flat_map(|export| &export.setup.inputs);
+        let of_steps = self.steps.iter().flat_map(|step| &step.setup.inputs);
+        of_exports.chain(of_steps)
+    }
+
+    /// The recipe's files, its lock file, the folders that its globs search, and the sources that it names on disk.
+    pub fn local_paths(&self) -> Vec<PathBuf> {
+        let mut paths = self.paths.clone();
+        if let Some(lock_file) = &self.lock.path {
+            paths.push(lock_file.clone());
+        }
+        paths.extend_from_slice(&self.searched);
+        for (location, _) in self.locations() {
+            if let Location::Local(path) = location {
+                paths.push(path);
+            }
+        }
+        paths
+    }
+
+    /// `None` unless the location is a `step://` one. Each of those that the recipe states has a producer.
+    pub fn producer_of(&self, location: &Location) -> Option<Producer> {
+        let Location::Made { step: name, path } = location else {
+            return None;
+        };
+        if let Some(export) = self.exports.iter().position(|export| export.name == *name) {
+            return Some(Producer::Export(export));
+        }
+        let steps = self.steps_named(name);
+        if steps.is_empty() {
+            return None;
+        }
+        if path.is_empty() {
+            return Some(Producer::Steps(steps));
+        }
+        let model = path.strip_suffix(".onnx")?;
+        steps
+            .into_iter()
+            .find(|step| self.model_name(*step) == model)
+            .map(Producer::Step)
+    }
+
+    /// The indices of one step of the `[steps]` table: one for each model that it runs for.
+    pub(super) fn steps_named(&self, name: &str) -> Vec<usize> {
+        (0..self.steps.len())
+            .filter(|index| self.steps[*index].name == name)
+            .collect()
+    }
+
+    /// The name of the model that a step runs for.
+    pub(super) fn model_name(&self, step: usize) -> &str {
+        &self.models[self.steps[step].model].name
+    }
+
+    pub fn export_of(&self, location: &Location) -> Option<usize> {
+        match self.producer_of(location) {
+            Some(Producer::Export(export)) => Some(export),
+            _ => None,
+        }
+    }
+
+    /// The `named` exports, those that make these files, and all that they read, each after its own inputs.
+    pub fn exports_for<'a>(
+        &self,
+        locations: impl IntoIterator<Item = &'a Location>,
+        named: &[usize],
+    ) -> Vec<usize> {
+        let mut wanted: BTreeSet<usize> = locations
+            .into_iter()
+            .filter_map(|location| self.export_of(location))
+            .collect();
+        wanted.extend(named);
+        let mut order = Vec::new();
+        for export in wanted {
+            self.push_after_its_inputs(export, &mut order);
+        }
+        order
+    }
+
+    /// This ends, because cycles were refused when the recipe was read.
+    fn push_after_its_inputs(&self, export: usize, order: &mut Vec<usize>) {
+        if order.contains(&export) {
+            return;
+        }
+        for input in &self.exports[export].setup.inputs {
+            if let Some(earlier) = self.export_of(&input.location) {
+                self.push_after_its_inputs(earlier, order);
+            }
+        }
+        order.push(export);
+    }
+}

@@ -1,0 +1,322 @@
+//! Reads a recipe and the files that it includes into one table.
+
+use std::io::ErrorKind;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use super::error::{Document, RecipeError, Result};
+use super::file_names;
+use super::item::{Item, TomlTable, TomlValue};
+use crate::source::{GitSource, LockFile, Network, Pin};
+use crate::suggest;
+
+const FORMAT_VERSION: i64 = 1;
+const MAX_FILE_BYTES: u64 = 16 << 20;
+const MAX_INCLUDES: usize = 256;
+const TOP_LEVEL_KEYS: &[&str] = &[
+    "version", "include", "vars", "models", "files", "steps", "publish",
+];
+
+/// A recipe inside the binary, which is included as `std:NAME`.
+pub struct BuiltInRecipe {
+    pub name: &'static str,
+    text: &'static str,
+}
+
+pub const BUILT_IN_RECIPES: &[BuiltInRecipe] = &[
+    BuiltInRecipe {
+        name: "onnx-community",
+        text: include_str!("../../recipes/std/onnx-community.toml"),
+    },
+    BuiltInRecipe {
+        name: "optimix",
+        text: include_str!("../../recipes/std/optimix.toml"),
+    },
+    BuiltInRecipe {
+        name: "sherpa",
+        text: include_str!("../../recipes/std/sherpa.toml"),
+    },
+    BuiltInRecipe {
+        name: "transformers-files",
+        text: include_str!("../../recipes/std/transformers-files.toml"),
+    },
+];
+
+/// What decides how a recipe is read.
+#[derive(Clone, Default)]
+pub struct LoadOptions {
+    /// The `--set` options, as names and values.
+    pub overrides: Vec<(String, String)>,
+    /// Where recipe repositories are kept.
+    pub checkouts: PathBuf,
+    pub network: Network,
+    /// Refuses what the lock file does not pin.
+    pub is_locked: bool,
+}
+
+/// A recipe with its includes merged in.
+pub struct MergedRecipe {
+    pub root: TomlTable,
+    /// The recipe's own file, then those that it includes.
+    pub paths: Vec<PathBuf>,
+    pub lock: LockFile,
+    /// The git includes that were read.
+    pub git: Vec<Pin>,
+}
+
+impl MergedRecipe {
+    pub fn from_file(path: &Path, options: &LoadOptions) -> Result<Self> {
+        let lock =
+            LockFile::beside(path).map_err(|error| RecipeError::plain(format!("{error:#}")))?;
+        let mut reader = IncludeReader::new(options, lock);
+        let root = reader.read_file(path, None)?;
+        Ok(reader.finish(root))
+    }
+
+    pub fn from_text(name: &str, text: String, options: &LoadOptions) -> Result<Self> {
+        let mut reader = IncludeReader::new(options, LockFile::default());
+        let root = reader.read_text(name, text, Path::new(""))?;
+        Ok(reader.finish(root))
+    }
+}
+
+struct IncludeReader<'a> {
+    options: &'a LoadOptions,
+    lock: LockFile,
+    paths: Vec<PathBuf>,
+    git: Vec<Pin>,
+    /// The files that are being read, the outermost first.
+    open_files: Vec<OpenRecipeFile>,
+    /// The git include that is being read.
+    git_include: Option<String>,
+}
+
+struct OpenRecipeFile {
+    real_path: PathBuf,
+    name: String,
+}
+
+impl<'a> IncludeReader<'a> {
+    fn new(options: &'a LoadOptions, lock: LockFile) -> Self {
+        Self {
+            options,
+            lock,
+            paths: Vec::new(),
+            git: Vec::new(),
+            open_files: Vec::new(),
+            git_include: None,
+        }
+    }
+
+    fn finish(self, root: TomlTable) -> MergedRecipe {
+        MergedRecipe {
+            root,
+            paths: self.paths,
+            lock: self.lock,
+            git: self.git,
+        }
+    }
+
+    /// Errors about the file as a whole point at `included_by`, the entry of an `include` list.
+    fn read_file(&mut self, path: &Path, included_by: Option<&Item>) -> Result<TomlTable> {
+        let name = path.display().to_string();
+        let unreadable = |cause| unreadable_error(path, &cause, included_by);
+        if std::fs::metadata(path).map_err(unreadable)?.len() > MAX_FILE_BYTES {
+            let error = file_error(format!("{name} is too large for a recipe"), included_by);
+            return Err(error.help("a recipe is a TOML file that names the models"));
+        }
+        let file = OpenRecipeFile {
+            real_path: path.canonicalize().unwrap_or_else(|_| path.to_owned()),
+            name: name.clone(),
+        };
+        self.refuse_cycle(&file, included_by)?;
+        if self.paths.len() > MAX_INCLUDES {
+            let message = format!("a recipe can include at most {MAX_INCLUDES} files");
+            return Err(file_error(message, included_by));
+        }
+        // Line ends must not reach multi-line strings, and through them keys and metadata.
+        let text = std::fs::read_to_string(path)
+            .map_err(unreadable)?
+            .replace("\r\n", "\n");
+
+        self.paths.push(path.to_owned());
+        self.open_files.push(file);
+        let table = self.read_text(&name, text, path.parent().unwrap_or(path));
+        self.open_files.pop();
+        table
+    }
+
+    fn refuse_cycle(&self, file: &OpenRecipeFile, included_by: Option<&Item>) -> Result<()> {
+        let cycle: Vec<&str> = self
+            .open_files
+            .iter()
+            .skip_while(|open| open.real_path != file.real_path)
+            .map(|open| open.name.as_str())
+            .collect();
+        if cycle.is_empty() {
+            return Ok(());
+        }
+        let message = format!(
+            "includes form a cycle: {} -> {}",
+            cycle.join(" -> "),
+            file.name
+        );
+        Err(file_error(message, included_by))
+    }
+
+    /// A later include wins over an earlier one, and the text itself wins over all.
+    fn read_text(&mut self, name: &str, text: String, folder: &Path) -> Result<TomlTable> {
+        let document = Arc::new(Document {
+            name: name.to_owned(),
+            text,
+            folder: folder.to_owned(),
+            include: self.git_include.clone(),
+        });
+        let mut own = TomlTable::parse(&document)?;
+        if let Some(version) = own.get("version") {
+            check_version(version)?;
+        }
+        own.reject_unknown(TOP_LEVEL_KEYS, "a recipe")?;
+
+        let mut merged = TomlTable::default();
+        if let Some(includes) = own.remove("include") {
+            for include in includes.array()? {
+                merged.merge(self.read_include(include, folder)?);
+            }
+        }
+        merged.merge(own);
+        Ok(merged)
+    }
+
+    fn read_include(&mut self, include: &Item, folder: &Path) -> Result<TomlTable> {
+        if let TomlValue::Table(_) = include.value {
+            return self.read_from_git(include, folder);
+        }
+        let name = include.text()?;
+        if let Some(short_name) = name.strip_prefix("std:") {
+            let text = built_in_text(short_name, include)?;
+            // A built-in recipe has no folder, so its paths start at the file that includes it.
+            return self.read_text(name, text.to_owned(), folder);
+        }
+        // A device or a pipe could hold the build up for ever.
+        let path = folder.join(name);
+        if path.exists() && !path.is_file() {
+            return Err(include.error(format!("`{name}` is not a regular file")));
+        }
+        self.read_file(&path, Some(include))
+    }
+
+    fn read_from_git(&mut self, include: &Item, base: &Path) -> Result<TomlTable> {
+        let table = include.table()?;
+        table.reject_unknown(&["git", "rev", "path"], "an include")?;
+        let required = |key| {
+            let message = format!("an include from git needs `{key}`");
+            table.get(key).ok_or_else(|| include.error(message))
+        };
+        let revision = match table.get("rev") {
+            Some(revision) => revision.text()?,
+            None => "HEAD",
+        };
+        let source = GitSource {
+            url: required("git")?.text()?,
+            revision,
+            base,
+        };
+        let help = "give a name such as `recipes/base.toml`";
+        let name = file_names::inside(required("path")?, "repository", help)?;
+        let recipe_folder = self.paths.first().and_then(|path| path.parent());
+        let repository = source.name_from(recipe_folder);
+        let failure = format!("cannot include {name} from {repository} at {revision}");
+
+        let pinned = self.pinned_commit(&repository, revision, include)?;
+        let (commit, checkout) = source
+            .check_out(&self.options.checkouts, pinned, self.options.network)
+            .map_err(|cause| include.error(format!("{failure}: {cause:#}")))?;
+        let path = checkout.join(&name);
+        if !path.is_file() {
+            let message = format!("{failure}: its commit {commit:.12} has no such file");
+            return Err(include.error(message));
+        }
+        let outer_include = self.git_include.replace(format!("{repository}@{revision}"));
+        self.git.push(Pin {
+            repository,
+            revision: revision.to_owned(),
+            commit,
+            sha256: Default::default(),
+        });
+        let table = self.read_file(&path, Some(include));
+        self.git_include = outer_include;
+        table
+    }
+
+    fn pinned_commit(
+        &self,
+        repository: &str,
+        revision: &str,
+        include: &Item,
+    ) -> Result<Option<&str>> {
+        let in_lock_file = if self.options.network == Network::Refresh {
+            None
+        } else {
+            Pin::find(&self.lock.pins.git, repository, revision)
+        };
+        if self.options.is_locked && in_lock_file.is_none() {
+            let message = format!("the lock file does not pin {repository}@{revision}");
+            return Err(include
+                .error(message)
+                .help("run `qbuild lock`, and commit its file"));
+        }
+        // Two includes of one revision must see the same commit, even if the branch moves between them.
+        let pin = Pin::find(&self.git, repository, revision).or(in_lock_file);
+        Ok(pin.map(|pin| pin.commit.as_str()))
+    }
+}
+
+fn check_version(version: &Item) -> Result<()> {
+    let help = match version.to_json().as_i64() {
+        Some(FORMAT_VERSION) => return Ok(()),
+        Some(number) if number > FORMAT_VERSION => {
+            "a recipe of a later version needs a newer qbuild"
+        }
+        _ => "write `version = 1`",
+    };
+    Err(version.expected("version 1").help(help))
+}
+
+fn built_in_text(name: &str, include: &Item) -> Result<&'static str> {
+    if let Some(recipe) = BUILT_IN_RECIPES.iter().find(|recipe| recipe.name == name) {
+        return Ok(recipe.text);
+    }
+    let known: Vec<&str> = BUILT_IN_RECIPES.iter().map(|recipe| recipe.name).collect();
+    let help = match suggest::nearest(name, known.iter().copied()) {
+        Some(nearest) => format!("did you mean `std:{nearest}`?"),
+        None => format!("expected one of `std:{}`", known.join("`, `std:")),
+    };
+    Err(include
+        .error(format!("there is no built-in recipe `std:{name}`"))
+        .help(help))
+}
+
+fn file_error(message: String, included_by: Option<&Item>) -> RecipeError {
+    match included_by {
+        Some(include) => include.error(message),
+        None => RecipeError::plain(message),
+    }
+}
+
+fn unreadable_error(
+    path: &Path,
+    cause: &std::io::Error,
+    included_by: Option<&Item>,
+) -> RecipeError {
+    let name = path.display();
+    if cause.kind() == ErrorKind::InvalidData {
+        return file_error(format!("{name} is not UTF-8 text"), included_by)
+            .help("a recipe is a TOML file, saved as UTF-8");
+    }
+    file_error(
+        format!("cannot read the recipe {name}: {cause}"),
+        included_by,
+    )
+    .with_unreadable_file(path)
+}

@@ -1,0 +1,60 @@
+//! The `[publish]` table.
+
+use schemars::JsonSchema;
+use serde::Deserialize;
+
+use super::error::{Result, Span};
+use super::file_names;
+use super::item::Item;
+
+const PUBLISH_KEYS: &[&str] = &["companions", "checksums", "manifest", "consumer"];
+
+/// What goes with the models.
+#[derive(Default, Deserialize, JsonSchema)]
+#[serde(default)]
+pub struct Publish {
+    /// Files to publish if they lie beside the first model, or above its `onnx` folder.
+    pub companions: Vec<String>,
+    /// The name of a file of SHA-256 sums, as `sha256sum -c` reads it.
+    pub checksums: Option<String>,
+    /// Writes `qbuild-manifest.json`, which `qbuild check` reads.
+    pub manifest: bool,
+    /// The program that will load the files. qbuild checks or writes what that program needs.
+    pub consumer: Option<Consumer>,
+    #[serde(skip)]
+    pub span: Option<Span>,
+}
+
+#[derive(Clone, Copy, PartialEq, Deserialize, JsonSchema)]
+pub enum Consumer {
+    #[serde(rename = "transformers.js")]
+    TransformersJs,
+    #[serde(rename = "sherpa-onnx")]
+    SherpaOnnx,
+}
+
+impl Publish {
+    pub(super) fn read(item: &Item) -> Result<Self> {
+        let table = item.table()?;
+        table.reject_unknown(PUBLISH_KEYS, "[publish]")?;
+        let mut publish: Self = item.deserialize()?;
+        publish.span = Some(item.span.clone());
+
+        // serde has checked only that the names are strings.
+        if let Some(companions) = table.get("companions") {
+            publish.companions = companions
+                .array()?
+                .iter()
+                .map(file_names::in_output_folder)
+                .collect::<Result<_>>()?;
+        }
+        if let Some(checksums) = table.get("checksums") {
+            publish.checksums = Some(file_names::in_output_folder(checksums)?);
+        }
+        Ok(publish)
+    }
+
+    pub fn needs_sums(&self) -> bool {
+        self.checksums.is_some() || self.manifest
+    }
+}
