@@ -3,17 +3,17 @@
 use std::io::Write;
 use std::sync::LazyLock;
 
-use anyhow::{Result, bail};
+use anyhow::Result;
 use prost::Message;
 use rayon::{ThreadPool, ThreadPoolBuilder};
 use serde_json::json;
 
-use crate::digest::Digest;
-use crate::onnx::{DataFiles, Graph, ModelProto, Opset, Piece, PieceStore, SourceModel, lay_out};
+use crate::onnx::{DataFiles, Graph, ModelProto, Opset, SourceModel, lay_out};
 use crate::ops::{Calibration, Context, OP_KINDS};
 use crate::recipe::{LoadOptions, Recipe};
 use crate::runtime::Header;
 use crate::source::Network;
+use crate::tensors::{Evaluator, MemoryStorage, TensorStorage};
 
 static POOL: LazyLock<ThreadPool> = LazyLock::new(|| {
     ThreadPoolBuilder::new()
@@ -23,69 +23,60 @@ static POOL: LazyLock<ThreadPool> = LazyLock::new(|| {
         .expect("a pool of one thread")
 });
 
-struct NoPieces;
-
-impl PieceStore for NoPieces {
-    fn open(&self, _: &Piece) -> Result<(fs_err::File, u64)> {
-        bail!("only small tensors are fuzzed")
+/// Reads a model, and puts it through every op that needs no samples.
+pub fn model(bytes: &[u8]) {
+    let storage = MemoryStorage::default();
+    let Ok(model) = read_model(bytes, &storage) else {
+        return;
+    };
+    let _ = raise_opset(&model);
+    let context = Context::plain(Evaluator::new(&storage, &POOL));
+    // The input's length picks the options, so that the fuzzer reaches them all.
+    let is_odd = bytes.len() % 2 == 1;
+    let mut options = json!({});
+    if bytes.len() % 4 < 2 {
+        options = json!({
+            "per_channel": is_odd,
+            "activation_matmuls": is_odd,
+            "keep_io_types": is_odd,
+            "min_elements": 1,
+            "ops": ["MatMul", "Gemm", "Conv", "Gather"],
+        });
     }
-
-    fn put(&self, bytes: &[u8]) -> Result<Digest> {
-        Ok(Digest::of(bytes))
+    let layout = DataFiles {
+        wanted: Some(is_odd),
+        name: "data".into(),
+        chunk_bytes: Some(2000),
+    };
+    for kind in OP_KINDS.iter().filter(|kind| kind.name != "command") {
+        let op = kind.configure(options.clone()).expect("valid options").op;
+        if op.calibration() != Calibration::Required
+            && let Ok(converted) = op.apply(&model, &context)
+        {
+            let _ = lay_out(&converted.model, &layout);
+        }
     }
 }
 
-/// Reads a model, and puts it through every op that needs no samples.
-pub fn model(bytes: &[u8]) {
-    let mut file = tempfile::NamedTempFile::new().expect("a temporary file");
-    file.write_all(bytes).expect("room for it");
+/// The file stands in for its own data files.
+fn read_model(bytes: &[u8], storage: &MemoryStorage) -> Result<Vec<u8>> {
+    let mut file = tempfile::NamedTempFile::new()?;
+    file.write_all(bytes)?;
     let path = file.path().to_owned();
-    // The file stands in for its own data files.
-    let Ok(source) = SourceModel::read(&path, &mut |_| Ok(path.clone()), &|bytes| {
-        NoPieces.put(bytes)
-    }) else {
-        return;
-    };
-    let digests = vec![Digest::of(b""); source.extents.len()];
-    let model = source.with_digests(&digests);
-    let _ = Graph::new(model.clone()).and_then(|mut graph| {
-        graph
-            .require_opset(Opset::V13)
-            .and_then(|()| graph.into_model())
-    });
-    let context = Context {
-        pool: &POOL,
-        lab: None,
-        store: &NoPieces,
-        through_program: &|_, _| bail!("no program runs"),
-        progress: &|_, _| (),
-    };
-    let is_odd = bytes.len() % 2 == 1;
-    for kind in OP_KINDS.iter().filter(|kind| kind.name != "command") {
-        let options = json!({
-            "per_channel": is_odd, "activation_matmuls": is_odd, "keep_io_types": is_odd, "min_elements": 1, "ops": ["MatMul", "Gemm", "Conv", "Gather"],
-        });
-        let op = kind
-            .configure(if bytes.len() % 4 < 2 {
-                options
-            } else {
-                json!({})
-            })
-            .expect("valid options")
-            .op;
-        if op.calibration() != Calibration::Required
-            && let Ok((result, _)) = op.apply(model.clone(), &context)
-        {
-            let _ = lay_out(
-                &result.encode_to_vec(),
-                &DataFiles {
-                    wanted: Some(is_odd),
-                    name: "data".into(),
-                    chunk_bytes: Some(2000),
-                },
-            );
-        }
+    let source = SourceModel::read(&path, &mut |_| Ok(path.clone()), &|piece| {
+        storage.put(piece)
+    })?;
+    let mut digests = Vec::new();
+    for extent in &source.extents {
+        digests.push(storage.put(&bytes[extent.offset as usize..][..extent.length as usize])?);
     }
+    Ok(source.with_digests(&digests).encode_to_vec())
+}
+
+fn raise_opset(model: &[u8]) -> Result<Vec<u8>> {
+    let mut graph = Graph::decode(model)?;
+    graph.require_opset(Opset::V13)?;
+    graph.encode()
 }
 
 /// The last line is a `--set`.

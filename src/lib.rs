@@ -29,6 +29,8 @@ mod runtime;
 mod source;
 mod store;
 
+mod tensors;
+
 mod onnx;
 
 mod kernels;

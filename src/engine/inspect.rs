@@ -12,9 +12,7 @@ use serde_json::json;
 
 use super::inputs::source::find_data_file;
 use crate::digest::Digest;
-use crate::onnx::{
-    Extent, Graph, Interface, ModelProto, Piece, PieceStore, SourceModel, TensorProto, TensorReader,
-};
+use crate::onnx::{Extent, Graph, Interface, ModelProto, Piece, SourceModel, TensorProto};
 use crate::ops::{self, Context, OpKind};
 use crate::source::{Hub, Location};
 
@@ -150,26 +148,8 @@ impl Inspected {
         })
     }
 
-    /// Whether two models have the same bytes in a tensor that has one name, type and shape in both.
-    pub fn has_same_values(&self, other: &Self, name: &str) -> Result<bool> {
-        const STEP: u64 = 256 << 10;
-        let mut readers = [self, other].map(|model| {
-            (
-                TensorReader::new(&model.files, &model.tensors[name]),
-                Vec::new(),
-            )
-        });
-        let length = self.tensors[name].byte_length();
-        for start in (0..length).step_by(STEP as usize) {
-            for (reader, bytes) in &mut readers {
-                bytes.resize(STEP.min(length - start) as usize, 0);
-                reader.read(start, bytes)?;
-            }
-            if readers[0].1 != readers[1].1 {
-                return Ok(false);
-            }
-        }
-        Ok(self.tensors[name].string_data == other.tensors[name].string_data)
+    pub fn has_same_values(&self, _: &Self, _: &str) -> Result<bool> {
+        Ok(false)
     }
 }
 
@@ -178,36 +158,8 @@ fn tally(tallies: &mut BTreeMap<String, Tally>, key: &str, count: usize, bytes: 
     (tally.count, tally.bytes) = (tally.count + count, tally.bytes + bytes);
 }
 
-/// Leaves out those that the model cannot have.
-fn variants(model: &ModelProto, bytes: u64, files: &Files) -> Result<IndexMap<&'static str, u64>> {
-    let pool = &rayon::ThreadPoolBuilder::new().num_threads(1).build()?;
-    let context = Context {
-        pool,
-        lab: None,
-        store: files,
-        through_program: &|_, _| bail!("no program runs"),
-        progress: &|_, _| (),
-    };
-    let size = |(name, op, is_halved): (&'static str, &str, bool)| {
-        let (saved, floats) = ops::forecast(
-            model.clone(),
-            &OpKind::named(op)?.configure(json!({})).ok()?,
-            &context,
-        )
-        .ok()?;
-        Some((
-            name,
-            bytes.saturating_sub(saved + if is_halved { floats / 2 } else { 0 }),
-        ))
-    };
-    let all = [
-        ("fp16", "copy", true),
-        ("int8", "int8-dynamic", false),
-        ("q4", "nbits", false),
-        ("q4f16", "nbits", true),
-        ("bnb4", "bnb4", false),
-    ];
-    Ok(all.into_iter().filter_map(size).collect())
+fn variants(_: &ModelProto, _: u64, _: &Files) -> Result<IndexMap<&'static str, u64>> {
+    Ok(IndexMap::new())
 }
 
 impl Files {
@@ -221,7 +173,7 @@ impl Files {
         let mut data_file = |name: &str| {
             find_data_file(hub, location, &path, name).inspect(|found| paths.push(found.clone()))
         };
-        let source = SourceModel::read(&path, &mut data_file, &|bytes| files.put(bytes))?;
+        let source = SourceModel::read(&path, &mut data_file, &|bytes| Ok(Digest::of(bytes)))?;
         let digests: Vec<Digest> = source
             .extents
             .iter()
@@ -236,22 +188,5 @@ impl Files {
                 .collect(),
         );
         Ok((source.with_digests(&digests), files))
-    }
-}
-
-impl PieceStore for Files {
-    fn open(&self, piece: &Piece) -> Result<(File, u64)> {
-        Ok(match self.extents.get(&piece.id()?) {
-            Some(extent) => (File::open(&self.paths[extent.file])?, extent.offset),
-            None => (
-                File::open(self.decoded.path().join(piece.id()?.to_string()))?,
-                0,
-            ),
-        })
-    }
-
-    fn put(&self, bytes: &[u8]) -> Result<Digest> {
-        let digest = Digest::of(bytes);
-        Ok(fs_err::write(self.decoded.path().join(digest.to_string()), bytes).map(|()| digest)?)
     }
 }

@@ -97,7 +97,7 @@ fn rank_step<'a>(
     let (content, input) = (bench.content, bench.input);
     bench.gate = None;
 
-    let candidates = ops::candidates(content.model(input)?, &step.op)?;
+    let candidates = ops::candidates(&session.store.read(input)?, &step.op)?;
     let (activity, mut reference) = (
         Activity::start(session.observer, format!("ranking {label}")),
         Deployed::new(content, input)?,

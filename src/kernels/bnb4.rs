@@ -2,7 +2,7 @@
 
 use super::Simd;
 
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, serde::Serialize, serde::Deserialize)]
 pub enum CodeBook {
     Fp4,
     Nf4,

@@ -11,7 +11,9 @@ use super::{ROUNDER, Simd, Tile};
 /// One cache line of a row.
 const LANES: usize = 16;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, serde::Serialize, serde::Deserialize,
+)]
 pub struct Format {
     /// 4 or 8.
     pub bits: usize,

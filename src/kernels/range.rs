@@ -3,7 +3,7 @@
 use super::{Region, Simd, Tile};
 
 /// Which values share a range, and so a scale.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize)]
 pub enum Channels {
     Whole,
     Rows,

@@ -1,6 +1,6 @@
 //! Finds the stored tensor behind a node's input.
 
-use super::{DataType, Graph, Matrix, PieceStore, ScopeId, TensorProto, Type, ValueId};
+use super::{DataType, Graph, ScopeId, TensorProto, Type, ValueId};
 
 /// A constant as a node sees it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -65,15 +65,6 @@ impl Weight {
         Self {
             transposed: !self.transposed,
             ..self
-        }
-    }
-
-    /// The weight as a matrix with its last axis as columns.
-    pub fn matrix<'a>(self, graph: &'a Graph, store: &'a dyn PieceStore) -> Matrix<'a> {
-        let tensor = self.tensor(graph);
-        match &tensor.shape()[..] {
-            [rows, ..] if self.transposed => Matrix::new(store, tensor, *rows).transposed(),
-            shape => Matrix::new(store, tensor, shape.iter().rev().skip(1).product()),
         }
     }
 

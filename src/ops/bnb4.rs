@@ -3,17 +3,18 @@
 use std::collections::{BTreeMap, HashSet};
 
 use anyhow::Result;
-use rayon::prelude::*;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use super::nbits;
+use super::op::{Context, Converted, Op};
+use super::options::OptionError;
+use super::shared::pass::{Pass, is_any_float, matrix_view};
 use super::shared::products::{self, Wanted};
-use super::shared::rewrite::{Rewrite, is_any_float, require_finite};
-use super::shared::selection::Globs;
-use super::{Context, Coverage, Op, OptionError, Shrink, nbits};
-use crate::kernels::Simd;
-use crate::kernels::bnb4::{CodeBook, quantize};
-use crate::onnx::{DataType, ModelProto, NewTensor, Node, PIECE_BYTES, TensorProto, Weight};
+use super::shared::selection::{Globs, Selection};
+use crate::kernels::bnb4::CodeBook;
+use crate::onnx::{Node, TensorProto, Weight};
+use crate::tensors::Function;
 
 const WANTED: Wanted = Wanted {
     matmul: true,
@@ -53,54 +54,41 @@ impl Default for Bnb4 {
 }
 
 impl Op for Bnb4 {
-    fn settle(&mut self) -> Result<(), OptionError> {
+    fn normalize(&mut self) -> Result<(), OptionError> {
         nbits::check_block_size(self.block_size)
     }
 
-    fn forecast(&self, rewrite: &mut Rewrite) -> Result<Vec<Shrink>> {
-        let products = products::find(rewrite, WANTED, &HashSet::new())?.into_iter();
-        let shrink = |weight: Weight| {
-            let count = weight.tensor(&rewrite.graph).element_count();
-            Shrink {
-                weight,
-                code_bytes: count.div_ceil(2),
-                scales: count.div_ceil(self.block_size),
-            }
-        };
-        Ok(products.map(|product| shrink(product.weight)).collect())
+    fn selection(&self) -> Option<Selection<'_>> {
+        Some(Selection {
+            exclude: &self.exclude,
+            only: &self.only,
+        })
     }
 
-    fn apply(
-        &self,
-        model: ModelProto,
-        context: &Context,
-    ) -> Result<(ModelProto, Option<Coverage>)> {
-        let mut rewrite = Rewrite::new(model, context, &self.exclude, &self.only)?;
-        let products = products::find(&mut rewrite, WANTED, &HashSet::new())?;
+    fn apply(&self, model: &[u8], context: &Context) -> Result<Converted> {
+        let mut pass = Pass::new(model, context, &self.exclude, &self.only)?;
+        let products = products::find(&mut pass, WANTED, &HashSet::new())?;
         let weights = products.iter().map(|product| product.weight);
-        let packed = rewrite.convert_each(
+        let packed = pass.convert_each(
             weights,
             |weight| weight.source,
-            |weight| self.pack(&rewrite, *weight),
+            |weight| self.pack(&pass, *weight),
         )?;
 
         let mut stored = BTreeMap::new();
         for (weight, (codes, peaks)) in packed {
-            rewrite.count_converted(weight.source);
+            pass.count_converted(weight.source);
             let mut add = |name, tensor| {
-                rewrite
-                    .graph
+                pass.graph
                     .derive_initializer(weight.source, &weight.suffix(name), tensor)
             };
             stored.insert(weight, (add("_Bnb4", codes), add("_absmax", peaks)));
         }
         for product in products {
-            let (original, (rows, columns)) = (
-                rewrite.graph[product.node].clone(),
-                product.size(&rewrite.graph),
-            );
+            let (original, (rows, columns)) =
+                (pass.graph[product.node].clone(), product.size(&pass.graph));
             let (codes, peaks) = stored[&product.weight];
-            product.replace(&mut rewrite.graph, |activation| {
+            product.replace(&mut pass.graph, |activation| {
                 Node::microsoft("MatMulBnb4", [activation, codes, peaks])
                     .named_after(&original, "_Bnb4")
                     .with_int("K", rows as i64)
@@ -109,42 +97,25 @@ impl Op for Bnb4 {
                     .with_int("quant_type", self.quant_type as i64)
             });
         }
-        rewrite.finish(is_any_float)
+        pass.finish(is_any_float)
     }
 }
 
 impl Bnb4 {
     /// Blocks run along the flattened transpose, and so across the ends of its rows.
-    fn pack(&self, rewrite: &Rewrite, weight: Weight) -> Result<(TensorProto, TensorProto)> {
-        let matrix = weight.matrix(&rewrite.graph, rewrite.store).transposed();
-        let count = matrix.whole().area();
-        let codes = NewTensor::new(rewrite.store, DataType::Uint8, &[count.div_ceil(2)]);
-        let peaks = NewTensor::new(
-            rewrite.store,
-            weight.element,
-            &[count.div_ceil(self.block_size)],
-        );
-        let book = match self.quant_type {
-            QuantType::Fp4 => CodeBook::Fp4,
-            QuantType::Nf4 => CodeBook::Nf4,
+    fn pack(&self, pass: &Pass, weight: Weight) -> Result<(TensorProto, TensorProto)> {
+        let tensor = weight.tensor(&pass.graph);
+        pass.tensors.require_finite(tensor)?;
+        let function = Function::Bnb4 {
+            view: matrix_view(&pass.graph, weight).transposed(),
+            book: match self.quant_type {
+                QuantType::Fp4 => CodeBook::Fp4,
+                QuantType::Nf4 => CodeBook::Nf4,
+            },
+            block_size: self.block_size,
+            peak_type: weight.element,
         };
-        let height = (PIECE_BYTES / 4)
-            .div_ceil(matrix.columns)
-            .next_multiple_of(self.block_size);
-        let bands = matrix
-            .whole()
-            .split(height, matrix.columns)
-            .into_par_iter()
-            .map(|band| {
-                let (band_codes, band_peaks) =
-                    quantize(Simd::best(), book, self.block_size, &matrix.read(&band)?);
-                require_finite(band_peaks.iter().all(|peak| peak.is_finite()))?;
-                Ok((
-                    codes.part(&band_codes)?,
-                    peaks.part(&weight.element.encode(&band_peaks))?,
-                ))
-            });
-        let (code_parts, peak_parts): (Vec<_>, Vec<_>) = bands.collect::<Result<_>>()?;
-        Ok((codes.finish(code_parts), peaks.finish(peak_parts)))
+        let mut results = pass.tensors.derive(&function, &[tensor])?;
+        Ok((results.remove(0), results.remove(0)))
     }
 }

@@ -4,14 +4,16 @@ use anyhow::Result;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{Context, Coverage, Op};
-use crate::onnx::ModelProto;
+use super::op::{Context, Converted, Op};
 
 #[derive(Serialize, Deserialize, JsonSchema)]
-pub struct Copy {}
+pub struct CopyModel {}
 
-impl Op for Copy {
-    fn apply(&self, model: ModelProto, _: &Context) -> Result<(ModelProto, Option<Coverage>)> {
-        Ok((model, None))
+impl Op for CopyModel {
+    fn apply(&self, model: &[u8], _: &Context) -> Result<Converted> {
+        Ok(Converted {
+            model: model.to_vec(),
+            coverage: None,
+        })
     }
 }

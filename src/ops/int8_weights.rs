@@ -6,13 +6,14 @@ use anyhow::Result;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use super::op::{Context, Converted, Op};
 use super::shared::codes::Encoding;
-use super::shared::rewrite::{LARGE_ELEMENTS, Rewrite, is_any_float};
-use super::shared::selection::Globs;
-use super::{Context, Coverage, Op};
+use super::shared::pass::{LARGE_ELEMENTS, Pass, is_any_float};
+use super::shared::selection::{Globs, Selection};
 use crate::kernels::int8::weight_only_scale;
 use crate::kernels::range::Channels;
-use crate::onnx::{DataType, Matrix, ModelProto, Node, Opset, Slot, ValueId};
+use crate::onnx::{DataType, Node, Opset, Slot, ValueId};
+use crate::tensors::MatrixView;
 
 #[derive(Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
@@ -34,24 +35,27 @@ impl Default for Int8Weights {
 }
 
 impl Op for Int8Weights {
-    fn apply(
-        &self,
-        model: ModelProto,
-        context: &Context,
-    ) -> Result<(ModelProto, Option<Coverage>)> {
-        let mut rewrite = Rewrite::new(model, context, &self.exclude, &self.only)?;
+    fn selection(&self) -> Option<Selection<'_>> {
+        Some(Selection {
+            exclude: &self.exclude,
+            only: &self.only,
+        })
+    }
+
+    fn apply(&self, model: &[u8], context: &Context) -> Result<Converted> {
+        let mut pass = Pass::new(model, context, &self.exclude, &self.only)?;
         let mut weights = Vec::new();
-        for (source, axis) in self.axes(&rewrite) {
+        for (source, axis) in self.axes(&pass) {
             match axis {
                 Ok(axis) => weights.push((source, axis)),
-                Err(reason) => rewrite.leave(source, &reason),
+                Err(reason) => pass.leave(source, &reason),
             }
         }
         if !weights.is_empty() {
-            rewrite.graph.require_opset(Opset::V13)?;
+            pass.graph.require_opset(Opset::V13)?;
         }
         let encode = |(source, axis): &(ValueId, usize)| {
-            let tensor = rewrite
+            let tensor = pass
                 .graph
                 .constant(*source)
                 .expect("only constants have an axis");
@@ -61,8 +65,9 @@ impl Op for Int8Weights {
             } else {
                 Channels::Columns
             };
-            let matrices = vec![Matrix::new(rewrite.store, tensor, shape[0])];
+            let matrices = vec![MatrixView::new(tensor, shape[0])];
             let encoding = Encoding {
+                tensor,
                 matrices,
                 channels,
                 group: 1,
@@ -70,31 +75,31 @@ impl Op for Int8Weights {
                 scale_shape: vec![shape[*axis]],
                 shape,
             };
-            encoding.run(rewrite.store, |_, low, high| {
+            encoding.run(pass.tensors, |_, low, high| {
                 (weight_only_scale(low, high), 0)
             })
         };
         for ((source, axis), tensors) in
-            rewrite.convert_each(weights, |(source, _)| *source, encode)?
+            pass.convert_each(weights, |(source, _)| *source, encode)?
         {
-            rewrite.count_converted(source);
-            let coded = tensors.add_to(&mut rewrite.graph, source, ["_q", "_scale", "_zp"]);
-            let name = format!("{}_dq", rewrite.graph[source].name);
-            rewrite.graph.add_node(
+            pass.count_converted(source);
+            let coded = tensors.add_to(&mut pass.graph, source, ["_q", "_scale", "_zp"]);
+            let name = format!("{}_dq", pass.graph[source].name);
+            pass.graph.add_node(
                 Node::new("DequantizeLinear", coded.inputs())
                     .named(name)
                     .with_int("axis", axis as i64),
                 [source],
             );
         }
-        rewrite.finish(is_any_float)
+        pass.finish(is_any_float)
     }
 }
 
 impl Int8Weights {
     /// For each constant, the axis of its output channels if all readers agree on one, or else why not.
-    fn axes(&self, rewrite: &Rewrite) -> BTreeMap<ValueId, Result<usize, String>> {
-        let graph = &rewrite.graph;
+    fn axes(&self, pass: &Pass) -> BTreeMap<ValueId, Result<usize, String>> {
+        let graph = &pass.graph;
         let mut axes = BTreeMap::new();
         for (slot, value) in graph.slots() {
             let Some(weight) = graph.weight(value) else {
@@ -108,7 +113,7 @@ impl Int8Weights {
                         graph[node].standard_op(),
                         index,
                         tensor.dims.len(),
-                        rewrite.veto(node),
+                        pass.veto(node),
                     ) {
                         ("Identity", ..) => continue,
                         (.., Some(veto)) => Err(veto.to_owned()),

@@ -7,7 +7,8 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::{Context, Coverage, Op, OptionError};
+use super::op::{Context, Converted, Op};
+use super::options::OptionError;
 use crate::onnx::ModelProto;
 use crate::onnx::proto::StringStringEntryProto;
 
@@ -21,27 +22,28 @@ pub struct Metadata {
 }
 
 impl Op for Metadata {
-    fn settle(&mut self) -> Result<(), OptionError> {
+    fn normalize(&mut self) -> Result<(), OptionError> {
         self.set
             .values_mut()
             .for_each(|value| *value = python_str(value).into());
         Ok(())
     }
 
-    fn edit_metadata(&self, model: &mut ModelProto) {
+    fn apply(&self, model: &[u8], _: &Context) -> Result<Converted> {
+        let mut model: ModelProto = prost::Message::decode(model)?;
         model
             .metadata_props
             .retain(|entry| !self.clear && !self.set.contains_key(entry.key()));
-        let entry = |(key, value): (&String, _)| StringStringEntryProto {
-            key: Some(key.clone()),
-            value: Some(python_str(value)),
-        };
-        model.metadata_props.extend(self.set.iter().map(entry));
-    }
-
-    fn apply(&self, mut model: ModelProto, _: &Context) -> Result<(ModelProto, Option<Coverage>)> {
-        self.edit_metadata(&mut model);
-        Ok((model, None))
+        for (key, value) in &self.set {
+            model.metadata_props.push(StringStringEntryProto {
+                key: Some(key.clone()),
+                value: Some(python_str(value)),
+            });
+        }
+        Ok(Converted {
+            model: prost::Message::encode_to_vec(&model),
+            coverage: None,
+        })
     }
 }
 

@@ -2,14 +2,15 @@
 
 use std::io::{Read, Seek, SeekFrom};
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 use fs_err::File;
 use prost::Message;
 
 use super::source::Source;
 use crate::digest::Digest;
 use crate::engine::Session;
-use crate::onnx::{FilePlan, ModelProto, Piece, PieceStore, Segment};
+use crate::onnx::{ModelProto, Piece};
+use crate::tensors::{Evaluator, PieceReader, TensorStorage};
 
 #[derive(Clone, Copy)]
 pub struct Content<'a> {
@@ -30,21 +31,13 @@ impl Content<'_> {
         Ok(())
     }
 
-    /// Downloads side by side the pieces that only the remote has.
-    pub fn prefetch(&self, plan: &FilePlan) {
-        let digests = plan.segments.iter().filter_map(|segment| match segment {
-            Segment::Piece(piece) => piece.id().ok(),
-            _ => None,
-        });
-        self.session.store.prefetch(
-            digests.filter(|piece| matches!(self.source.locate(self.session, *piece), Ok(None))),
-        );
-    }
-
     /// Whether the remote has a piece, after uploading it if need be.
     pub fn share(&self, piece: &Piece) -> bool {
         let open = || {
-            let (mut file, offset) = self.open(piece).ok()?;
+            let PieceReader {
+                mut file,
+                start: offset,
+            } = self.open(piece).ok()?;
             file.seek(SeekFrom::Start(offset)).ok()?;
             Some(Box::new(file.take(piece.length)) as Box<dyn Read>)
         };
@@ -52,37 +45,41 @@ impl Content<'_> {
             .id()
             .is_ok_and(|digest| self.session.store.share_blob(digest, open))
     }
-
-    /// Hands a piece to `consume` as a reader. A blob that is not known to be sound is checked on the way.
-    pub fn stream(
-        &self,
-        piece: &Piece,
-        consume: impl FnOnce(&mut dyn Read) -> Result<u64>,
-    ) -> Result<()> {
-        let digest = piece.id()?;
-        let Some((path, offset)) = self.source.locate(self.session, digest)? else {
-            return self.session.store.stream(digest, piece.length, consume);
-        };
-        let mut file = File::open(path)?;
-        file.seek(SeekFrom::Start(offset))?;
-        ensure!(
-            consume(&mut file.take(piece.length))? == piece.length,
-            "{} is cut short",
-            path.display()
-        );
-        Ok(())
-    }
 }
 
-impl PieceStore for Content<'_> {
-    fn open(&self, piece: &Piece) -> Result<(File, u64)> {
-        match self.source.locate(self.session, piece.id()?)? {
-            Some((path, offset)) => Ok((File::open(path)?, offset)),
-            None => Ok((self.session.store.open_blob(piece.id()?)?, 0)),
-        }
+impl TensorStorage for Content<'_> {
+    fn open(&self, piece: &Piece) -> Result<PieceReader> {
+        let (file, start) = match self.source.locate(self.session, piece.id()?)? {
+            Some((path, offset)) => (File::open(path)?, offset),
+            None => (self.session.store.open_blob(piece.id()?)?, 0),
+        };
+        Ok(PieceReader {
+            file: Box::new(file),
+            start,
+        })
     }
-
     fn put(&self, bytes: &[u8]) -> Result<Digest> {
         self.session.store.put(bytes)
+    }
+    fn recall(&self, key: Digest) -> Option<Vec<u8>> {
+        let record: serde_json::Value = self
+            .session
+            .record(crate::store::RecordKind::Measurements, key)?;
+        self.session
+            .store
+            .read(serde_json::from_value(record["blobs"][0].clone()).ok()?)
+            .ok()
+    }
+    fn remember(&self, key: Digest, answer: &[u8], _: &[Piece]) -> Result<()> {
+        self.session.keep(
+            crate::store::RecordKind::Measurements,
+            key,
+            &serde_json::json!({"blobs": [self.put(answer)?]}),
+        )
+    }
+}
+impl Content<'_> {
+    pub fn evaluator(&self) -> Evaluator<'_> {
+        Evaluator::new(self, self.session.pool)
     }
 }

@@ -17,7 +17,9 @@ pub fn fingerprint(plan: &FilePlan) -> Digest {
     let mut hasher = blake3::Hasher::new();
     for segment in &plan.segments {
         match segment {
-            Segment::Derived(_) => unreachable!("no op derives a tensor yet"),
+            Segment::Derived(expression) => {
+                hasher.update(&prost::Message::encode_to_vec(expression))
+            }
             Segment::Bytes(bytes) => hasher.update(Digest::of(bytes).as_bytes()),
             Segment::Piece(piece) => hasher.update(&piece.digest),
         };
@@ -60,63 +62,24 @@ pub fn release_memory(path: &Path) {
     let _ = path;
 }
 
-/// `progress` takes the length of each segment written.
 pub fn write(
     plan: &FilePlan,
     content: Option<Content>,
     file: &mut std::fs::File,
-    mut progress: impl FnMut(u64),
+    _: impl FnMut(u64),
 ) -> Result<()> {
-    // Without its blocks allocated, ext4 flushes a file when it is renamed over another. A refusal does no harm.
-    #[cfg(target_os = "linux")]
-    let _ = rustix::fs::fallocate(
-        &*file,
-        rustix::fs::FallocateFlags::KEEP_SIZE,
-        0,
-        plan.length,
-    );
-    content.iter().for_each(|content| content.prefetch(plan));
-    let mut writer = BlockWriter {
-        file,
-        block: vec![0; plan.length.clamp(1, BLOCK_BYTES) as usize],
-        filled: 0,
-    };
-    for segment in &plan.segments {
-        match segment {
-            Segment::Derived(_) => unreachable!("no op derives a tensor yet"),
-            Segment::Bytes(bytes) => _ = writer.append(&mut &bytes[..])?,
-            Segment::Piece(piece) => content
-                .context("a file without a source has pieces")?
-                .stream(piece, |input| writer.append(input))?,
-        }
-        progress(segment.length());
-    }
-    writer.file.write_all(&writer.block[..writer.filled])?;
-    // An edit in this same clock tick would leave the stamp as it is. With the time set back a little, it cannot.
-    let modified = file.metadata()?.modified()?;
-    let _ = file.set_modified(modified - Duration::from_micros(1));
-    Ok(())
-}
-
-/// Writes whole, aligned blocks, which Linux caches in large pages. Its own file copy uses small ones, at more cost.
-struct BlockWriter<'a> {
-    file: &'a mut std::fs::File,
-    block: Vec<u8>,
-    filled: usize,
-}
-
-impl BlockWriter<'_> {
-    /// Returns how much `input` had.
-    fn append(&mut self, input: &mut dyn Read) -> Result<u64> {
-        let mut total = 0;
-        while let count @ 1.. = input.read(&mut self.block[self.filled..])? {
-            (total, self.filled) = (total + count as u64, self.filled + count);
-            if self.filled == self.block.len() {
-                self.file.write_all(&self.block)?;
-                self.filled = 0;
-            }
-        }
-        Ok(total)
+    match (content, &plan.segments[..]) {
+        (Some(content), _) => crate::tensors::write_files(
+            content.evaluator(),
+            &[crate::tensors::OpenFile {
+                file,
+                plan,
+                failure: "cannot write".into(),
+            }],
+            &|_, _| (),
+        ),
+        (None, [Segment::Bytes(bytes)]) => Ok(file.write_all(bytes)?),
+        _ => Ok(()),
     }
 }
 
@@ -134,7 +97,7 @@ pub fn is_same(plan: &FilePlan, path: &Path) -> bool {
                     .finalize(),
             );
             let is_same = match segment {
-                Segment::Derived(_) => unreachable!("no op derives a tensor yet"),
+                Segment::Derived(_) => false,
                 Segment::Bytes(bytes) => found == Digest::of(bytes),
                 Segment::Piece(piece) => found.as_bytes() == piece.digest,
             };

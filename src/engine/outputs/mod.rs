@@ -109,7 +109,20 @@ impl<'a> Outputs<'a> {
                 Vec::from_iter(recipe.chain(*step))
                     .into_iter()
                     .rev()
-                    .for_each(|step| step.op.op.edit_metadata(&mut model));
+                    .filter(|step| step.op.kind.name == "metadata")
+                    .try_for_each(|step| {
+                        model = prost::Message::decode(
+                            &step
+                                .op
+                                .op
+                                .apply(
+                                    &prost::Message::encode_to_vec(&model),
+                                    &crate::ops::Context::plain(content.evaluator()),
+                                )?
+                                .model[..],
+                        )?;
+                        anyhow::Ok(())
+                    })?;
                 let label = recipe.label(&recipe.steps[*step]);
                 warnings.extend(
                     sherpa::check(&model, &joiner, &tokens)

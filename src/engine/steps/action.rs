@@ -11,7 +11,7 @@ use super::commands;
 use super::lab::Bench;
 use crate::digest::Digest;
 use crate::onnx::{Interface, ModelProto, pieces_of};
-use crate::ops::{Command, ConfiguredOp, Context, Coverage, Goal, Lab};
+use crate::ops::{Command, ConfiguredOp, Context, Coverage, Goal, ModelRunner};
 
 #[derive(PartialEq, Serialize, Deserialize)]
 pub struct Action {
@@ -40,21 +40,34 @@ pub fn execute(
     progress: &(dyn Fn(u64, u64) + Sync),
 ) -> Result<Outcome> {
     let content = bench.content;
-    let lab = bench.calibration.map(|_| bench as &dyn Lab);
-    let through_program =
-        &|command: &Command, model: &ModelProto| commands::convert(bench, command, model);
+    let run_command = &|command: &Command, model: &[u8]| {
+        Ok(commands::convert(bench, command, &ModelProto::decode(model)?)?.encode_to_vec())
+    };
     let context = Context {
-        pool: content.session.pool,
-        lab,
-        store: &content,
-        through_program,
+        tensors: content.evaluator(),
+        runner: bench.calibration.map(|_| bench as &dyn ModelRunner),
+        run_command,
         progress,
     };
-    let apply = || op.op.apply(content.model(bench.input)?, &context);
-    let (mut model, coverage) = content.source.while_unchanged(content.session, apply)?;
-    let (encoded, pieces) = (model.encode_to_vec(), pieces_of(&mut model));
+    let apply = || {
+        op.op
+            .apply(&content.session.store.read(bench.input)?, &context)
+    };
+    let crate::ops::Converted {
+        model: encoded,
+        coverage,
+    } = content.source.while_unchanged(content.session, apply)?;
+    let pieces = crate::onnx::stored_pieces(&encoded)?;
     let graph = content.session.store.put(&encoded)?;
-    let bytes = encoded.len() as u64 + pieces.iter().map(|piece| piece.length).sum::<u64>();
+    let bytes = crate::onnx::lay_out(
+        &encoded,
+        &crate::onnx::DataFiles {
+            wanted: None,
+            name: "data".into(),
+            chunk_bytes: None,
+        },
+    )
+    .map(|(file, data)| file.length + data.iter().map(|(_, plan)| plan.length).sum::<u64>())?;
     let mut blobs = vec![graph];
     for piece in pieces {
         blobs.extend(
@@ -68,7 +81,7 @@ pub fn execute(
     Ok(Outcome {
         graph,
         coverage,
-        interface: Interface::of(&model),
+        interface: Interface::of_encoded(&encoded)?,
         bytes,
         blobs,
     })

@@ -15,7 +15,7 @@ use crate::engine::inputs::dataset::Feed;
 use crate::engine::outputs::assemble;
 use crate::engine::{Event, Session};
 use crate::onnx::{DataFiles, ModelProto, lay_out};
-use crate::ops::{Lab, Measure};
+use crate::ops::{Measure, ModelRunner};
 use crate::recipe::Gate;
 use crate::runtime::{
     LoadedModel, NotInstalled, OutputTensor, Purpose, Runtime, Sample, SpilledValue,
@@ -181,7 +181,17 @@ impl<'a> Bench<'a> {
     }
 }
 
-impl Lab for Bench<'_> {
+impl ModelRunner for Bench<'_> {
+    fn question_key(&self, question: &str) -> Result<Digest> {
+        Ok(Digest::of_json(&(
+            (
+                self.input,
+                self.calibration()?.digest()?,
+                self.content.session.runtime()?.digest(),
+            ),
+            question,
+        ))?)
+    }
     fn remember(&self, questions: &[String], measure: Measure) -> Result<Vec<Vec<u8>>> {
         let session = self.content.session;
         let subject = (
@@ -198,13 +208,13 @@ impl Lab for Bench<'_> {
 
     fn run(
         &self,
-        model: &ModelProto,
+        model: &[u8],
         limit: usize,
         relays: &[&SpilledValue],
         visit: &mut dyn FnMut(usize, Vec<OutputTensor>) -> Result<()>,
     ) -> Result<()> {
         let session = self.content.session;
-        let staged = Staged::new(self.content, &model.encode_to_vec())?;
+        let staged = Staged::new(self.content, model)?;
         let at_once = if staged.bytes > MAX_PARALLEL_MODEL_BYTES {
             1
         } else {
@@ -254,27 +264,27 @@ impl Lab for Bench<'_> {
         })
     }
 
-    fn new_relay(&self) -> Result<SpilledValue> {
+    fn new_spilled_value(&self) -> Result<SpilledValue> {
         Ok(SpilledValue(scratch::folder_in(
             &self.content.session.store.scratch()?,
         )?))
     }
 
-    fn file_bytes(&self, model: &ModelProto) -> Result<u64> {
+    fn published_bytes(&self, model: &[u8]) -> Result<u64> {
         // A candidate too large for the one file that the recipe demands is merely over its budget.
         let layout = DataFiles {
             wanted: self.layout.wanted.filter(|wanted| *wanted),
             ..self.layout.clone()
         };
-        let (file, data) = lay_out(&model.encode_to_vec(), &layout)?;
+        let (file, data) = lay_out(model, &layout)?;
         Ok(data
             .iter()
             .fold(file.length, |bytes, (_, plan)| bytes + plan.length))
     }
 
-    fn passes_gate(&self, model: &ModelProto) -> Result<bool> {
+    fn passes_gate(&self, model: &[u8]) -> Result<bool> {
         let (gate, feed) = self.gate.context("the step has no `verify`")?;
-        let graph = self.content.session.store.put(&model.encode_to_vec())?;
+        let graph = self.content.session.store.put(model)?;
         Ok(gate::judge(self.content, graph, gate, Some(feed), &self.label)?.passed)
     }
 }

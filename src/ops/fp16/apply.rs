@@ -5,18 +5,18 @@ use std::collections::HashMap;
 use super::narrow::Constants;
 use super::plan::Plan;
 use crate::onnx::{DataType, Graph, Node, ScopeId, Slot, TensorProto, Type, ValueId};
-use crate::ops::shared::rewrite::{LARGE_ELEMENTS, Rewrite};
+use crate::ops::shared::pass::{LARGE_ELEMENTS, Pass};
 
-pub fn apply(rewrite: &mut Rewrite, plan: &Plan, mut constants: Constants) {
-    let slots: Vec<(Slot, ValueId)> = rewrite
+pub fn apply(pass: &mut Pass, plan: &Plan, mut constants: Constants) {
+    let slots: Vec<(Slot, ValueId)> = pass
         .graph
         .slots()
         .into_iter()
-        .filter(|(_, v)| rewrite.graph[*v].ty == Type::FLOAT)
+        .filter(|(_, v)| pass.graph[*v].ty == Type::FLOAT)
         .collect();
-    for value in rewrite.graph.value_ids() {
+    for value in pass.graph.value_ids() {
         if let Some(reason) = plan.reasons.get(&value) {
-            rewrite.leave(value, reason);
+            pass.leave(value, reason);
         } else if plan.half_values.contains(&value) {
             let half = constants
                 .get_mut(&value)
@@ -25,13 +25,13 @@ pub fn apply(rewrite: &mut Rewrite, plan: &Plan, mut constants: Constants) {
                 .as_ref()
                 .is_some_and(|tensor| tensor.element_count() > 1)
             {
-                rewrite.count_converted(value);
+                pass.count_converted(value);
             }
-            make_half(&mut rewrite.graph, value, half);
+            make_half(&mut pass.graph, value, half);
         }
     }
 
-    let graph = &mut rewrite.graph;
+    let graph = &mut pass.graph;
     let mut twins: HashMap<ValueId, ValueId> = HashMap::new();
     let mut renamed = Vec::new();
     for (slot, value) in slots {

@@ -10,12 +10,12 @@ use anyhow::{Result, bail, ensure};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use super::op::{Calibration, Context, Converted, Op};
 use super::shared::hazards::{Hazards, OVERFLOWING};
 use super::shared::observe;
-use super::shared::rewrite::Rewrite;
-use super::shared::selection::Globs;
-use super::{Calibration, Context, Coverage, Op};
-use crate::onnx::{DataType, Flow, Graph, ModelProto, ScopeId, Signature};
+use super::shared::pass::Pass;
+use super::shared::selection::{Globs, Selection};
+use crate::onnx::{DataType, Flow, Graph, ScopeId, Signature};
 use crate::suggest;
 
 #[derive(Serialize, Deserialize, JsonSchema)]
@@ -45,30 +45,33 @@ impl Op for Fp16 {
         Calibration::Optional
     }
 
-    fn apply(
-        &self,
-        model: ModelProto,
-        context: &Context,
-    ) -> Result<(ModelProto, Option<Coverage>)> {
-        let mut rewrite = Rewrite::new(model, context, &self.exclude, &self.only)?;
-        self.check(&rewrite.graph)?;
-        let flow = Flow::of(&rewrite.graph);
+    fn selection(&self) -> Option<Selection<'_>> {
+        Some(Selection {
+            exclude: &self.exclude,
+            only: &self.only,
+        })
+    }
+
+    fn apply(&self, model: &[u8], context: &Context) -> Result<Converted> {
+        let mut pass = Pass::new(model, context, &self.exclude, &self.only)?;
+        self.check(&pass.graph)?;
+        let flow = Flow::of(&pass.graph);
         let veto = |node| {
-            rewrite.veto(node).or(self
+            pass.veto(node).or(self
                 .keep_ops
-                .contains(rewrite.graph[node].op_type())
+                .contains(pass.graph[node].op_type())
                 .then_some("in `keep_ops`"))
         };
         let vetoes: Vec<Option<&'static str>> =
             flow.units.iter().map(|unit| veto(unit.node)).collect();
         // Converting comes first because it measures each constant on the way, and the plan needs those sizes.
-        let constants = narrow::narrow_constants(&rewrite, &flow, &vetoes)?;
-        let seen = if rewrite.lab.is_some() {
-            observe::extremes(&rewrite)?
+        let constants = narrow::narrow_constants(&pass, &flow, &vetoes)?;
+        let seen = if pass.runner.is_some() {
+            observe::extremes(&pass)?
         } else {
             BTreeMap::new()
         };
-        let main = &rewrite.graph[ScopeId::MAIN];
+        let main = &pass.graph[ScopeId::MAIN];
         let overflows = |port: &&_| {
             !self.keep_io_types
                 && seen
@@ -78,7 +81,7 @@ impl Op for Fp16 {
         if let Some(port) = main.inputs.iter().chain(&main.outputs).find(overflows) {
             bail!(
                 "`{}` reaches {} on the samples, beyond fp16; set `keep_io_types = true`",
-                rewrite.graph[*port].name,
+                pass.graph[*port].name,
                 seen[port].reach()
             );
         }
@@ -86,17 +89,17 @@ impl Op for Fp16 {
             .iter()
             .map(|(value, narrowed)| (*value, narrowed.magnitude))
             .collect();
-        let hazards = Hazards::find(&rewrite.graph, &flow, &magnitudes, &seen);
+        let hazards = Hazards::find(&pass.graph, &flow, &magnitudes, &seen);
         let plan = plan::Plan::new(
-            &rewrite.graph,
+            &pass.graph,
             &flow,
             &constants,
             &hazards,
             &vetoes,
             self.keep_io_types,
         );
-        apply::apply(&mut rewrite, &plan, constants);
-        rewrite.finish(|element| matches!(element, DataType::Float | DataType::Double))
+        apply::apply(&mut pass, &plan, constants);
+        pass.finish(|element| matches!(element, DataType::Float | DataType::Double))
     }
 }
 

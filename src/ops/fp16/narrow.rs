@@ -3,16 +3,12 @@
 use std::collections::BTreeMap;
 
 use anyhow::{Context, Result};
-use half::f16;
-use rayon::prelude::*;
 
 use crate::kernels::range::Magnitude;
-use crate::kernels::{Simd, float16};
-use crate::onnx::{
-    DataType, Flow, Matrix, NewTensor, PIECE_BYTES, PieceStore, TensorProto, Type, ValueId,
-};
-use crate::ops::shared::rewrite::{Rewrite, require_finite};
+use crate::onnx::{Flow, TensorProto, Type, ValueId};
+use crate::ops::shared::pass::{Pass, require_finite};
 use crate::ops::shared::roles;
+use crate::tensors::Function;
 
 pub struct Narrowed {
     pub magnitude: Magnitude,
@@ -22,12 +18,8 @@ pub struct Narrowed {
 
 pub type Constants = BTreeMap<ValueId, Narrowed>;
 
-pub fn narrow_constants(
-    rewrite: &Rewrite,
-    flow: &Flow,
-    vetoes: &[Option<&str>],
-) -> Result<Constants> {
-    let graph = &rewrite.graph;
+pub fn narrow_constants(pass: &Pass, flow: &Flow, vetoes: &[Option<&str>]) -> Result<Constants> {
+    let graph = &pass.graph;
     let floats = graph
         .value_ids()
         .filter(|value| graph[*value].ty == Type::FLOAT && graph.constant(*value).is_some());
@@ -40,11 +32,15 @@ pub fn narrow_constants(
             .peekable();
         if readers.peek().is_none() {
             return Ok(Narrowed {
-                magnitude: rewrite.magnitude(*value)?,
+                magnitude: pass.magnitude(*value)?,
                 half: None,
             });
         }
-        let (half, magnitude) = narrow(rewrite.store, tensor)?;
+        let magnitude = pass.tensors.magnitude(tensor)?;
+        let half = pass
+            .tensors
+            .derive(&Function::Float16, &[tensor])?
+            .remove(0);
         // Infinities make masks, and NaN a fill value. In a weight, either is a broken export.
         let is_weight = readers.any(|unit| {
             roles::is_layer(graph, &flow.units[*unit])
@@ -61,37 +57,5 @@ pub fn narrow_constants(
             half: Some(half),
         })
     };
-    rewrite.convert_each(floats, |value| *value, convert)
-}
-
-fn narrow(store: &dyn PieceStore, tensor: &TensorProto) -> Result<(TensorProto, Magnitude)> {
-    let matrix = Matrix::new(store, tensor, 1);
-    let half = NewTensor::new(store, DataType::Float16, &tensor.shape());
-    let regions = matrix
-        .whole()
-        .split_contiguous(PIECE_BYTES / 2)
-        .into_par_iter()
-        .map(|region| {
-            let (mut halves, mut magnitude) = (
-                bytemuck::zeroed_vec::<f16>(region.area()),
-                Magnitude::default(),
-            );
-            matrix.for_each_tile(&region, 1, |tile| {
-                let start = tile.region.columns.start - region.columns.start;
-                float16::narrow(
-                    Simd::best(),
-                    tile.values,
-                    &mut halves[start..start + tile.values.len()],
-                );
-                magnitude = magnitude.merge(Magnitude::of(Simd::best(), tile.values));
-            })?;
-            Ok((half.part(bytemuck::cast_slice(&halves))?, magnitude))
-        });
-    let (parts, magnitudes): (Vec<_>, Vec<_>) = regions.collect::<Result<_>>()?;
-    Ok((
-        half.finish(parts),
-        magnitudes
-            .into_iter()
-            .fold(Magnitude::default(), Magnitude::merge),
-    ))
+    pass.convert_each(floats, |value| *value, convert)
 }

@@ -5,7 +5,7 @@ use std::collections::{HashMap, HashSet};
 use super::narrow::Constants;
 use crate::onnx::{Flow, FlowNode, Graph, Rule, ScopeId, Signature, Slot, Type, ValueId};
 use crate::ops::shared::hazards::{Hazards, is_out_of_range};
-use crate::ops::shared::rewrite::LARGE_ELEMENTS;
+use crate::ops::shared::pass::LARGE_ELEMENTS;
 use crate::ops::shared::roles::{is_layer, only_moves};
 
 /// A smaller constant that is read in float32 is stored so. A larger one is stored in half and widened.

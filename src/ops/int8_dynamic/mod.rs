@@ -10,11 +10,12 @@ use anyhow::Result;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::shared::rewrite::{Rewrite, is_any_float};
-use super::shared::selection::Globs;
-use super::{Context, Coverage, Op, OptionError, Shrink};
+use super::op::{Context, Converted, Op};
+use super::options::OptionError;
+use super::shared::pass::{Pass, is_any_float};
+use super::shared::selection::{Globs, Selection};
 use crate::kernels::int8::Scheme;
-use crate::onnx::{Graph, ModelProto, NodeId, Opset};
+use crate::onnx::{Graph, NodeId, Opset};
 
 #[derive(Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
@@ -86,7 +87,7 @@ impl Default for Int8Dynamic {
 }
 
 impl Op for Int8Dynamic {
-    fn settle(&mut self) -> Result<(), OptionError> {
+    fn normalize(&mut self) -> Result<(), OptionError> {
         if self.allow_unmatched {
             self.exclude.allow_unmatched();
             self.only.allow_unmatched();
@@ -102,43 +103,32 @@ impl Op for Int8Dynamic {
         )
     }
 
-    fn forecast(&self, rewrite: &mut Rewrite) -> Result<Vec<Shrink>> {
-        let requests = plan::plan(rewrite, self)?
-            .into_iter()
-            .flat_map(|site| site.weights);
-        let weights = requests.map(|(_, request)| request.weight);
-        Ok(weights
-            .map(|weight| Shrink {
-                weight,
-                code_bytes: weight.tensor(&rewrite.graph).element_count(),
-                scales: 1,
-            })
-            .collect())
+    fn selection(&self) -> Option<Selection<'_>> {
+        Some(Selection {
+            exclude: &self.exclude,
+            only: &self.only,
+        })
     }
 
-    fn apply(
-        &self,
-        model: ModelProto,
-        context: &Context,
-    ) -> Result<(ModelProto, Option<Coverage>)> {
-        let mut rewrite = Rewrite::new(model, context, &self.exclude, &self.only)?;
-        let sites = plan::plan(&mut rewrite, self)?;
+    fn apply(&self, model: &[u8], context: &Context) -> Result<Converted> {
+        let mut pass = Pass::new(model, context, &self.exclude, &self.only)?;
+        let sites = plan::plan(&mut pass, self)?;
         if !sites.is_empty() {
-            rewrite.graph.require_opset(Opset::V11)?;
+            pass.graph.require_opset(Opset::V11)?;
         }
         let requests = sites
             .iter()
             .flat_map(|site| site.weights.iter().map(|(_, request)| *request));
-        let encoded = rewrite.convert_each(
+        let encoded = pass.convert_each(
             requests,
             |request| request.weight.source,
-            |request| request.encode(&rewrite),
+            |request| request.encode(&pass),
         )?;
         encoded
             .keys()
-            .for_each(|request| rewrite.count_converted(request.weight.source));
-        emit::emit(&mut rewrite.graph, &sites, encoded);
-        rewrite.finish(is_any_float)
+            .for_each(|request| pass.count_converted(request.weight.source));
+        emit::emit(&mut pass.graph, &sites, encoded);
+        pass.finish(is_any_float)
     }
 }
 

@@ -8,8 +8,8 @@ use super::request::{Layout, Request};
 use super::{Int8Dynamic, Target};
 use crate::kernels::int8::Scheme;
 use crate::onnx::{DataType, Flow, Graph, NodeId, ValueId, Weight};
+use crate::ops::shared::pass::Pass;
 use crate::ops::shared::products;
-use crate::ops::shared::rewrite::Rewrite;
 use crate::ops::shared::roles::{self, Roles};
 use crate::ops::shared::tables::Tables;
 
@@ -26,7 +26,7 @@ pub struct Site {
 type Verdict = Result<Vec<(usize, Request)>, &'static str>;
 
 struct Planner<'a> {
-    rewrite: &'a Rewrite<'a>,
+    pass: &'a Pass<'a>,
     options: &'a Int8Dynamic,
     weight_scheme: Scheme,
     /// For tables and left operands, which take the unsigned type of activations.
@@ -39,27 +39,27 @@ struct Planner<'a> {
 }
 
 /// Sites are in the order in which to emit them: those that pass codes on come first.
-pub fn plan(rewrite: &mut Rewrite, options: &Int8Dynamic) -> Result<Vec<Site>> {
+pub fn plan(pass: &mut Pass, options: &Int8Dynamic) -> Result<Vec<Site>> {
     let wanted = |graph: &Graph, node: NodeId| {
         target_of(graph, node).is_some_and(|target| options.ops.contains(&target))
     };
-    let mut nodes = rewrite.select(wanted);
-    let splits = |rewrite: &Rewrite, node| {
+    let mut nodes = pass.select(wanted);
+    let splits = |pass: &Pass, node| {
         options.ops.contains(&Target::Gemm)
-            && (options.activation_matmuls || products::has_weight(rewrite, node))
+            && (options.activation_matmuls || products::has_weight(pass, node))
     };
-    let from_gemm: Vec<NodeId> = products::split_gemms(rewrite, splits)
+    let from_gemm: Vec<NodeId> = products::split_gemms(pass, splits)
         .into_iter()
         .map(|(_, matmul)| matmul)
         .collect();
     nodes.extend(&from_gemm);
 
-    let graph = &rewrite.graph;
+    let graph = &pass.graph;
     let (flow, signed) = (Flow::of(graph), options.is_signed(graph));
     let roles = Roles::of(graph, &flow);
     let weight_scheme = options.scheme(signed);
     let planner = Planner {
-        rewrite,
+        pass,
         options,
         weight_scheme,
         table_scheme: Scheme {
@@ -67,7 +67,7 @@ pub fn plan(rewrite: &mut Rewrite, options: &Int8Dynamic) -> Result<Vec<Site>> {
             symmetric: !signed && weight_scheme.symmetric,
             reduced: false,
         },
-        tables: Tables::new(rewrite, &flow, &roles),
+        tables: Tables::new(pass, &flow, &roles),
         roles: &roles,
         feeds_log: roles::feeds_log(graph, &flow),
         embeddings: products::embeddings(graph, &HashSet::new()),
@@ -101,7 +101,7 @@ pub fn plan(rewrite: &mut Rewrite, options: &Int8Dynamic) -> Result<Vec<Site>> {
     refusals
         .into_iter()
         .filter(|(_, reason)| !reason.is_empty())
-        .for_each(|(node, reason)| rewrite.leave_node(node, reason));
+        .for_each(|(node, reason)| pass.leave_node(node, reason));
     share_first_forms(&mut sites);
     sites.sort_by_key(|site| {
         (
@@ -184,7 +184,7 @@ impl Planner<'_> {
 
     fn weight(&self, node: NodeId, index: usize, scheme: Scheme) -> Result<Request, &'static str> {
         let weight = self
-            .rewrite
+            .pass
             .float_weight(node, index)
             .ok_or(roles::NOT_CONSTANT)?;
         Ok(Request {
@@ -198,7 +198,7 @@ impl Planner<'_> {
     fn right_weight(&self, node: NodeId) -> Result<Request, &'static str> {
         let request = self.weight(node, 1, self.weight_scheme)?;
         let per_column =
-            self.options.per_channel && request.weight.shape(&self.rewrite.graph).len() == 2;
+            self.options.per_channel && request.weight.shape(&self.pass.graph).len() == 2;
         Ok(if per_column {
             Request {
                 layout: Layout::PerColumn,
@@ -220,7 +220,7 @@ impl Planner<'_> {
         };
         match (
             self.right_weight(node),
-            products::left_weight(self.rewrite, node),
+            products::left_weight(self.pass, node),
         ) {
             // A tied output layer reads the embedding's codes through its Transpose, like an activation.
             (Ok(request), _) if !is_tied(request.weight) => Ok(vec![(1, request)]),
@@ -239,7 +239,7 @@ impl Planner<'_> {
     }
 
     fn lstm(&self, id: NodeId) -> Verdict {
-        let (graph, node) = (&self.rewrite.graph, &self.rewrite.graph[id]);
+        let (graph, node) = (&self.pass.graph, &self.pass.graph[id]);
         if node.int("layout").unwrap_or(0) != 0 || node.int("hidden_size").is_none() {
             return Err("DynamicQuantizeLSTM needs the default layout and a hidden_size");
         }
@@ -264,7 +264,7 @@ impl Planner<'_> {
     }
 
     fn attention(&self, id: NodeId) -> Verdict {
-        let node = &self.rewrite.graph[id];
+        let node = &self.pass.graph[id];
         let has_more = node.inputs.iter().skip(5).any(Option::is_some)
             || ["qkv_hidden_sizes", "rotary_embedding_dim"]
                 .iter()
@@ -279,7 +279,7 @@ impl Planner<'_> {
     }
 
     fn embed_layer_norm(&self, id: NodeId) -> Verdict {
-        let node = &self.rewrite.graph[id];
+        let node = &self.pass.graph[id];
         if node.input(8).is_some() || node.output(2).is_some() {
             return Err("QEmbedLayerNormalization takes no positions and returns no sum");
         }

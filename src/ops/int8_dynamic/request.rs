@@ -4,9 +4,10 @@ use anyhow::Result;
 
 use crate::kernels::int8::Scheme;
 use crate::kernels::range::Channels;
-use crate::onnx::{Matrix, TensorProto, Weight};
+use crate::onnx::{TensorProto, Weight};
 use crate::ops::shared::codes::{Coded, Encoding};
-use crate::ops::shared::rewrite::Rewrite;
+use crate::ops::shared::pass::{Pass, matrix_view};
+use crate::tensors::MatrixView;
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Request {
@@ -26,23 +27,23 @@ pub enum Layout {
 }
 
 impl Request {
-    pub fn encode(&self, rewrite: &Rewrite) -> Result<Coded<TensorProto>> {
-        let (graph, store) = (&rewrite.graph, rewrite.store);
+    pub fn encode(&self, pass: &Pass) -> Result<Coded<TensorProto>> {
+        let (graph, store) = (&pass.graph, pass.tensors);
         let (tensor, mut shape) = (self.weight.tensor(graph), self.weight.shape(graph));
         let (matrices, channels, scale_shape) = match self.layout {
             Layout::PerTensor => (
-                vec![self.weight.matrix(graph, store)],
+                vec![matrix_view(graph, self.weight)],
                 Channels::Whole,
                 vec![],
             ),
             Layout::PerColumn => (
-                vec![self.weight.matrix(graph, store)],
+                vec![matrix_view(graph, self.weight)],
                 Channels::Columns,
                 vec![shape[1]],
             ),
             Layout::Recurrent { per_channel } => {
                 let matrices = (0..shape[0])
-                    .map(|direction| Matrix::of_batch(store, tensor, direction).transposed())
+                    .map(|direction| MatrixView::of_batch(tensor, direction).transposed())
                     .collect();
                 shape.swap(1, 2);
                 match per_channel {
@@ -52,6 +53,7 @@ impl Request {
             }
         };
         let encoding = Encoding {
+            tensor,
             matrices,
             channels,
             group: 1,

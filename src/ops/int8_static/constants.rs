@@ -6,14 +6,15 @@ use anyhow::{Context, Result};
 
 use super::marks::{Bias, Form, Marks, Owner};
 use crate::kernels::range::Channels;
-use crate::onnx::{DataType, Graph, Matrix, NewTensor, Node, TensorProto, ValueId};
+use crate::onnx::{DataType, Graph, Node, TensorProto, ValueId};
 use crate::ops::shared::codes::{Coded, Encoding};
-use crate::ops::shared::rewrite::{Rewrite, require_finite};
+use crate::ops::shared::pass::{Pass, matrix_view, require_finite};
+use crate::tensors::MatrixView;
 
 /// The bias of a layer that reads a weight, with the scale of that layer's input and the bias's values.
 type Reader<'a> = (&'a Bias, f32, Vec<f32>);
 
-pub fn store(rewrite: &mut Rewrite, marks: &Marks) -> Result<BTreeMap<Form, Coded<ValueId>>> {
+pub fn store(pass: &mut Pass, marks: &Marks) -> Result<BTreeMap<Form, Coded<ValueId>>> {
     // A table's scale is not known yet, so a layer that reads one directly keeps its bias in float.
     let input_scale = |bias: &Bias| match marks.activations.get(&bias.input)? {
         Owner::Activation(owner) => Some(marks.parameters[owner].0),
@@ -25,8 +26,8 @@ pub fn store(rewrite: &mut Rewrite, marks: &Marks) -> Result<BTreeMap<Form, Code
         .iter()
         .filter_map(|bias| Some((bias, input_scale(bias)?)))
     {
-        let values = floats(rewrite, bias.bias.tensor(&rewrite.graph))?;
-        let name = &rewrite.graph[bias.bias.source].name;
+        let values = pass.tensors.read_floats(bias.bias.tensor(&pass.graph))?;
+        let name = &pass.graph[bias.bias.source].name;
         require_finite(values.iter().all(|value| value.is_finite()))
             .with_context(|| format!("weight `{name}`"))?;
         biases
@@ -35,52 +36,49 @@ pub fn store(rewrite: &mut Rewrite, marks: &Marks) -> Result<BTreeMap<Form, Code
             .push((bias, scale, values));
     }
     let forms = marks.constants.iter().map(|(_, form)| *form);
-    let encoded = rewrite.convert_each(
+    let encoded = pass.convert_each(
         forms,
         |form| form.weight.source,
-        |form| encode(rewrite, form, biases.get(form).map_or(&[], Vec::as_slice)),
+        |form| encode(pass, form, biases.get(form).map_or(&[], Vec::as_slice)),
     )?;
 
     let (mut stored, mut dequantized) = (BTreeMap::new(), BTreeMap::new());
     for (form, tensors) in encoded {
         for (bias, input_scale, values) in biases.get(&form).into_iter().flatten() {
-            let scales: Vec<f32> = floats(rewrite, &tensors.scale)?
+            let scales: Vec<f32> = pass
+                .tensors
+                .read_floats(&tensors.scale)?
                 .iter()
                 .map(|scale| scale * input_scale)
                 .collect();
-            store_bias(rewrite, bias, values, &scales)?;
+            store_bias(pass, bias, values, &scales)?;
         }
         if tensors.codes.dims.len() >= 2 {
-            rewrite.count_converted(form.weight.source);
+            pass.count_converted(form.weight.source);
         }
         let suffixes =
             ["_quantized", "_scale", "_zero_point"].map(|suffix| form.weight.suffix(suffix));
-        let coded = tensors.add_to(&mut rewrite.graph, form.weight.source, suffixes);
+        let coded = tensors.add_to(&mut pass.graph, form.weight.source, suffixes);
         dequantized.insert(
             form,
-            dequantize(&mut rewrite.graph, coded, form.weight.source, form.axis),
+            dequantize(&mut pass.graph, coded, form.weight.source, form.axis),
         );
         stored.insert(form, coded);
     }
     marks
         .constants
         .iter()
-        .for_each(|(slot, form)| rewrite.graph.redirect(*slot, dequantized[form]));
+        .for_each(|(slot, form)| pass.graph.redirect(*slot, dequantized[form]));
     Ok(stored)
 }
 
-fn floats(rewrite: &Rewrite, tensor: &TensorProto) -> Result<Vec<f32>> {
-    let matrix = Matrix::new(rewrite.store, tensor, 1);
-    matrix.read(&matrix.whole())
-}
-
-fn encode(rewrite: &Rewrite, form: &Form, biases: &[Reader]) -> Result<Coded<TensorProto>> {
-    let (graph, store) = (&rewrite.graph, rewrite.store);
+fn encode(pass: &Pass, form: &Form, biases: &[Reader]) -> Result<Coded<TensorProto>> {
+    let (graph, store) = (&pass.graph, pass.tensors);
     let shape = form.weight.shape(graph);
     let matrix = if shape.len() > 2 {
-        Matrix::new(store, form.weight.tensor(graph), shape[0])
+        MatrixView::new(form.weight.tensor(graph), shape[0])
     } else {
-        form.weight.matrix(graph, store)
+        matrix_view(graph, form.weight)
     };
     let (channels, group) = match form.axis {
         None => (Channels::Whole, 1),
@@ -89,6 +87,7 @@ fn encode(rewrite: &Rewrite, form: &Form, biases: &[Reader]) -> Result<Coded<Ten
     };
     let scale_shape = form.axis.map(|axis| shape[axis]).into_iter().collect();
     let encoding = Encoding {
+        tensor: form.weight.tensor(graph),
         matrices: vec![matrix],
         channels,
         group,
@@ -127,7 +126,7 @@ fn fit_bias(weight_scale: f32, input_scale: f32, largest_bias: f32) -> f32 {
     }
 }
 
-fn store_bias(rewrite: &mut Rewrite, bias: &Bias, values: &[f32], scales: &[f32]) -> Result<()> {
+fn store_bias(pass: &mut Pass, bias: &Bias, values: &[f32], scales: &[f32]) -> Result<()> {
     let code = |(value, scale): (&f32, &f32)| {
         ((f64::from(*value) / f64::from(*scale)).round_ties_even() as i32).to_le_bytes()
     };
@@ -138,11 +137,9 @@ fn store_bias(rewrite: &mut Rewrite, bias: &Bias, values: &[f32], scales: &[f32]
         .collect();
     let axis = bias.weight.axis.map(|_| 0);
     let zero_shape: Vec<usize> = axis.map(|_| scales.len()).into_iter().collect();
-    let tensor = |element, shape: &[usize], bytes: &[u8]| {
-        NewTensor::new(rewrite.store, element, shape).filled_with(bytes)
-    };
+    let tensor = |element, shape: &[usize], bytes: &[u8]| pass.tensors.store(element, shape, bytes);
     let tensors = Coded {
-        codes: tensor(DataType::Int32, &bias.bias.shape(&rewrite.graph), &codes)?,
+        codes: tensor(DataType::Int32, &bias.bias.shape(&pass.graph), &codes)?,
         scale: tensor(
             DataType::Float,
             &[scales.len()],
@@ -150,7 +147,7 @@ fn store_bias(rewrite: &mut Rewrite, bias: &Bias, values: &[f32], scales: &[f32]
         )?,
         zero_point: tensor(DataType::Int32, &zero_shape, &vec![0; 4 * scales.len()])?,
     };
-    let (graph, source) = (&mut rewrite.graph, bias.bias.source);
+    let (graph, source) = (&mut pass.graph, bias.bias.source);
     let coded = tensors.add_to(
         graph,
         source,

@@ -6,7 +6,7 @@ use super::Int8Static;
 use super::protect::Protection;
 use crate::kernels::int8::Scheme;
 use crate::onnx::{Graph, NodeId, ScopeId, Slot, Type, ValueId, Weight};
-use crate::ops::shared::rewrite::Rewrite;
+use crate::ops::shared::pass::Pass;
 use crate::ops::shared::{products, roles};
 
 /// Input, weight, optional bias and output.
@@ -94,7 +94,7 @@ pub struct Marks {
 }
 
 struct Marker<'a> {
-    rewrite: &'a Rewrite<'a>,
+    pass: &'a Pass<'a>,
     graph: &'a Graph,
     options: &'a Int8Static,
     ranges: &'a BTreeMap<ValueId, (f32, f32)>,
@@ -105,26 +105,26 @@ struct Marker<'a> {
 }
 
 pub fn mark(
-    rewrite: &mut Rewrite,
+    pass: &mut Pass,
     options: &Int8Static,
     ranges: &BTreeMap<ValueId, (f32, f32)>,
     protection: &Protection,
 ) -> Marks {
-    let nodes = rewrite.select(|graph, node| options.ops.contains(graph[node].standard_op()));
+    let nodes = pass.select(|graph, node| options.ops.contains(graph[node].standard_op()));
     let (nodes, nested): (Vec<NodeId>, Vec<NodeId>) = nodes
         .into_iter()
-        .partition(|node| rewrite.graph[*node].scope == ScopeId::MAIN);
+        .partition(|node| pass.graph[*node].scope == ScopeId::MAIN);
     nested
         .into_iter()
-        .for_each(|node| rewrite.leave_node(node, "in a subgraph, which calibration cannot watch"));
-    let graph = &rewrite.graph;
+        .for_each(|node| pass.leave_node(node, "in a subgraph, which calibration cannot watch"));
+    let graph = &pass.graph;
     let mut read_counts = HashMap::new();
     graph
         .slots()
         .into_iter()
         .for_each(|(_, value)| *read_counts.entry(value).or_default() += 1);
     let mut marker = Marker {
-        rewrite,
+        pass,
         graph,
         options,
         ranges,
@@ -307,7 +307,7 @@ impl Marker<'_> {
     fn constant(&self, id: NodeId, index: usize) -> Option<Form> {
         let (value, weight) = (
             self.graph[id].input(index)?,
-            self.rewrite.float_weight(id, index)?,
+            self.pass.float_weight(id, index)?,
         );
         let is_default = self.graph.is_overridable(weight.source)
             && !roles::is_matrix(weight.tensor(self.graph));

@@ -12,13 +12,14 @@ use rayon::prelude::*;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use super::op::{Calibration, Context, Converted, Op};
+use super::options::OptionError;
 use super::shared::observe::{self, Extremes};
-use super::shared::rewrite::{Rewrite, is_any_float};
-use super::shared::selection::Globs;
-use super::{Calibration, Context, Coverage, Op, OptionError};
+use super::shared::pass::{Pass, is_any_float};
+use super::shared::selection::{Globs, Selection};
 use crate::kernels::histogram;
 use crate::kernels::int8::Scheme;
-use crate::onnx::{ModelProto, Node, Opset, ScopeId, ValueId};
+use crate::onnx::{Node, Opset, ScopeId, ValueId};
 use crate::suggest;
 
 #[derive(Serialize, Deserialize, JsonSchema)]
@@ -72,7 +73,7 @@ impl Default for Int8Static {
 }
 
 impl Op for Int8Static {
-    fn settle(&mut self) -> Result<(), OptionError> {
+    fn normalize(&mut self) -> Result<(), OptionError> {
         if let Some(op) = self
             .ops
             .iter()
@@ -114,33 +115,31 @@ impl Op for Int8Static {
         self.ops.contains(node.standard_op()) && marks::has_own_range(node.standard_op())
     }
 
-    fn apply(
-        &self,
-        model: ModelProto,
-        context: &Context,
-    ) -> Result<(ModelProto, Option<Coverage>)> {
-        let mut rewrite = Rewrite::new(model, context, &self.exclude, &self.only)?;
-        let extremes = observe::extremes(&rewrite)?;
-        let ranges = self.ranges(&rewrite, &extremes)?;
-        rewrite.graph.require_opset(if self.per_channel {
+    fn selection(&self) -> Option<Selection<'_>> {
+        Some(Selection {
+            exclude: &self.exclude,
+            only: &self.only,
+        })
+    }
+
+    fn apply(&self, model: &[u8], context: &Context) -> Result<Converted> {
+        let mut pass = Pass::new(model, context, &self.exclude, &self.only)?;
+        let extremes = observe::extremes(&pass)?;
+        let ranges = self.ranges(&pass, &extremes)?;
+        pass.graph.require_opset(if self.per_channel {
             Opset::V13
         } else {
             Opset::V11
         })?;
-        let protection = protect::Protection::find(&rewrite, &extremes)?;
+        let protection = protect::Protection::find(&pass, &extremes)?;
         if let [first, ..] = protection.unbounded[..] {
-            let (name, count) = (&rewrite.graph[first].name, protection.unbounded.len());
-            rewrite.warn(format!("`{name}` is infinite or NaN on the calibration data, so it stays in float (in all, {count} activations do)"));
+            let (name, count) = (&pass.graph[first].name, protection.unbounded.len());
+            pass.warn(format!("`{name}` is infinite or NaN on the calibration data, so it stays in float (in all, {count} activations do)"));
         }
-        let marks = marks::mark(&mut rewrite, self, &ranges, &protection);
-        let stored = constants::store(&mut rewrite, &marks)?;
-        emit::emit(
-            &mut rewrite.graph,
-            &marks,
-            &stored,
-            self.activation_scheme(),
-        );
-        rewrite.finish(is_any_float)
+        let marks = marks::mark(&mut pass, self, &ranges, &protection);
+        let stored = constants::store(&mut pass, &marks)?;
+        emit::emit(&mut pass.graph, &marks, &stored, self.activation_scheme());
+        pass.finish(is_any_float)
     }
 }
 
@@ -164,15 +163,15 @@ impl Int8Static {
 
     fn ranges(
         &self,
-        rewrite: &Rewrite,
+        pass: &Pass,
         extremes: &BTreeMap<ValueId, Extremes>,
     ) -> Result<BTreeMap<ValueId, (f32, f32)>> {
         let histograms = if self.method == Method::Minmax {
             BTreeMap::new()
         } else {
-            observe::histograms(rewrite, extremes)?
+            observe::histograms(pass, extremes)?
         };
-        let outputs = &rewrite.graph[ScopeId::MAIN].outputs;
+        let outputs = &pass.graph[ScopeId::MAIN].outputs;
         let range = |(value, extremes): (&ValueId, &Extremes)| {
             let share = match histograms.get(value) {
                 Some(counts) if self.method == Method::Percentile => {
@@ -187,7 +186,8 @@ impl Int8Static {
             let limit = (f64::from(extremes.reach()) * share) as f32;
             (*value, (extremes.low.max(-limit), extremes.high.min(limit)))
         };
-        Ok(rewrite
+        Ok(pass
+            .tensors
             .pool
             .install(|| extremes.par_iter().map(range).collect()))
     }

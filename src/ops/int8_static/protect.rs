@@ -7,7 +7,7 @@ use anyhow::Result;
 use crate::onnx::{Flow, Type, ValueId};
 use crate::ops::shared::hazards::Hazards;
 use crate::ops::shared::observe::Extremes;
-use crate::ops::shared::rewrite::Rewrite;
+use crate::ops::shared::pass::Pass;
 use crate::ops::shared::roles;
 
 /// No activation gets this large: it is a stand-in for infinity.
@@ -23,13 +23,13 @@ pub struct Protection {
 }
 
 impl Protection {
-    pub fn find(rewrite: &Rewrite, extremes: &BTreeMap<ValueId, Extremes>) -> Result<Self> {
-        let (graph, flow) = (&rewrite.graph, Flow::of(&rewrite.graph));
+    pub fn find(pass: &Pass, extremes: &BTreeMap<ValueId, Extremes>) -> Result<Self> {
+        let (graph, flow) = (&pass.graph, Flow::of(&pass.graph));
         let floats = graph
             .value_ids()
             .filter(|value| graph[*value].ty == Type::FLOAT && graph.constant(*value).is_some());
         let magnitudes =
-            rewrite.convert_each(floats, |value| *value, |value| rewrite.magnitude(*value))?;
+            pass.convert_each(floats, |value| *value, |value| pass.magnitude(*value))?;
         let hazards = Hazards::find(graph, &flow, &magnitudes, &BTreeMap::new());
 
         let reaches = |value: ValueId, limit: f32| match (extremes.get(&value), graph.weight(value))

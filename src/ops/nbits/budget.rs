@@ -5,7 +5,6 @@ use std::collections::{BTreeMap, BTreeSet};
 use anyhow::{Context as _, Result, ensure};
 use bytesize::ByteSize;
 use petgraph::unionfind::UnionFind;
-use prost::Message;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
@@ -15,10 +14,12 @@ use super::pack::Packer;
 use super::sites::{self, Job};
 use super::{NBits, Override};
 use crate::digest::Digest;
-use crate::onnx::{Graph, ModelProto, ScopeId};
-use crate::ops::shared::rewrite::Rewrite;
+use crate::onnx::{Graph, ScopeId};
+use crate::ops::op::{Context, Converted};
+use crate::ops::runner::ModelRunner;
+use crate::ops::shared::pass::Pass;
 use crate::ops::shared::selection::Globs;
-use crate::ops::{Context, Coverage, Lab, pattern_for};
+use crate::ops::shared::selection::pattern_for;
 use crate::runtime::{Comparison, OutputTensor};
 use crate::spelling;
 
@@ -45,9 +46,9 @@ struct WeightGroup {
 
 struct Search<'a> {
     options: &'a NBits,
-    model: &'a ModelProto,
+    model: &'a [u8],
     context: Context<'a>,
-    lab: &'a dyn Lab,
+    runner: &'a dyn ModelRunner,
     packer: Packer,
     units: Vec<WeightGroup>,
 }
@@ -56,15 +57,18 @@ impl Budget {
     pub(super) fn meet(
         self,
         options: &NBits,
-        model: &ModelProto,
+        model: &[u8],
         context: &Context,
-    ) -> Result<(ModelProto, Option<Coverage>)> {
-        let (lab, mut packer) = (
-            context.lab.context("the step has no `calibration`")?,
+    ) -> Result<Converted> {
+        let (runner, mut packer) = (
+            context.runner.context("the step has no `calibration`")?,
             Packer::default(),
         );
-        let (smallest, _) = options.convert(model.clone(), context, &mut packer)?;
-        let (least, units) = (lab.file_bytes(&smallest)?, units(options, model, context)?);
+        let smallest = options.convert(model, context, &mut packer)?.model;
+        let (least, units) = (
+            runner.published_bytes(&smallest)?,
+            units(options, model, context)?,
+        );
         if let Self::Bytes(limit) = self {
             ensure!(
                 least <= limit,
@@ -80,7 +84,7 @@ impl Budget {
                 progress: &|_, _| (),
                 ..*context
             },
-            lab,
+            runner,
             packer,
             units,
         };
@@ -89,11 +93,14 @@ impl Budget {
             Self::Bytes(limit) => search.within(&knapsack, least, limit)?,
             Self::Gate => search.passing(&knapsack)?,
         };
-        let (model, mut coverage) = search.convert(&search.at(&levels))?;
+        let Converted {
+            model,
+            mut coverage,
+        } = search.convert(&search.at(&levels))?;
         coverage
             .iter_mut()
             .for_each(|coverage| coverage.choice = Some(search.at(&levels).precision_lines()));
-        Ok((model, coverage))
+        Ok(Converted { model, coverage })
     }
 }
 
@@ -120,15 +127,12 @@ impl Search<'_> {
             ..self.options.clone()
         };
         alone.only.extend(self.units[unit].patterns.clone());
-        let (candidate, samples) = (self.convert(&alone)?.0, self.options.budget_samples);
-        let question = format!(
-            "damage 1 {samples} {}",
-            Digest::of(&candidate.encode_to_vec())
-        );
-        let answers = self.lab.remember(&[question], &mut |_| {
+        let (candidate, samples) = (self.convert(&alone)?.model, self.options.budget_samples);
+        let question = format!("damage 1 {samples} {}", Digest::of(&candidate));
+        let answers = self.runner.remember(&[question], &mut |_| {
             if reference.is_empty() {
-                self.lab.run(
-                    &only_logits(self.model.clone())?.0,
+                self.runner.run(
+                    &only_logits(self.model)?.0,
                     samples,
                     &[],
                     &mut |_, outputs| {
@@ -138,8 +142,8 @@ impl Search<'_> {
                 )?;
             }
             let ((candidate, has_logits), mut comparison) =
-                (only_logits(candidate.clone())?, Comparison::default());
-            self.lab
+                (only_logits(&candidate)?, Comparison::default());
+            self.runner
                 .run(&candidate, samples, &[], &mut |index, outputs| {
                     comparison.add(&reference[index], &outputs, None, None)
                 })?;
@@ -172,8 +176,8 @@ impl Search<'_> {
         let (mut room, mut best) = (limit - least as i64, (0, knapsack.first(0)));
         for _ in 0..CORRECTIONS {
             let choice = knapsack.fill(room, limit / 50);
-            let candidate = self.convert(&self.at(&choice.levels))?.0;
-            let bytes = self.lab.file_bytes(&candidate)? as i64;
+            let candidate = self.convert(&self.at(&choice.levels))?.model;
+            let bytes = self.runner.published_bytes(&candidate)? as i64;
             room = choice.bytes + limit - bytes;
             if (best.0..=limit).contains(&bytes)
                 && std::mem::replace(&mut best, (bytes, choice.levels)).0 == bytes
@@ -189,8 +193,8 @@ impl Search<'_> {
         let (mut low, mut high) = (0, knapsack.upgrade_count());
         while low < high {
             let middle = low.midpoint(high);
-            let candidate = self.convert(&self.at(&knapsack.first(middle)))?.0;
-            (low, high) = if self.lab.passes_gate(&candidate)? {
+            let candidate = self.convert(&self.at(&knapsack.first(middle)))?.model;
+            (low, high) = if self.runner.passes_gate(&candidate)? {
                 (low, middle)
             } else {
                 (middle + 1, high)
@@ -226,16 +230,16 @@ impl Search<'_> {
         options
     }
 
-    fn convert(&mut self, options: &NBits) -> Result<(ModelProto, Option<Coverage>)> {
-        options.convert(self.model.clone(), &self.context, &mut self.packer)
+    fn convert(&mut self, options: &NBits) -> Result<Converted> {
+        options.convert(self.model, &self.context, &mut self.packer)
     }
 }
 
 /// Leaves out those whose bits an override states.
-fn units(options: &NBits, model: &ModelProto, context: &Context) -> Result<Vec<WeightGroup>> {
-    let mut rewrite = Rewrite::new(model.clone(), context, &options.exclude, &options.only)?;
-    let sites = sites::find(&mut rewrite, options)?;
-    let graph = &rewrite.graph;
+fn units(options: &NBits, model: &[u8], context: &Context) -> Result<Vec<WeightGroup>> {
+    let mut pass = Pass::new(model, context, &options.exclude, &options.only)?;
+    let sites = sites::find(&mut pass, options)?;
+    let graph = &pass.graph;
     // A lookup may share the job of a layer that has a copy of its table.
     let own_weight = |site: &sites::Site| match &site.product {
         Some(product) => Some(product.weight),
@@ -291,8 +295,8 @@ fn units(options: &NBits, model: &ModelProto, context: &Context) -> Result<Vec<W
 }
 
 /// The model with no other output than its logits, if it has any.
-fn only_logits(model: ModelProto) -> Result<(ModelProto, bool)> {
-    let graph = Graph::new(model)?;
+fn only_logits(model: &[u8]) -> Result<(Vec<u8>, bool)> {
+    let graph = Graph::decode(model)?;
     let logits = graph[ScopeId::MAIN]
         .outputs
         .iter()
@@ -302,7 +306,7 @@ fn only_logits(model: ModelProto) -> Result<(ModelProto, bool)> {
         .map(|logits| graph.part(&[], &[logits]))
         .transpose()?;
     Ok((
-        part.map_or(graph, |(part, _)| part).into_model()?,
+        part.map_or(graph, |(part, _)| part).encode()?,
         logits.is_some(),
     ))
 }

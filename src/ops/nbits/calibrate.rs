@@ -10,9 +10,9 @@ use super::sites::{Job, Site};
 use crate::kernels::gptq::CalibratedQuantizer;
 use crate::kernels::moments::Moments;
 use crate::onnx::{Graph, TensorProto, ValueId, Weight};
-use crate::ops::shared::lab::Stages;
+use crate::ops::shared::pass::Pass;
 use crate::ops::shared::products::Input;
-use crate::ops::shared::rewrite::Rewrite;
+use crate::ops::shared::stages::Stages;
 use crate::runtime::OutputTensor;
 
 /// The weights and moments of one group.
@@ -29,13 +29,13 @@ struct Layer {
 
 /// Adds to `packed` the weights that the samples reach, and returns warnings.
 pub fn pack(
-    rewrite: &Rewrite,
+    pass: &Pass,
     sites: &[&Site],
     with_feedback: bool,
     packed: &mut BTreeMap<Job, Vec<TensorProto>>,
 ) -> Result<Vec<String>> {
-    let lab = rewrite.lab.context("the step has no `calibration`")?;
-    let (probe, layers) = layers(&rewrite.graph, sites, with_feedback)?;
+    let runner = pass.runner.context("the step has no `calibration`")?;
+    let (probe, layers) = layers(&pass.graph, sites, with_feedback)?;
     let weight_bytes = |layer: &Layer| {
         layer
             .jobs
@@ -44,7 +44,7 @@ pub fn pack(
             .sum::<u64>()
     };
     let (mut stages, total, mut done) = (
-        Stages::new(&probe, lab),
+        Stages::new(&probe, runner),
         layers.iter().map(weight_bytes).sum(),
         0,
     );
@@ -62,9 +62,9 @@ pub fn pack(
                 .max(1),
         );
         let questions: Vec<String> = group.iter().map(|layer| layer.question.clone()).collect();
-        let answers = lab.remember(&questions, &mut |missing| {
+        let answers = runner.remember(&questions, &mut |missing| {
             let missing: Vec<&Layer> = missing.iter().map(|index| &group[*index]).collect();
-            measure(rewrite, &mut stages, &missing, rest, with_feedback)
+            measure(pass, &mut stages, &missing, rest, with_feedback)
         })?;
 
         let convert = |(layer, answer): (&Layer, Vec<u8>)| {
@@ -76,7 +76,7 @@ pub fn pack(
                 let name = || format!("weight `{}`", probe[job.weight.source].name);
                 Ok((
                     *job,
-                    pack::pack(rewrite, *job, guide.as_ref()).with_context(name)?,
+                    pack::pack(pass, *job, guide.as_ref()).with_context(name)?,
                 ))
             };
             Ok((
@@ -88,7 +88,7 @@ pub fn pack(
                     .collect::<Result<Vec<_>>>()?,
             ))
         };
-        let results: Vec<_> = rewrite.pool.install(|| {
+        let results: Vec<_> = pass.tensors.pool.install(|| {
             group
                 .par_iter()
                 .zip(answers)
@@ -108,7 +108,7 @@ pub fn pack(
             packed.extend(tensors);
             done += weight_bytes(layer);
         }
-        (rewrite.progress)(done, total);
+        (pass.progress)(done, total);
     }
     let warning = |names: Vec<&str>, trouble: &str| {
         let others = if names.len() > 1 {
@@ -182,7 +182,7 @@ fn layers(graph: &Graph, sites: &[&Site], with_feedback: bool) -> Result<(Graph,
 }
 
 fn measure(
-    rewrite: &Rewrite,
+    pass: &Pass,
     stages: &mut Stages,
     layers: &[&Layer],
     later: &[Layer],
@@ -208,7 +208,7 @@ fn measure(
         let add = |(moments, share): (&mut Moments, &[&OutputTensor])| {
             share.iter().for_each(|rows| moments.add(rows.floats()))
         };
-        rewrite
+        pass.tensors
             .pool
             .install(|| moments.par_iter_mut().zip(shares).for_each(add));
     })?;

@@ -7,33 +7,27 @@ use anyhow::Result;
 use super::pack::Packer;
 use super::sites::{Job, Site};
 use crate::onnx::{DataType, Graph, Node, NodeId, Opset, TensorProto, ValueId};
-use crate::ops::shared::rewrite::Rewrite;
+use crate::ops::shared::pass::Pass;
 
 /// The first IR version with 4-bit tensors.
 const FOUR_BIT_TYPES: i64 = 10;
 
-pub fn emit(
-    rewrite: &mut Rewrite,
-    sites: &[Site],
-    packer: &Packer,
-    accuracy_level: u8,
-) -> Result<()> {
+pub fn emit(pass: &mut Pass, sites: &[Site], packer: &Packer, accuracy_level: u8) -> Result<()> {
     let mut stored: BTreeMap<Job, Vec<ValueId>> =
         sites.iter().map(|site| (site.job, Vec::new())).collect();
     for (job, values) in &mut stored {
         let Job { weight, format, .. } = *job;
-        rewrite.count_converted(weight.source);
+        pass.count_converted(weight.source);
         let codes = format!("_Q{}", format.bits);
         let named = [codes.as_str(), "_scales", "_zero_points"]
             .into_iter()
             .zip(packer.tensors(job).to_vec());
         values.extend(named.map(|(name, tensor)| {
-            rewrite
-                .graph
+            pass.graph
                 .derive_initializer(weight.source, &weight.suffix(name), tensor)
         }));
     }
-    let graph = &mut rewrite.graph;
+    let graph = &mut pass.graph;
     if sites
         .iter()
         .any(|site| site.product.is_none() && is_padded(graph, site.job))

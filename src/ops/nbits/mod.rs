@@ -13,10 +13,10 @@ use anyhow::Result;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::shared::rewrite::{Rewrite, is_any_float};
-use super::shared::selection::Globs;
-use super::{Calibration, Context, Coverage, Goal, Op, OptionError, Shrink};
-use crate::onnx::ModelProto;
+use super::op::{Calibration, Context, Converted, Goal, Op};
+use super::options::OptionError;
+use super::shared::pass::{Pass, is_any_float};
+use super::shared::selection::{Globs, Selection};
 use budget::Budget;
 use pack::Packer;
 
@@ -95,7 +95,7 @@ impl Default for NBits {
 }
 
 impl Op for NBits {
-    fn settle(&mut self) -> Result<(), OptionError> {
+    fn normalize(&mut self) -> Result<(), OptionError> {
         OptionError::unless(
             self.accuracy_level <= 4,
             "accuracy_level",
@@ -155,43 +155,28 @@ impl Op for NBits {
         })
     }
 
-    fn forecast(&self, rewrite: &mut Rewrite) -> Result<Vec<Shrink>> {
-        let jobs = sites::find(rewrite, self)?.into_iter().map(|site| site.job);
-        let shrink = |job: sites::Job| {
-            let scales = job.blocks(&rewrite.graph);
-            Shrink {
-                weight: job.weight,
-                code_bytes: scales * job.format.block_bytes(),
-                scales,
-            }
-        };
-        Ok(jobs.map(shrink).collect())
+    fn selection(&self) -> Option<Selection<'_>> {
+        Some(Selection {
+            exclude: &self.exclude,
+            only: &self.only,
+        })
     }
 
-    fn apply(
-        &self,
-        model: ModelProto,
-        context: &Context,
-    ) -> Result<(ModelProto, Option<Coverage>)> {
+    fn apply(&self, model: &[u8], context: &Context) -> Result<Converted> {
         match self.budget {
-            Some(budget) => budget.meet(self, &model, context),
+            Some(budget) => budget.meet(self, model, context),
             None => self.convert(model, context, &mut Packer::default()),
         }
     }
 }
 
 impl NBits {
-    fn convert(
-        &self,
-        model: ModelProto,
-        context: &Context,
-        packer: &mut Packer,
-    ) -> Result<(ModelProto, Option<Coverage>)> {
-        let mut rewrite = Rewrite::new(model, context, &self.exclude, &self.only)?;
-        let sites = sites::find(&mut rewrite, self)?;
-        packer.pack(&mut rewrite, &sites, self.method)?;
-        emit::emit(&mut rewrite, &sites, packer, self.accuracy_level)?;
-        rewrite.finish(is_any_float)
+    fn convert(&self, model: &[u8], context: &Context, packer: &mut Packer) -> Result<Converted> {
+        let mut pass = Pass::new(model, context, &self.exclude, &self.only)?;
+        let sites = sites::find(&mut pass, self)?;
+        packer.pack(&mut pass, &sites, self.method)?;
+        emit::emit(&mut pass, &sites, packer, self.accuracy_level)?;
+        pass.finish(is_any_float)
     }
 }
 

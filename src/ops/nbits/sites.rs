@@ -5,8 +5,8 @@ use anyhow::Result;
 use super::{NBits, Target};
 use crate::kernels::nbits::Format;
 use crate::onnx::{DataType, Flow, Graph, NodeId, ScopeId, Weight};
+use crate::ops::shared::pass::{Pass, matrix_view};
 use crate::ops::shared::products::{self, Product, Wanted};
-use crate::ops::shared::rewrite::Rewrite;
 use crate::ops::shared::roles::Roles;
 use crate::ops::shared::tables::Tables;
 
@@ -59,11 +59,11 @@ impl Job {
     }
 }
 
-pub fn find(rewrite: &mut Rewrite, options: &NBits) -> Result<Vec<Site>> {
+pub fn find(pass: &mut Pass, options: &NBits) -> Result<Vec<Site>> {
     let matches = options
         .overrides
         .iter()
-        .map(|entry| entry.patterns.matching_nodes(&rewrite.graph, "overrides"));
+        .map(|entry| entry.patterns.matching_nodes(&pass.graph, "overrides"));
     let matches: Vec<Vec<bool>> = matches.collect::<Result<_>>()?;
     let site = |origin: NodeId, weight: Weight, product| {
         let entries = options
@@ -95,7 +95,7 @@ pub fn find(rewrite: &mut Rewrite, options: &NBits) -> Result<Vec<Site>> {
 
     let wants = |target| options.ops.contains(&target);
     let lookups = if wants(Target::Gather) {
-        lookups(rewrite)?
+        lookups(pass)?
     } else {
         Vec::new()
     };
@@ -105,7 +105,7 @@ pub fn find(rewrite: &mut Rewrite, options: &NBits) -> Result<Vec<Site>> {
         conv: wants(Target::Conv),
     };
     let products = products::find(
-        rewrite,
+        pass,
         wanted,
         &lookups.iter().map(|(node, _)| *node).collect(),
     )?;
@@ -115,7 +115,7 @@ pub fn find(rewrite: &mut Rewrite, options: &NBits) -> Result<Vec<Site>> {
         .collect();
     for (node, table) in lookups {
         let mut lookup = site(node, table.transpose(), None);
-        match tied_job(rewrite, lookup.job, &sites)? {
+        match tied_job(pass, lookup.job, &sites)? {
             Some(job) => lookup.job = job,
             None if lookup.job.format.bits == 4 => {
                 (lookup.job.weight, lookup.job.is_table) = (table, true)
@@ -127,11 +127,11 @@ pub fn find(rewrite: &mut Rewrite, options: &NBits) -> Result<Vec<Site>> {
     Ok(sites)
 }
 
-fn lookups(rewrite: &mut Rewrite) -> Result<Vec<(NodeId, Weight)>> {
-    let gathers = rewrite.select(|graph, node| graph[node].standard_op() == "Gather");
-    let (graph, flow) = (&rewrite.graph, Flow::of(&rewrite.graph));
+fn lookups(pass: &mut Pass) -> Result<Vec<(NodeId, Weight)>> {
+    let gathers = pass.select(|graph, node| graph[node].standard_op() == "Gather");
+    let (graph, flow) = (&pass.graph, Flow::of(&pass.graph));
     let roles = Roles::of(graph, &flow);
-    let tables = Tables::new(rewrite, &flow, &roles);
+    let tables = Tables::new(pass, &flow, &roles);
     let judge = |node: NodeId| {
         let by_rows = graph[node]
             .int("axis")
@@ -148,7 +148,7 @@ fn lookups(rewrite: &mut Rewrite) -> Result<Vec<(NodeId, Weight)>> {
         Some((
             node,
             verdict
-                .inspect_err(|reason| rewrite.leave_node(node, reason))
+                .inspect_err(|reason| pass.leave_node(node, reason))
                 .ok()?,
         ))
     };
@@ -156,8 +156,8 @@ fn lookups(rewrite: &mut Rewrite) -> Result<Vec<(NodeId, Weight)>> {
 }
 
 /// The job of an output layer that has a lookup's table as its weight. Exporters often store a transposed copy.
-fn tied_job(rewrite: &Rewrite, lookup: Job, sites: &[Site]) -> Result<Option<Job>> {
-    let (graph, table) = (&rewrite.graph, lookup.weight);
+fn tied_job(pass: &Pass, lookup: Job, sites: &[Site]) -> Result<Option<Job>> {
+    let (graph, table) = (&pass.graph, lookup.weight);
     let is_in_reach = |other: Weight| {
         [ScopeId::MAIN, graph[table.source].scope].contains(&graph[other.source].scope)
     };
@@ -169,21 +169,25 @@ fn tied_job(rewrite: &Rewrite, lookup: Job, sites: &[Site]) -> Result<Option<Job
         let may_be = job.format == lookup.format
             && job.weight.element == table.element
             && is_in_reach(job.weight);
-        if may_be && (job.weight == table || has_same_values(rewrite, job.weight, table)?) {
+        if may_be && (job.weight == table || has_same_values(pass, job.weight, table)?) {
             return Ok(Some(job));
         }
     }
     Ok(None)
 }
 
-fn has_same_values(rewrite: &Rewrite, one: Weight, other: Weight) -> Result<bool> {
-    let graph = &rewrite.graph;
+fn has_same_values(pass: &Pass, one: Weight, other: Weight) -> Result<bool> {
+    let graph = &pass.graph;
     if one.shape(graph) != other.shape(graph) {
         return Ok(false);
     }
-    let [one, other] = [one, other].map(|weight| weight.matrix(graph, rewrite.store));
-    for region in one.whole().split(one.rows, 1024) {
-        if one.read(&region)? != other.read(&region)? {
+    let view = matrix_view(graph, one);
+    for region in view.whole().split(view.rows, 1024) {
+        let read = |weight: Weight| {
+            pass.tensors
+                .read_region(weight.tensor(graph), matrix_view(graph, weight), &region)
+        };
+        if read(one)? != read(other)? {
             return Ok(false);
         }
     }

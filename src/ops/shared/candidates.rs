@@ -4,9 +4,8 @@ use anyhow::Result;
 use indexmap::IndexMap;
 
 use super::roles;
-use super::selection::Globs;
-use crate::onnx::{Graph, ModelProto};
-use crate::ops::{ConfiguredOp, OptionError};
+use crate::onnx::Graph;
+use crate::ops::registry::ConfiguredOp;
 
 pub struct Candidate {
     pub name: String,
@@ -14,14 +13,20 @@ pub struct Candidate {
     pub weight_bytes: u64,
 }
 
-pub fn candidates(model: ModelProto, op: &ConfiguredOp) -> Result<Vec<Candidate>> {
-    let graph = Graph::new(model)?;
-    let globs = |key: &str| {
-        let mut globs: Globs = serde_json::from_value(op.options[key].clone())?;
+pub fn candidates(model: &[u8], op: &ConfiguredOp) -> Result<Vec<Candidate>> {
+    let graph = Graph::decode(model)?;
+    let Some(selection) = op.op.selection() else {
+        return Ok(Vec::new());
+    };
+    let globs = |key: &str, globs: &super::selection::Globs| {
+        let mut globs = globs.clone();
         globs.allow_unmatched();
         anyhow::Ok((globs.is_empty(), globs.matching_nodes(&graph, key)?))
     };
-    let ((_, excluded), (takes_all, listed)) = (globs("exclude")?, globs("only")?);
+    let ((_, excluded), (takes_all, listed)) = (
+        globs("exclude", selection.exclude)?,
+        globs("only", selection.only)?,
+    );
     let mut found = IndexMap::new();
     for node in graph
         .node_ids()
@@ -49,19 +54,4 @@ pub fn candidates(model: ModelProto, op: &ConfiguredOp) -> Result<Vec<Candidate>
         }
     }
     Ok(found.into_values().collect())
-}
-
-impl ConfiguredOp {
-    /// The same op, applied to one node alone.
-    pub fn only(&self, node: &str) -> Result<Self, OptionError> {
-        let mut options = self.options.clone();
-        options["only"] = [pattern_for(node)].into();
-        options.get_mut("budget").map(serde_json::Value::take);
-        self.kind.configure(options)
-    }
-}
-
-/// A glob that matches this name and no other.
-pub fn pattern_for(name: &str) -> String {
-    globset::escape(name).replace('\\', "\\\\")
 }

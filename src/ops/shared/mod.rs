@@ -2,14 +2,12 @@
 
 pub mod candidates;
 pub mod codes;
-pub mod coverage;
-pub mod forecast;
 pub mod gemm;
 pub mod hazards;
-pub mod lab;
 pub mod observe;
+pub mod pass;
 pub mod products;
-pub mod rewrite;
 pub mod roles;
 pub mod selection;
+pub mod stages;
 pub mod tables;

@@ -7,8 +7,8 @@ use rayon::prelude::*;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use super::lab::Stages;
-use super::rewrite::Rewrite;
+use super::pass::Pass;
+use super::stages::Stages;
 use crate::kernels::range::{Channels, Ranges};
 use crate::kernels::{Region, Simd, Tile, histogram};
 use crate::onnx::{ScopeId, TensorProto, Type, ValueId};
@@ -54,8 +54,8 @@ impl Extremes {
 }
 
 /// Of each float32 activation of the main graph. Values inside subgraphs cannot be watched.
-pub fn extremes(rewrite: &Rewrite) -> Result<BTreeMap<ValueId, Extremes>> {
-    let graph = &rewrite.graph;
+pub fn extremes(pass: &Pass) -> Result<BTreeMap<ValueId, Extremes>> {
+    let graph = &pass.graph;
     let is_activation = |value: &ValueId| {
         graph[*value].ty == Type::FLOAT
             && graph[*value].scope == ScopeId::MAIN
@@ -73,7 +73,7 @@ pub fn extremes(rewrite: &Rewrite) -> Result<BTreeMap<ValueId, Extremes>> {
         .filter(is_there)
         .map(|value| (value, Extremes::default()));
     watch(
-        rewrite,
+        pass,
         "extremes 1",
         states.collect(),
         |_, extremes, values| extremes.add(values),
@@ -82,7 +82,7 @@ pub fn extremes(rewrite: &Rewrite) -> Result<BTreeMap<ValueId, Extremes>> {
 
 /// A second pass, with bins that fit each value's extremes, so that neither order nor count of samples matters.
 pub fn histograms(
-    rewrite: &Rewrite,
+    pass: &Pass,
     extremes: &BTreeMap<ValueId, Extremes>,
 ) -> Result<BTreeMap<ValueId, Vec<u64>>> {
     let bounded = extremes
@@ -91,20 +91,20 @@ pub fn histograms(
     let states = bounded
         .map(|(value, _)| (*value, vec![0; histogram::BINS]))
         .collect();
-    watch(rewrite, "histograms 1", states, |value, counts, values| {
+    watch(pass, "histograms 1", states, |value, counts, values| {
         histogram::add(counts, extremes[&value].reach(), values)
     })
 }
 
 fn watch<S: Send + Serialize + DeserializeOwned>(
-    rewrite: &Rewrite,
+    pass: &Pass,
     question: &str,
     mut states: Vec<(ValueId, S)>,
     update: impl Fn(ValueId, &mut S, &[f32]) + Sync,
 ) -> Result<BTreeMap<ValueId, S>> {
-    let (graph, lab) = (
-        &rewrite.graph,
-        rewrite.lab.context("the step has no `calibration`")?,
+    let (graph, runner) = (
+        &pass.graph,
+        pass.runner.context("the step has no `calibration`")?,
     );
     let weight_bytes: u64 = graph
         .value_ids()
@@ -115,16 +115,16 @@ fn watch<S: Send + Serialize + DeserializeOwned>(
         .len()
         .div_ceil(weight_bytes.div_ceil(WEIGHT_BYTES_PER_PART).max(1) as usize)
         .max(1);
-    let answers = lab.remember(&[question.to_owned()], &mut |_| {
+    let answers = runner.remember(&[question.to_owned()], &mut |_| {
         let (mut stages, values) = (
-            Stages::new(graph, lab),
+            Stages::new(graph, runner),
             Vec::from_iter(states.iter().map(|(value, _)| *value)),
         );
         for (index, group) in states.chunks_mut(group_size).enumerate() {
             let (wanted, later) = values[index * group_size..].split_at(group.len());
             stages.run(wanted, later, |outputs| {
                 let watched = group.par_iter_mut().zip(outputs);
-                rewrite.pool.install(|| {
+                pass.tensors.pool.install(|| {
                     watched
                         .for_each(|((value, state), output)| update(*value, state, output.floats()))
                 });

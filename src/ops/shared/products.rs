@@ -5,7 +5,7 @@ use std::collections::HashSet;
 
 use anyhow::Result;
 
-use super::rewrite::{LARGE_ELEMENTS, Rewrite};
+use super::pass::{LARGE_ELEMENTS, Pass};
 use super::{gemm, roles};
 use crate::onnx::{
     DataType, Flow, Graph, Node, NodeId, Opset, ScopeId, TensorProto, ValueId, Weight,
@@ -50,32 +50,31 @@ pub struct Wanted {
 
 /// Each selected Gemm that `splits` accepts, with the MatMul made from it.
 pub fn split_gemms(
-    rewrite: &mut Rewrite,
-    splits: impl Fn(&Rewrite, NodeId) -> bool,
+    pass: &mut Pass,
+    splits: impl Fn(&Pass, NodeId) -> bool,
 ) -> Vec<(NodeId, NodeId)> {
-    let gemms = rewrite
+    let gemms = pass
         .graph
         .node_ids()
-        .filter(|node| rewrite.graph[*node].standard_op() == "Gemm");
-    let gemms: HashSet<NodeId> = gemms.filter(|node| splits(rewrite, *node)).collect();
-    let gemms = rewrite.select(|_, node| gemms.contains(&node));
+        .filter(|node| pass.graph[*node].standard_op() == "Gemm");
+    let gemms: HashSet<NodeId> = gemms.filter(|node| splits(pass, *node)).collect();
+    let gemms = pass.select(|_, node| gemms.contains(&node));
     gemms
         .into_iter()
-        .filter_map(|node| Some((node, gemm::split(&mut rewrite.graph, node)?)))
+        .filter_map(|node| Some((node, gemm::split(&mut pass.graph, node)?)))
         .collect()
 }
 
-pub fn has_weight(rewrite: &Rewrite, node: NodeId) -> bool {
-    rewrite
-        .float_weight(node, 1)
-        .or(left_weight(rewrite, node))
+pub fn has_weight(pass: &Pass, node: NodeId) -> bool {
+    pass.float_weight(node, 1)
+        .or(left_weight(pass, node))
         .is_some()
 }
 
 /// A constant on the left is often a small table of frequencies, so only a large matrix counts as a weight.
-pub fn left_weight(rewrite: &Rewrite, node: NodeId) -> Option<Weight> {
-    let weight = rewrite.float_weight(node, 0)?;
-    let tensor = weight.tensor(&rewrite.graph);
+pub fn left_weight(pass: &Pass, node: NodeId) -> Option<Weight> {
+    let weight = pass.float_weight(node, 0)?;
+    let tensor = weight.tensor(&pass.graph);
     (tensor.element_count() >= LARGE_ELEMENTS && roles::is_matrix(tensor)).then_some(weight)
 }
 
@@ -90,31 +89,25 @@ pub fn embeddings(graph: &Graph, except: &HashSet<NodeId>) -> HashSet<ValueId> {
 }
 
 /// `lookups` are the Gathers that the op converts too, so that a layer tied to their table can follow.
-pub fn find(
-    rewrite: &mut Rewrite,
-    wanted: Wanted,
-    lookups: &HashSet<NodeId>,
-) -> Result<Vec<Product>> {
-    let plain = rewrite.select(|graph, node| match graph[node].standard_op() {
+pub fn find(pass: &mut Pass, wanted: Wanted, lookups: &HashSet<NodeId>) -> Result<Vec<Product>> {
+    let plain = pass.select(|graph, node| match graph[node].standard_op() {
         "MatMul" => wanted.matmul,
         op => op == "Conv" && wanted.conv,
     });
-    let split = split_gemms(rewrite, |rewrite, node| {
-        wanted.gemm && has_weight(rewrite, node)
-    });
-    let embeddings = embeddings(&rewrite.graph, lookups);
-    let feeds_log = roles::feeds_log(&rewrite.graph, &Flow::of(&rewrite.graph));
+    let split = split_gemms(pass, |pass, node| wanted.gemm && has_weight(pass, node));
+    let embeddings = embeddings(&pass.graph, lookups);
+    let feeds_log = roles::feeds_log(&pass.graph, &Flow::of(&pass.graph));
     let mut products = Vec::new();
     for (origin, node) in plain.into_iter().map(|node| (node, node)).chain(split) {
-        let Some(product) = Product::at(rewrite, origin, node) else {
+        let Some(product) = Product::at(pass, origin, node) else {
             continue;
         };
         let (is_on_left, is_kernel) = (
             product.input.side == Side::Left,
             matches!(product.input.side, Side::Kernel(_)),
         );
-        let obstacle = match &product.weight.shape(&rewrite.graph)[..] {
-            _ if is_kernel && !is_pointwise(&rewrite.graph, &product) => {
+        let obstacle = match &product.weight.shape(&pass.graph)[..] {
+            _ if is_kernel && !is_pointwise(&pass.graph, &product) => {
                 Some("not a pointwise convolution")
             }
             [channels, _] if is_kernel && *channels < MIN_CHANNELS => {
@@ -124,7 +117,7 @@ pub fn find(
             [batch @ .., _, _] if batch.iter().any(|size| *size != 1) => {
                 Some("a batch of matrices")
             }
-            _ if is_on_left && product.weight.tensor(&rewrite.graph).dims.len() > 2 => {
+            _ if is_on_left && product.weight.tensor(&pass.graph).dims.len() > 2 => {
                 Some("a batch of matrices")
             }
             _ if (is_on_left || is_kernel) && feeds_log[product.output.0] => {
@@ -136,14 +129,14 @@ pub fn find(
             _ => None,
         };
         match obstacle {
-            Some(reason) => rewrite.leave(product.weight.source, reason),
+            Some(reason) => pass.leave(product.weight.source, reason),
             None => products.push(product),
         }
     }
     if products.iter().any(|product| {
-        product.input.side != Side::Right || product.weight.shape(&rewrite.graph).len() > 2
+        product.input.side != Side::Right || product.weight.shape(&pass.graph).len() > 2
     }) {
-        rewrite.graph.require_opset(Opset::V11)?;
+        pass.graph.require_opset(Opset::V11)?;
     }
     Ok(products)
 }
@@ -160,12 +153,12 @@ fn is_pointwise(graph: &Graph, product: &Product) -> bool {
 }
 
 impl Product {
-    fn at(rewrite: &Rewrite, origin: NodeId, id: NodeId) -> Option<Self> {
-        let node = &rewrite.graph[id];
-        let (weight, side) = match rewrite.float_weight(id, 1) {
+    fn at(pass: &Pass, origin: NodeId, id: NodeId) -> Option<Self> {
+        let node = &pass.graph[id];
+        let (weight, side) = match pass.float_weight(id, 1) {
             weight if node.standard_op() == "Conv" => {
                 let axes = weight?
-                    .tensor(&rewrite.graph)
+                    .tensor(&pass.graph)
                     .dims
                     .len()
                     .checked_sub(2)
@@ -179,7 +172,7 @@ impl Product {
                 )
             }
             Some(weight) => (weight, Side::Right),
-            None => (left_weight(rewrite, id)?.transpose(), Side::Left),
+            None => (left_weight(pass, id)?.transpose(), Side::Left),
         };
         let input = Input {
             activation: node.input(usize::from(side == Side::Left))?,

@@ -100,3 +100,15 @@ fn names_of(graph: &Graph, node: NodeId) -> impl Iterator<Item = &str> {
         .map(|value| graph[value].name.as_str())
         .chain([graph.label(node)])
 }
+
+/// A step's `exclude` and `only`.
+#[derive(Clone, Copy)]
+pub struct Selection<'a> {
+    pub exclude: &'a Globs,
+    pub only: &'a Globs,
+}
+
+/// A glob that matches this name and no other.
+pub fn pattern_for(name: &str) -> String {
+    globset::escape(name).replace('\\', "\\\\")
+}

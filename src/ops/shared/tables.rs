@@ -2,25 +2,22 @@
 
 use anyhow::Result;
 
-use super::rewrite::Rewrite;
+use super::pass::Pass;
 use super::roles::{self, Roles};
 use crate::onnx::{Flow, NodeId, Weight};
 
 pub struct Tables<'a> {
-    rewrite: &'a Rewrite<'a>,
+    pass: &'a Pass<'a>,
     roles: &'a Roles,
     in_mask: Vec<bool>,
 }
 
 impl<'a> Tables<'a> {
-    pub fn new(rewrite: &'a Rewrite, flow: &Flow, roles: &'a Roles) -> Self {
-        let in_mask = roles.with_sources(
-            &rewrite.graph,
-            flow,
-            roles.masks.iter().map(|(_, mask)| *mask),
-        );
+    pub fn new(pass: &'a Pass, flow: &Flow, roles: &'a Roles) -> Self {
+        let in_mask =
+            roles.with_sources(&pass.graph, flow, roles.masks.iter().map(|(_, mask)| *mask));
         Self {
-            rewrite,
+            pass,
             roles,
             in_mask,
         }
@@ -28,16 +25,16 @@ impl<'a> Tables<'a> {
 
     /// The table, or the reason to leave it.
     pub fn of(&self, gather: NodeId) -> Result<Result<Weight, &'static str>> {
-        let graph = &self.rewrite.graph;
+        let graph = &self.pass.graph;
         let Some((table, output)) = self
-            .rewrite
+            .pass
             .float_weight(gather, 0)
             .zip(graph[gather].output(0))
         else {
             return Ok(Err(roles::NOT_CONSTANT));
         };
         let is_mask = || {
-            let magnitude = self.rewrite.magnitude(table.source)?;
+            let magnitude = self.pass.magnitude(table.source)?;
             anyhow::Ok(magnitude.has_non_finite || magnitude.largest >= roles::MASK_MAGNITUDE)
         };
         Ok(match () {

@@ -5,47 +5,23 @@ use std::collections::BTreeMap;
 use anyhow::Result;
 use indexmap::IndexSet;
 
-use crate::onnx::{DataType, Graph, ModelProto, NodeId, ScopeId, Type, ValueId};
+use crate::onnx::{DataType, Graph, NodeId, ScopeId, Type, ValueId};
+use crate::ops::runner::ModelRunner;
 use crate::runtime::{OutputTensor, SpilledValue};
-
-/// Takes the positions of the questions that have no cached answer, and gives an answer for each.
-pub type Measure<'a> = &'a mut dyn FnMut(&[usize]) -> Result<Vec<Vec<u8>>>;
-
-pub trait Lab: Sync {
-    /// The answers to questions about this step's model and data. A question has a version in it, which rises when
-    /// the answer would change.
-    fn remember(&self, questions: &[String], measure: Measure) -> Result<Vec<Vec<u8>>>;
-
-    /// Calls `visit` with the index and outputs of up to `limit` samples, in order. `relays` feed the last inputs.
-    fn run(
-        &self,
-        model: &ModelProto,
-        limit: usize,
-        relays: &[&SpilledValue],
-        visit: &mut dyn FnMut(usize, Vec<OutputTensor>) -> Result<()>,
-    ) -> Result<()>;
-
-    fn new_relay(&self) -> Result<SpilledValue>;
-
-    /// The size of the files that the step would publish.
-    fn file_bytes(&self, model: &ModelProto) -> Result<u64>;
-
-    fn passes_gate(&self, model: &ModelProto) -> Result<bool>;
-}
 
 /// Runs a graph one part after the other, so that only the weights and activations of one part are in memory.
 /// What later parts read of earlier ones waits on disk.
 pub struct Stages<'a> {
     graph: &'a Graph,
-    lab: &'a dyn Lab,
+    runner: &'a dyn ModelRunner,
     relays: BTreeMap<ValueId, SpilledValue>,
 }
 
 impl<'a> Stages<'a> {
-    pub fn new(graph: &'a Graph, lab: &'a dyn Lab) -> Self {
+    pub fn new(graph: &'a Graph, runner: &'a dyn ModelRunner) -> Self {
         Self {
             graph,
-            lab,
+            runner,
             relays: BTreeMap::new(),
         }
     }
@@ -77,7 +53,7 @@ impl<'a> Stages<'a> {
         let (_, kept) = self.graph.part(&available, later)?;
         let new = kept.iter().filter(|value| !self.relays.contains_key(value));
         let new: Vec<(ValueId, SpilledValue)> = new
-            .map(|value| Ok((*value, self.lab.new_relay()?)))
+            .map(|value| Ok((*value, self.runner.new_spilled_value()?)))
             .collect::<Result<_>>()?;
 
         let outputs: IndexSet<ValueId> = wanted
@@ -89,8 +65,8 @@ impl<'a> Stages<'a> {
             .graph
             .part(&known, &Vec::from_iter(outputs.iter().copied()))?;
         let relays: Vec<&SpilledValue> = read.iter().map(|value| &self.relays[value]).collect();
-        self.lab.run(
-            &part.into_model()?,
+        self.runner.run(
+            &part.encode()?,
             usize::MAX,
             &relays,
             &mut |sample, results| {

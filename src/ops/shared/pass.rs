@@ -6,27 +6,21 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use anyhow::{Context as _, Result, ensure};
 use rayon::prelude::*;
 
-use super::coverage::Kept;
 use super::selection::Globs;
-use crate::kernels::Simd;
 use crate::kernels::range::Magnitude;
-use crate::onnx::{
-    DataType, Graph, Matrix, ModelProto, NodeId, PIECE_BYTES, PieceStore, TensorProto, ValueId,
-    Weight,
-};
-use crate::ops::{Context, Coverage, Lab};
+use crate::onnx::{DataType, Graph, NodeId, TensorProto, ValueId, Weight};
+use crate::ops::coverage::{Coverage, Kept};
+use crate::ops::op::{Context, Converted};
+use crate::ops::runner::ModelRunner;
+use crate::tensors::{Evaluator, MatrixView, NOT_FINITE};
 
 /// The size from which a matrix counts as a weight worth converting or reporting.
 pub const LARGE_ELEMENTS: usize = 4096;
 
-pub const NOT_FINITE: &str =
-    "it holds NaN or infinite values; export the model again, or add it to `exclude`";
-
-pub struct Rewrite<'a> {
+pub struct Pass<'a> {
     pub graph: Graph,
-    pub store: &'a dyn PieceStore,
-    pub pool: &'a rayon::ThreadPool,
-    pub lab: Option<&'a dyn Lab>,
+    pub tensors: Evaluator<'a>,
+    pub runner: Option<&'a dyn ModelRunner>,
     pub progress: &'a (dyn Fn(u64, u64) + Sync),
     /// Why each of the input's nodes must stay as it is.
     vetoes: Vec<Option<&'static str>>,
@@ -36,14 +30,9 @@ pub struct Rewrite<'a> {
     warnings: Vec<String>,
 }
 
-impl<'a> Rewrite<'a> {
-    pub fn new(
-        model: ModelProto,
-        context: &Context<'a>,
-        exclude: &Globs,
-        only: &Globs,
-    ) -> Result<Self> {
-        let graph = Graph::new(model)?;
+impl<'a> Pass<'a> {
+    pub fn new(model: &[u8], context: &Context<'a>, exclude: &Globs, only: &Globs) -> Result<Self> {
+        let graph = Graph::decode(model)?;
         let matches = exclude
             .matching_nodes(&graph, "exclude")?
             .into_iter()
@@ -64,9 +53,8 @@ impl<'a> Rewrite<'a> {
             vetoes: graph.node_ids().zip(matches).map(veto).collect(),
             input_values: graph.value_ids().len(),
             graph,
-            store: context.store,
-            pool: context.pool,
-            lab: context.lab,
+            tensors: context.tensors,
+            runner: context.runner,
             progress: context.progress,
             converted: BTreeSet::new(),
             reasons: HashMap::new(),
@@ -154,7 +142,8 @@ impl<'a> Rewrite<'a> {
             );
             Ok((job, result))
         };
-        self.pool
+        self.tensors
+            .pool
             .install(|| jobs.into_par_iter().with_max_len(1).map(run).collect())
     }
 
@@ -163,27 +152,11 @@ impl<'a> Rewrite<'a> {
             .graph
             .constant(constant)
             .context("it is not a constant")?;
-        let matrix = Matrix::new(self.store, tensor, 1);
-        let regions = matrix
-            .whole()
-            .split_contiguous(PIECE_BYTES)
-            .into_par_iter()
-            .map(|region| {
-                let mut magnitude = Magnitude::default();
-                matrix.for_each_tile(&region, 1, |tile| {
-                    magnitude = magnitude.merge(Magnitude::of(Simd::best(), tile.values))
-                })?;
-                Ok(magnitude)
-            });
-        self.pool
-            .install(|| regions.try_reduce(Magnitude::default, |a, b| Ok(a.merge(b))))
+        self.tensors.magnitude(tensor)
     }
 
     /// `reported` picks the element types that this op would have liked to convert.
-    pub fn finish(
-        self,
-        reported: impl Fn(DataType) -> bool,
-    ) -> Result<(ModelProto, Option<Coverage>)> {
+    pub fn finish(self, reported: impl Fn(DataType) -> bool) -> Result<Converted> {
         let graph = &self.graph;
         let is_live = graph.live_values()?;
         let mut readers = HashMap::new();
@@ -239,7 +212,10 @@ impl<'a> Rewrite<'a> {
         coverage
             .kept
             .sort_by_key(|kept| std::cmp::Reverse(kept.bytes));
-        Ok((self.graph.into_model()?, Some(coverage)))
+        Ok(Converted {
+            model: self.graph.encode()?,
+            coverage: Some(coverage),
+        })
     }
 }
 
@@ -250,4 +226,13 @@ pub fn is_any_float(element: DataType) -> bool {
 pub fn require_finite(is_finite: bool) -> Result<()> {
     ensure!(is_finite, NOT_FINITE);
     Ok(())
+}
+
+/// A weight as a matrix with its last axis as columns.
+pub fn matrix_view(graph: &Graph, weight: Weight) -> MatrixView {
+    let tensor = weight.tensor(graph);
+    match &tensor.shape()[..] {
+        [rows, ..] if weight.transposed => MatrixView::new(tensor, *rows).transposed(),
+        shape => MatrixView::new(tensor, shape.iter().rev().skip(1).product()),
+    }
 }

@@ -1,0 +1,96 @@
+//! What an op is: options, and a pass from one encoded model to another.
+
+use anyhow::Result;
+
+use super::coverage::Coverage;
+use super::options::OptionError;
+use super::program::Command;
+use super::runner::ModelRunner;
+use super::shared::selection::Selection;
+use crate::onnx::Node;
+use crate::tensors::Evaluator;
+
+/// An op with its options.
+pub trait Op: Send + Sync {
+    /// Rejects what the types cannot, and gives options that mean the same one spelling, and so one
+    /// cache key.
+    fn normalize(&mut self) -> Result<(), OptionError> {
+        Ok(())
+    }
+
+    fn calibration(&self) -> Calibration {
+        Calibration::Unused
+    }
+
+    /// What the op tunes its result to meet.
+    fn goal(&self) -> Option<Goal> {
+        None
+    }
+
+    /// The nodes that the op may change. Only the ops that convert weights have one.
+    fn selection(&self) -> Option<Selection<'_>> {
+        None
+    }
+
+    /// The outside program that does the op's work, if there is one.
+    fn command(&self) -> Option<&Command> {
+        None
+    }
+
+    /// Whether the op adds error at a node that has no weight.
+    fn changes_without_weights(&self, _node: &Node) -> bool {
+        false
+    }
+
+    /// Takes an encoded canonical model.
+    fn apply(&self, model: &[u8], context: &Context) -> Result<Converted>;
+}
+
+pub struct Converted {
+    /// An encoded canonical model.
+    pub model: Vec<u8>,
+    /// Present for the ops that convert weights.
+    pub coverage: Option<Coverage>,
+}
+
+/// What an op does with a step's `calibration`.
+#[derive(PartialEq)]
+pub enum Calibration {
+    Unused,
+    Optional,
+    Required,
+}
+
+/// A part of the step, beyond the op's options, that decides the result.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Goal {
+    /// The size of the published files, and so their layout.
+    Size,
+    Gate,
+}
+
+/// Writes an encoded model out for a command, runs that, and reads the model that it wrote.
+pub type RunCommand<'a> = &'a (dyn Fn(&Command, &[u8]) -> Result<Vec<u8>> + Sync);
+
+/// All that an op can use besides its model. An op runs on a thread of its own, which may wait.
+#[derive(Clone, Copy)]
+pub struct Context<'a> {
+    pub tensors: Evaluator<'a>,
+    /// Present if the step has `calibration`.
+    pub runner: Option<&'a dyn ModelRunner>,
+    pub run_command: RunCommand<'a>,
+    /// Takes the work done so far, and its total.
+    pub progress: &'a (dyn Fn(u64, u64) + Sync),
+}
+
+impl<'a> Context<'a> {
+    /// For an op that runs neither a model nor a command.
+    pub fn plain(tensors: Evaluator<'a>) -> Self {
+        Self {
+            tensors,
+            runner: None,
+            run_command: &|_, _| anyhow::bail!("no command can run here"),
+            progress: &|_, _| (),
+        }
+    }
+}

@@ -1,0 +1,163 @@
+//! Streams stored pieces and derived tensors into files, or compares a file with what it should hold.
+
+use std::fs::File;
+use std::io::{Read, Seek, SeekFrom, Write};
+use std::path::Path;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use anyhow::{Context, Result, ensure};
+use parking_lot::Mutex;
+use rayon::prelude::*;
+
+use super::evaluator::Evaluator;
+use super::reader::TensorReader;
+use super::work::{Batch, Content, Destination, WorkItem, WorkPlan};
+use crate::onnx::{FilePlan, PIECE_BYTES, Piece};
+
+/// An empty file, what it is to hold, and what to say if it cannot be written.
+pub struct OpenFile<'a> {
+    pub file: &'a File,
+    pub plan: &'a FilePlan,
+    pub failure: String,
+}
+
+/// Writes all files together, reading each stored piece about once however many of them derive from
+/// it. `progress` takes the bytes written so far, and their total.
+pub fn write_files(
+    evaluator: Evaluator,
+    files: &[OpenFile],
+    progress: &(dyn Fn(u64, u64) + Sync),
+) -> Result<()> {
+    for open in files {
+        reserve_space(open.file, open.plan.length);
+    }
+    let plans: Vec<&FilePlan> = files.iter().map(|open| open.plan).collect();
+    let handles: Vec<Mutex<&File>> = files.iter().map(|open| Mutex::new(open.file)).collect();
+    let total = plans.iter().map(|plan| plan.length).sum();
+    let done = AtomicU64::new(0);
+    let write = |destination: Destination, bytes: &[u8]| {
+        let mut file = handles[destination.file].lock();
+        file.seek(SeekFrom::Start(destination.offset))
+            .and_then(|_| file.write_all(bytes))
+            .with_context(|| files[destination.file].failure.clone())?;
+        let length = bytes.len() as u64;
+        progress(done.fetch_add(length, Ordering::Relaxed) + length, total);
+        Ok(())
+    };
+    produce(evaluator, &plans, &write)
+}
+
+/// Whether the ordinary file at `path` holds exactly what `plan` says. It stops at the first
+/// difference, and what cannot be read or derived counts as one.
+pub fn has_content(evaluator: Evaluator, path: &Path, plan: &FilePlan) -> bool {
+    let has_length = path
+        .symlink_metadata()
+        .is_ok_and(|metadata| metadata.is_file() && metadata.len() == plan.length);
+    if !has_length {
+        return false;
+    }
+    let Ok(file) = File::open(path) else {
+        return false;
+    };
+    let file = Mutex::new(file);
+    let compare = |destination: Destination, expected: &[u8]| {
+        let mut found = vec![0; expected.len()];
+        let mut file = file.lock();
+        file.seek(SeekFrom::Start(destination.offset))?;
+        file.read_exact(&mut found)?;
+        ensure!(found == expected, "the file differs");
+        Ok(())
+    };
+    produce(evaluator, &[plan], &compare).is_ok()
+}
+
+/// Without its blocks allocated, ext4 flushes a file when it is renamed over another. A refusal does
+/// no harm.
+fn reserve_space(file: &File, length: u64) {
+    #[cfg(target_os = "linux")]
+    let _ = rustix::fs::fallocate(file, rustix::fs::FallocateFlags::empty(), 0, length);
+    #[cfg(not(target_os = "linux"))]
+    let _ = (file, length);
+}
+
+/// Takes bytes, and the place that they belong in.
+type Deliver<'a> = &'a (dyn Fn(Destination, &[u8]) -> Result<()> + Sync);
+
+/// Delivers every byte of the files once, in any order and on any thread.
+fn produce(evaluator: Evaluator, files: &[&FilePlan], deliver: Deliver) -> Result<()> {
+    let mut work = WorkPlan::new(files)?;
+    for (destination, bytes) in &work.literals {
+        deliver(*destination, bytes)?;
+    }
+    let pieces: Vec<Piece> = work.pieces.values().copied().cloned().collect();
+    evaluator.storage.prefetch(&pieces);
+
+    let batches = work.take_batches();
+    // Threads take batches in order, each with one buffer for all its batches.
+    let buffers: Mutex<Vec<Vec<u8>>> = Mutex::default();
+    evaluator.pool.install(|| {
+        batches.iter().par_bridge().try_for_each(|batch| {
+            let mut buffer = buffers.lock().pop().unwrap_or_default();
+            produce_batch(evaluator, &work, batch, &mut buffer, deliver)?;
+            buffers.lock().push(buffer);
+            Ok(())
+        })
+    })
+}
+
+fn produce_batch(
+    evaluator: Evaluator,
+    work: &WorkPlan,
+    batch: &Batch,
+    buffer: &mut Vec<u8>,
+    deliver: Deliver,
+) -> Result<()> {
+    let reader = TensorReader::with_loaded(evaluator.storage, &work.shared_pieces(batch), buffer)?;
+    for item in &batch.items {
+        match item.content {
+            Content::Piece(index) => {
+                copy_piece(evaluator, &reader, work.pieces[index], item, deliver)?;
+            }
+            Content::Part { call, part } => {
+                let results = reader.evaluate(&work.calls[call], part)?;
+                for destination in &item.destinations {
+                    deliver(*destination, &results[destination.result])?;
+                }
+            }
+        }
+    }
+    Ok(())
+}
+
+fn copy_piece(
+    evaluator: Evaluator,
+    reader: &TensorReader,
+    piece: &Piece,
+    item: &WorkItem,
+    deliver: Deliver,
+) -> Result<()> {
+    let deliver_everywhere = |start: u64, bytes: &[u8]| {
+        item.destinations.iter().try_for_each(|destination| {
+            let offset = destination.offset + start;
+            deliver(
+                Destination {
+                    offset,
+                    ..*destination
+                },
+                bytes,
+            )
+        })
+    };
+    if let Some(bytes) = reader.loaded(piece) {
+        return deliver_everywhere(0, bytes);
+    }
+    // A file that is published as it is makes one piece, of any size.
+    let mut file = evaluator.storage.open(piece)?;
+    let mut buffer = Vec::new();
+    for start in (0..piece.length).step_by(PIECE_BYTES) {
+        buffer.resize((piece.length - start).min(PIECE_BYTES as u64) as usize, 0);
+        file.read_at(start, &mut buffer)?;
+        deliver_everywhere(start, &buffer)?;
+    }
+    Ok(())
+}
