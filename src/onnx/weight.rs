@@ -1,6 +1,9 @@
 //! Finds the stored tensor behind a node's input.
 
-use super::{DataType, Graph, ScopeId, TensorProto, Type, ValueId};
+use super::graph::{Graph, NodeId, ScopeId, ValueId};
+use super::proto::TensorProto;
+use super::proto::tensor_proto::DataType;
+use super::types::Type;
 
 /// A constant as a node sees it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -14,43 +17,57 @@ pub struct Weight {
 }
 
 impl Graph {
-    /// The constant that reaches `value` through Identity nodes, lossless Casts and Transposes of a matrix.
+    /// The constant that reaches `value` through Identity nodes, lossless Casts and Transposes of a
+    /// matrix.
     pub fn weight(&self, value: ValueId) -> Option<Weight> {
-        let (mut transposed, mut saw_transpose, mut source) = (false, false, value);
-        while self[source].constant.is_none() {
+        let mut source = value;
+        let mut transposed = false;
+        let mut must_be_matrix = false;
+        while self.constant(source).is_none() {
             let node = self.producer(source)?;
             let input = node.input(0)?;
             match node.standard_op() {
                 "Identity" => {}
-                "Cast"
-                    if self[source].ty == Type::FLOAT
-                        && self[input].ty.element()?.widens_to_float() => {}
+                "Cast" if self.is_widening(input, source) => {}
                 "Transpose" => {
-                    saw_transpose = true;
-                    transposed ^= node
-                        .attribute("perm")
-                        .is_none_or(|perm| perm.ints == [1, 0]);
+                    must_be_matrix = true;
+                    let order = node.attribute("perm");
+                    transposed ^= order.is_none_or(|order| order.ints == [1, 0]);
                 }
                 _ => return None,
             }
             source = input;
         }
         // The default of a subgraph's input is always overridden by the node around it.
-        let is_fed = self[source].scope != ScopeId::MAIN && self.is_overridable(source);
-        let weight = Weight {
+        if self[source].scope != ScopeId::MAIN && self.is_overridable(source) {
+            return None;
+        }
+        if must_be_matrix && self.constant(source)?.dims.len() != 2 {
+            return None;
+        }
+        Some(Weight {
             source,
             transposed,
             element: self[value].ty.element()?,
-        };
-        (!is_fed && (!saw_transpose || weight.tensor(self).dims.len() == 2)).then_some(weight)
+        })
+    }
+
+    /// The constants that a node reads, in the order of its inputs.
+    pub fn weights_of(&self, node: NodeId) -> impl Iterator<Item = Weight> {
+        let inputs = self[node].inputs.iter().flatten();
+        inputs.filter_map(|input| self.weight(*input))
+    }
+
+    fn is_widening(&self, from: ValueId, to: ValueId) -> bool {
+        let element = self[from].ty.element();
+        self[to].ty == Type::FLOAT && element.is_some_and(DataType::widens_to_float)
     }
 }
 
 impl Weight {
     pub fn tensor(self, graph: &Graph) -> &TensorProto {
-        graph[self.source]
-            .constant
-            .as_ref()
+        graph
+            .constant(self.source)
             .expect("a weight's source is a constant")
     }
 
@@ -68,8 +85,12 @@ impl Weight {
         }
     }
 
-    /// The start of the names of tensors made from this weight, as ONNX Runtime spells it.
+    /// What follows the weight's name in that of a tensor made from it, as ONNX Runtime spells it.
     pub fn suffix(self, rest: &str) -> String {
-        format!("{}{rest}", if self.transposed { "_Transposed" } else { "" })
+        if self.transposed {
+            format!("_Transposed{rest}")
+        } else {
+            rest.to_owned()
+        }
     }
 }

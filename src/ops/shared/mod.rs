@@ -1,5 +1,6 @@
 //! What several ops have in common: analyses of a graph, calibration, and the account of weights.
 
+mod account;
 pub mod candidates;
 pub mod codes;
 pub mod gemm;

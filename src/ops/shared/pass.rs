@@ -1,21 +1,20 @@
-//! What all converting ops share: the graph, the selected nodes, parallel conversion and the account of weights.
+//! What every op that converts weights works with: the graph, the nodes that it may change, and one
+//! path by which weights are converted and stored.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use anyhow::{Context as _, Result, ensure};
 use rayon::prelude::*;
 
-use super::selection::Globs;
+pub use super::account::LARGE_ELEMENTS;
+use super::account::WeightAccount;
+use super::selection::{Globs, Selection};
 use crate::kernels::range::Magnitude;
 use crate::onnx::{DataType, Graph, NodeId, TensorProto, ValueId, Weight};
-use crate::ops::coverage::{Coverage, Kept};
 use crate::ops::op::{Context, Converted};
 use crate::ops::runner::ModelRunner;
 use crate::tensors::{Evaluator, MatrixView, NOT_FINITE};
-
-/// The size from which a matrix counts as a weight worth converting or reporting.
-pub const LARGE_ELEMENTS: usize = 4096;
 
 pub struct Pass<'a> {
     pub graph: Graph,
@@ -24,194 +23,157 @@ pub struct Pass<'a> {
     pub progress: &'a (dyn Fn(u64, u64) + Sync),
     /// Why each of the input's nodes must stay as it is.
     vetoes: Vec<Option<&'static str>>,
-    input_values: usize,
-    converted: BTreeSet<ValueId>,
-    reasons: HashMap<ValueId, String>,
-    warnings: Vec<String>,
+    account: WeightAccount,
 }
 
 impl<'a> Pass<'a> {
     pub fn new(model: &[u8], context: &Context<'a>, exclude: &Globs, only: &Globs) -> Result<Self> {
         let graph = Graph::decode(model)?;
-        let matches = exclude
-            .matching_nodes(&graph, "exclude")?
-            .into_iter()
-            .zip(only.matching_nodes(&graph, "only")?);
-        // An Identity, Transpose or Cast on a weight's way belongs to the node at its end.
-        let passes_weight = |node: NodeId| {
-            !graph[node].inputs.is_empty()
-                && graph[node]
-                    .output(0)
-                    .is_some_and(|value| graph.weight(value).is_some())
-        };
-        let veto = |(node, (excluded, listed)): (NodeId, (bool, bool))| match () {
-            _ if excluded => Some("excluded"),
-            _ if !listed && !only.is_empty() && !passes_weight(node) => Some("not in `only`"),
-            _ => None,
-        };
         Ok(Self {
-            vetoes: graph.node_ids().zip(matches).map(veto).collect(),
-            input_values: graph.value_ids().len(),
+            vetoes: Selection { exclude, only }.vetoes(&graph)?,
+            account: WeightAccount::new(&graph),
             graph,
             tensors: context.tensors,
             runner: context.runner,
             progress: context.progress,
-            converted: BTreeSet::new(),
-            reasons: HashMap::new(),
-            warnings: Vec::new(),
         })
     }
 
+    /// Why the recipe does not let this node change.
     pub fn veto(&self, node: NodeId) -> Option<&'static str> {
         self.vetoes.get(node.0).copied().flatten()
     }
 
     /// The nodes that `wanted` picks and the recipe allows.
     pub fn select(&mut self, wanted: impl Fn(&Graph, NodeId) -> bool) -> Vec<NodeId> {
-        let mut nodes: Vec<NodeId> = self
-            .graph
-            .node_ids()
-            .filter(|node| wanted(&self.graph, *node))
-            .collect();
-        nodes.retain(|node| {
-            self.veto(*node)
-                .inspect(|veto| self.leave_node(*node, veto))
-                .is_none()
-        });
-        nodes
+        let mut selected = Vec::new();
+        for node in self.graph.node_ids() {
+            if !wanted(&self.graph, node) {
+                continue;
+            }
+            match self.veto(node) {
+                Some(reason) => self.leave_node(node, reason),
+                None => selected.push(node),
+            }
+        }
+        selected
     }
 
     /// The constant at a node's input, if it is of a type that can be quantized.
     pub fn float_weight(&self, node: NodeId, index: usize) -> Option<Weight> {
         let weight = self.graph.weight(self.graph[node].input(index)?)?;
         let tensor = weight.tensor(&self.graph);
-        (tensor.element().widens_to_float() && tensor.element_count() > 0).then_some(weight)
+        if !tensor.element().widens_to_float() || tensor.element_count() == 0 {
+            return None;
+        }
+        Some(weight)
     }
 
     /// Records why a constant stays in float. The first reason counts.
     pub fn leave(&mut self, constant: ValueId, reason: &str) {
-        self.reasons
-            .entry(constant)
-            .or_insert_with(|| reason.to_owned());
+        self.account.leave(constant, reason);
     }
 
+    /// Records why all constants of a node stay in float.
     pub fn leave_node(&mut self, node: NodeId, reason: &str) {
-        let weights: Vec<Weight> = self.graph[node]
-            .inputs
-            .iter()
-            .flatten()
-            .filter_map(|v| self.graph.weight(*v))
-            .collect();
-        weights
-            .into_iter()
-            .for_each(|weight| self.leave(weight.source, reason));
+        for weight in self.graph.weights_of(node) {
+            self.account.leave(weight.source, reason);
+        }
     }
 
     pub fn warn(&mut self, warning: String) {
-        self.warnings.push(warning);
+        self.account.warnings.push(warning);
     }
 
     pub fn count_converted(&mut self, constant: ValueId) {
-        self.converted.insert(constant);
+        self.account.converted.insert(constant);
     }
 
-    /// Runs `convert` once for each distinct job, in parallel. `source` gives the constant that a job reads.
-    pub fn convert_each<J: Ord + Send + Sync, T: Send>(
+    /// Converts each distinct form of a weight once, in parallel, and counts the weight as converted.
+    ///
+    /// `convert` gives the form's tensors, each with the end of its name. They become initializers
+    /// beside the weight, and are returned in the same order.
+    pub fn convert_weights<Form: Ord + Send + Sync, Suffix: AsRef<str> + Send>(
+        &mut self,
+        forms: impl IntoIterator<Item = Form>,
+        weight_of: impl Fn(&Form) -> Weight + Sync,
+        convert: impl Fn(&Self, &Form) -> Result<Vec<(Suffix, TensorProto)>> + Sync,
+    ) -> Result<BTreeMap<Form, Vec<ValueId>>> {
+        let stored = self.convert_uncounted(forms, &weight_of, convert)?;
+        for form in stored.keys() {
+            self.count_converted(weight_of(form).source);
+        }
+        Ok(stored)
+    }
+
+    /// [`Self::convert_weights`] for an op that also converts constants which are no weights, and so
+    /// calls [`Self::count_converted`] itself.
+    pub fn convert_uncounted<Form: Ord + Send + Sync, Suffix: AsRef<str> + Send>(
+        &mut self,
+        forms: impl IntoIterator<Item = Form>,
+        weight_of: impl Fn(&Form) -> Weight + Sync,
+        convert: impl Fn(&Self, &Form) -> Result<Vec<(Suffix, TensorProto)>> + Sync,
+    ) -> Result<BTreeMap<Form, Vec<ValueId>>> {
+        let converted = self.convert_each(
+            forms,
+            |form| weight_of(form).source,
+            |form| convert(self, form),
+        )?;
+        let mut stored = BTreeMap::new();
+        for (form, tensors) in converted {
+            let weight = weight_of(&form);
+            let mut values = Vec::with_capacity(tensors.len());
+            for (suffix, tensor) in tensors {
+                let suffix = weight.suffix(suffix.as_ref());
+                let value = self
+                    .graph
+                    .derive_initializer(weight.source, &suffix, tensor);
+                values.push(value);
+            }
+            stored.insert(form, values);
+        }
+        Ok(stored)
+    }
+
+    /// Runs `convert` once for each distinct job, in parallel. `source` gives the constant that a job
+    /// reads, which an error then names.
+    pub fn convert_each<Job: Ord + Send + Sync, Output: Send>(
         &self,
-        jobs: impl IntoIterator<Item = J>,
-        source: impl Fn(&J) -> ValueId + Sync,
-        convert: impl Fn(&J) -> Result<T> + Sync,
-    ) -> Result<BTreeMap<J, T>> {
-        let jobs: Vec<J> = jobs
-            .into_iter()
-            .collect::<BTreeSet<J>>()
-            .into_iter()
-            .collect();
-        let bytes = |job: &J| {
-            self.graph
-                .constant(source(job))
-                .map_or(0, TensorProto::byte_length)
+        jobs: impl IntoIterator<Item = Job>,
+        source: impl Fn(&Job) -> ValueId + Sync,
+        convert: impl Fn(&Job) -> Result<Output> + Sync,
+    ) -> Result<BTreeMap<Job, Output>> {
+        let distinct: BTreeSet<Job> = jobs.into_iter().collect();
+        let jobs: Vec<Job> = distinct.into_iter().collect();
+        let total = jobs.iter().map(|job| self.bytes_of(source(job))).sum();
+        let done = AtomicU64::new(0);
+        let run = |job: Job| {
+            let constant = source(&job);
+            let output =
+                convert(&job).with_context(|| format!("weight `{}`", self.graph[constant].name))?;
+            let bytes = self.bytes_of(constant);
+            (self.progress)(done.fetch_add(bytes, Ordering::Relaxed) + bytes, total);
+            Ok((job, output))
         };
-        let (total, done) = (jobs.iter().map(bytes).sum(), AtomicU64::new(0));
-        let run = |job: J| {
-            let result = convert(&job)
-                .with_context(|| format!("weight `{}`", self.graph[source(&job)].name))?;
-            (self.progress)(
-                done.fetch_add(bytes(&job), Ordering::Relaxed) + bytes(&job),
-                total,
-            );
-            Ok((job, result))
-        };
-        self.tensors
-            .pool
-            .install(|| jobs.into_par_iter().with_max_len(1).map(run).collect())
+        // Weights differ widely in size, so threads take them one at a time.
+        let jobs = jobs.into_par_iter().with_max_len(1);
+        self.tensors.pool.install(|| jobs.map(run).collect())
+    }
+
+    fn bytes_of(&self, constant: ValueId) -> u64 {
+        let tensor = self.graph.constant(constant);
+        tensor.map_or(0, TensorProto::byte_length)
     }
 
     pub fn magnitude(&self, constant: ValueId) -> Result<Magnitude> {
-        let tensor = self
-            .graph
-            .constant(constant)
-            .context("it is not a constant")?;
-        self.tensors.magnitude(tensor)
+        let tensor = self.graph.constant(constant);
+        self.tensors
+            .magnitude(tensor.context("it is not a constant")?)
     }
 
     /// `reported` picks the element types that this op would have liked to convert.
     pub fn finish(self, reported: impl Fn(DataType) -> bool) -> Result<Converted> {
-        let graph = &self.graph;
-        let is_live = graph.live_values()?;
-        let mut readers = HashMap::new();
-        for node in graph.node_ids().filter(|node| graph.is_current(*node)) {
-            for weight in graph[node]
-                .inputs
-                .iter()
-                .flatten()
-                .filter_map(|input| graph.weight(*input))
-            {
-                // The last reader is the one beyond any Identity or Transpose.
-                readers.insert(weight.source, graph[node].op_type());
-            }
-        }
-        let mut coverage = Coverage {
-            converted: self.converted.len(),
-            warnings: self.warnings,
-            ..Coverage::default()
-        };
-        for value in graph
-            .value_ids()
-            .take(self.input_values)
-            .filter(|value| is_live[value.0])
-        {
-            let Some(tensor) = graph
-                .constant(value)
-                .filter(|tensor| reported(tensor.element()))
-            else {
-                continue;
-            };
-            let bytes = tensor.byte_length();
-            coverage.float32_bytes += if tensor.element() == DataType::Float {
-                bytes
-            } else {
-                0
-            };
-            if tensor.element_count() >= LARGE_ELEMENTS * if tensor.dims.len() < 2 { 16 } else { 1 }
-            {
-                let reason = match (self.reasons.get(&value), readers.get(&value)) {
-                    (Some(reason), _) => reason.clone(),
-                    _ if tensor.element() == DataType::Double => "float64".to_owned(),
-                    _ if self.converted.contains(&value) => "also read in float".to_owned(),
-                    (None, Some(op)) => format!("read by {op}"),
-                    (None, None) => "a graph output".to_owned(),
-                };
-                coverage.kept.push(Kept {
-                    name: graph[value].name.clone(),
-                    bytes,
-                    reason,
-                });
-            }
-        }
-        coverage
-            .kept
-            .sort_by_key(|kept| std::cmp::Reverse(kept.bytes));
+        let coverage = self.account.into_coverage(&self.graph, reported)?;
         Ok(Converted {
             model: self.graph.encode()?,
             coverage: Some(coverage),
@@ -233,6 +195,7 @@ pub fn matrix_view(graph: &Graph, weight: Weight) -> MatrixView {
     let tensor = weight.tensor(graph);
     match &tensor.shape()[..] {
         [rows, ..] if weight.transposed => MatrixView::new(tensor, *rows).transposed(),
-        shape => MatrixView::new(tensor, shape.iter().rev().skip(1).product()),
+        [leading @ .., _] => MatrixView::new(tensor, leading.iter().product()),
+        [] => MatrixView::new(tensor, 1),
     }
 }

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use anyhow::{Result, bail};
-use globset::{Glob, GlobBuilder, GlobSetBuilder};
+use globset::{Glob, GlobBuilder, GlobSet, GlobSetBuilder};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
@@ -21,51 +21,30 @@ pub struct Globs {
 
 impl Globs {
     /// For each node, whether a pattern matches its name or that of a constant which it reads.
-    /// A pattern always matches its own text, so any name can be pasted as it is.
+    /// `key` is the option that holds the patterns, for the error if one of them matches nothing.
     pub fn matching_nodes(&self, graph: &Graph, key: &str) -> Result<Vec<bool>> {
         if self.patterns.is_empty() {
             return Ok(graph.node_ids().map(|_| false).collect());
         }
-        let globs: Vec<(&String, Glob)> = self
-            .patterns
-            .iter()
-            .filter_map(|text| Some((text, compile(text).ok()?)))
-            .collect();
-        let set = globs
-            .iter()
-            .fold(&mut GlobSetBuilder::new(), |set, (_, glob)| {
-                set.add(glob.clone())
-            })
-            .build()?;
-        let mut unmatched: BTreeSet<&str> = self.patterns.iter().map(String::as_str).collect();
-        let mut matches = |name: &str| {
-            let patterns: Vec<&String> = set
-                .matches(name)
-                .into_iter()
-                .map(|i| globs[i].0)
-                .chain(self.patterns.get(name))
-                .collect();
-            patterns
-                .iter()
-                .for_each(|pattern| _ = unmatched.remove(pattern.as_str()));
-            !patterns.is_empty()
-        };
-        let found = graph
-            .node_ids()
-            .map(|node| names_of(graph, node).filter(|name| matches(name)).count() > 0)
-            .collect();
-        let Some(pattern) = unmatched.first().filter(|_| !self.may_miss) else {
-            return Ok(found);
-        };
-        let names = graph.node_ids().flat_map(|node| names_of(graph, node));
-        let hint = match (compile(pattern), suggest::nearest(pattern, names)) {
-            (Err(error), _) => format!("as a glob it is not valid: {}", error.kind()),
-            (_, Some(name)) => format!("did you mean `{name}`?"),
-            _ => "a pattern must cover the whole name, as `*head*` does".to_owned(),
-        };
-        bail!(
-            "`{key}` pattern `{pattern}` matches no node or weight; {hint} (`for.MODEL.{key}` limits it to one model)"
-        )
+        let mut matcher = NameMatcher::new(&self.patterns)?;
+        let mut found = Vec::new();
+        for node in graph.node_ids() {
+            // Every name is tried, since each may be the only one that some pattern matches.
+            let mut is_match = false;
+            for name in names_of(graph, node) {
+                is_match |= matcher.matches(name);
+            }
+            found.push(is_match);
+        }
+        if let Some(pattern) = matcher.unmatched.first()
+            && !self.may_miss
+        {
+            bail!(
+                "`{key}` pattern `{pattern}` matches no node or weight; {} (`for.MODEL.{key}` limits it to one model)",
+                hint(pattern, graph)
+            );
+        }
+        Ok(found)
     }
 
     pub fn extend(&mut self, patterns: impl IntoIterator<Item = String>) {
@@ -85,27 +64,107 @@ impl Globs {
     }
 }
 
-fn compile(pattern: &str) -> Result<Glob, globset::Error> {
-    GlobBuilder::new(pattern).backslash_escape(true).build()
-}
-
-fn names_of(graph: &Graph, node: NodeId) -> impl Iterator<Item = &str> {
-    let constants = graph[node]
-        .inputs
-        .iter()
-        .flatten()
-        .filter_map(|input| Some([*input, graph.weight(*input)?.source]));
-    constants
-        .flatten()
-        .map(|value| graph[value].name.as_str())
-        .chain([graph.label(node)])
-}
-
 /// A step's `exclude` and `only`.
 #[derive(Clone, Copy)]
 pub struct Selection<'a> {
     pub exclude: &'a Globs,
     pub only: &'a Globs,
+}
+
+impl Selection<'_> {
+    /// For each node, why it must stay as it is.
+    pub fn vetoes(self, graph: &Graph) -> Result<Vec<Option<&'static str>>> {
+        let is_excluded = self.exclude.matching_nodes(graph, "exclude")?;
+        let is_listed = self.only.matching_nodes(graph, "only")?;
+        let mut vetoes = Vec::with_capacity(is_excluded.len());
+        for node in graph.node_ids() {
+            let veto = if is_excluded[node.0] {
+                Some("excluded")
+            } else if self.only.is_empty() || is_listed[node.0] || passes_weight_on(graph, node) {
+                None
+            } else {
+                Some("not in `only`")
+            };
+            vetoes.push(veto);
+        }
+        Ok(vetoes)
+    }
+}
+
+/// An Identity, Transpose or Cast on a weight's way belongs to the node at its end.
+fn passes_weight_on(graph: &Graph, node: NodeId) -> bool {
+    let Some(output) = graph[node].output(0) else {
+        return false;
+    };
+    !graph[node].inputs.is_empty() && graph.weight(output).is_some()
+}
+
+/// Matches names against patterns, and notes which patterns have not matched yet.
+struct NameMatcher<'a> {
+    patterns: &'a BTreeSet<String>,
+    /// The patterns that are valid globs, in the order of `set`.
+    globs: Vec<&'a str>,
+    set: GlobSet,
+    unmatched: BTreeSet<&'a str>,
+}
+
+impl<'a> NameMatcher<'a> {
+    fn new(patterns: &'a BTreeSet<String>) -> Result<Self> {
+        let mut globs = Vec::new();
+        let mut set = GlobSetBuilder::new();
+        for pattern in patterns {
+            if let Ok(glob) = compile(pattern) {
+                globs.push(pattern.as_str());
+                set.add(glob);
+            }
+        }
+        Ok(Self {
+            patterns,
+            globs,
+            set: set.build()?,
+            unmatched: patterns.iter().map(String::as_str).collect(),
+        })
+    }
+
+    fn matches(&mut self, name: &str) -> bool {
+        // A pattern always matches its own text, so any name can be pasted as it is.
+        let mut is_match = self.patterns.contains(name);
+        self.unmatched.remove(name);
+        for index in self.set.matches(name) {
+            self.unmatched.remove(self.globs[index]);
+            is_match = true;
+        }
+        is_match
+    }
+}
+
+fn compile(pattern: &str) -> Result<Glob, globset::Error> {
+    GlobBuilder::new(pattern).backslash_escape(true).build()
+}
+
+/// The names by which a pattern can mean a node.
+fn names_of(graph: &Graph, node: NodeId) -> Vec<&str> {
+    let mut names = Vec::new();
+    for input in graph[node].inputs.iter().flatten() {
+        if let Some(weight) = graph.weight(*input) {
+            names.push(graph[*input].name.as_str());
+            names.push(graph[weight.source].name.as_str());
+        }
+    }
+    names.push(graph.label(node));
+    names
+}
+
+/// What may be wrong with a pattern that matches nothing.
+fn hint(pattern: &str, graph: &Graph) -> String {
+    if let Err(error) = compile(pattern) {
+        return format!("as a glob it is not valid: {}", error.kind());
+    }
+    let names = graph.node_ids().flat_map(|node| names_of(graph, node));
+    match suggest::nearest(pattern, names) {
+        Some(name) => format!("did you mean `{name}`?"),
+        None => "a pattern must cover the whole name, as `*head*` does".to_owned(),
+    }
 }
 
 /// A glob that matches this name and no other.
