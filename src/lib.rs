@@ -36,6 +36,7 @@ mod onnx;
 mod kernels;
 
 mod digest;
+mod http;
 mod scratch;
 mod spelling;
 mod suggest;

@@ -3,8 +3,8 @@
 use std::collections::HashMap;
 use std::io::{Read, Write};
 use std::path::{Path, PathBuf};
+use std::sync::LazyLock;
 use std::sync::mpsc::{self, RecvTimeoutError};
-use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
@@ -12,9 +12,7 @@ use parking_lot::Mutex;
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use sha1::Sha1;
 use sha2::{Digest as _, Sha256};
-use ureq::config::RedirectAuthHeaders;
 use ureq::http::Response;
-use ureq::tls::{RootCerts, TlsConfig};
 use ureq::typestate::WithoutBody;
 use ureq::{Agent, Body, RequestBuilder};
 
@@ -27,19 +25,9 @@ const PATH: &AsciiSet = &SEGMENT.remove(b'/');
 const ATTEMPTS: u32 = 3;
 
 static AGENT: LazyLock<Agent> = LazyLock::new(|| {
-    // ring builds in seconds and needs no CMake. It is deprecated only for lacking post-quantum key exchange.
-    #[allow(deprecated)]
-    let crypto = Arc::new(rustls::crypto::ring::default_provider());
-    let tls = TlsConfig::builder()
-        .unversioned_rustls_crypto_provider(crypto)
-        .root_certs(RootCerts::PlatformVerifier);
-    let config = Agent::config_builder()
-        .tls_config(tls.build())
-        .http_status_as_error(false)
-        .redirect_auth_headers(RedirectAuthHeaders::SameHost)
+    let config = crate::http::client_config()
         .timeout_connect(Some(patience()))
-        .timeout_recv_response(Some(patience()))
-        .user_agent(concat!("qbuild/", env!("CARGO_PKG_VERSION")));
+        .timeout_recv_response(Some(patience()));
     config.build().into()
 });
 

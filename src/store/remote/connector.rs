@@ -1,0 +1,194 @@
+//! Carries `object_store`'s requests over ureq, so that the program has one HTTP client.
+//!
+//! ureq blocks, so each call into it runs on one of tokio's blocking threads. The caller can then
+//! stop waiting at its deadline, whatever the server does.
+
+use std::io::{ErrorKind, Read};
+use std::time::Duration;
+
+use async_trait::async_trait;
+use bytes::Bytes;
+use futures_util::stream;
+use http_body::Frame;
+use http_body_util::{BodyExt, StreamBody};
+use object_store::client::{
+    HttpClient, HttpConnector, HttpError, HttpErrorKind, HttpRequest, HttpResponse,
+    HttpResponseBody, HttpService,
+};
+use object_store::{ClientConfigKey, ClientOptions};
+use ureq::http::{Method, Request, Response, header, request};
+use ureq::{Agent, AsSendBody, Body, BodyReader, Proxy, Timeout};
+
+use super::proxy::ProxyRules;
+use crate::http::{Certificates, client_config, tls_config};
+
+/// How much of a response one call on a blocking thread reads.
+const CHUNK_BYTES: usize = 1 << 20;
+/// Enough that transfers which run side by side all keep their connections.
+const IDLE_CONNECTIONS: usize = 16;
+const MAX_REDIRECTS: u32 = 10;
+
+#[derive(Debug)]
+pub struct UreqConnector {
+    /// How long callers wait for an answer.
+    pub timeout: Duration,
+}
+
+impl HttpConnector for UreqConnector {
+    fn connect(&self, options: &ClientOptions) -> object_store::Result<HttpClient> {
+        match UreqService::new(options, self.timeout) {
+            Ok(service) => Ok(HttpClient::new(service)),
+            Err(error) => Err(object_store::Error::Generic {
+                store: "HTTP client",
+                source: error.into(),
+            }),
+        }
+    }
+}
+
+#[derive(Debug)]
+struct UreqService {
+    agent: Agent,
+    proxies: ProxyRules,
+}
+
+impl UreqService {
+    fn new(options: &ClientOptions, timeout: Duration) -> anyhow::Result<Self> {
+        let option = |key| options.get_config_value(&key);
+        let is_on = |key| option(key).is_some_and(|value| is_true(&value));
+
+        let connect_timeout = match option(ClientConfigKey::ConnectTimeout) {
+            Some(text) => Some(humantime::parse_duration(&text)?),
+            None => None,
+        };
+        // This only frees the thread of a request whose caller has given up already.
+        let longest_silence = Some(timeout.saturating_add(Duration::from_secs(5)));
+        let mut config = client_config()
+            .https_only(!is_on(ClientConfigKey::AllowHttp))
+            .timeout_connect(connect_timeout)
+            .timeout_per_read(longest_silence)
+            .timeout_per_write(longest_silence)
+            .max_idle_connections(IDLE_CONNECTIONS)
+            .max_idle_connections_per_host(IDLE_CONNECTIONS);
+        if is_on(ClientConfigKey::AllowInvalidCertificates) {
+            config = config.tls_config(tls_config(Certificates::AcceptAny));
+        }
+
+        let proxies = match option(ClientConfigKey::ProxyUrl) {
+            Some(url) => {
+                let exceptions = option(ClientConfigKey::ProxyExcludes).unwrap_or_default();
+                ProxyRules::for_every_scheme(Proxy::new(&url)?, exceptions)
+            }
+            None => ProxyRules::from_variables(|name| std::env::var(name).ok()),
+        };
+        Ok(Self {
+            agent: config.build().into(),
+            proxies,
+        })
+    }
+}
+
+fn is_true(value: &str) -> bool {
+    ["1", "true", "on", "yes", "y"].contains(&value.to_lowercase().as_str())
+}
+
+#[async_trait]
+impl HttpService for UreqService {
+    async fn call(&self, request: HttpRequest) -> Result<HttpResponse, HttpError> {
+        let (head, body) = request.into_parts();
+        let exchange = Exchange {
+            agent: self.agent.clone(),
+            proxy: self.proxies.proxy_for(&head.uri),
+            body: body.collect().await?.to_bytes(),
+            head,
+        };
+        let response = on_blocking_thread(move || exchange.run()).await?;
+        Ok(response.map(|body| {
+            let chunks = stream::try_unfold(body.into_reader(), next_chunk);
+            HttpResponseBody::new(StreamBody::new(chunks))
+        }))
+    }
+}
+
+/// One request, with all that a thread needs to send it.
+struct Exchange {
+    agent: Agent,
+    proxy: Option<Proxy>,
+    head: request::Parts,
+    body: Bytes,
+}
+
+impl Exchange {
+    fn run(mut self) -> Result<Response<Body>, ureq::Error> {
+        if matches!(self.head.method, Method::PUT | Method::POST) {
+            return self.send(&self.body[..], 0);
+        }
+        // S3 reports a wrong region as a redirect to nowhere. `object_store` explains that well, so
+        // it has to see the response, which ureq would turn into an error if it followed redirects.
+        let response = self.send((), 0)?;
+        if response.status().is_redirection() && response.headers().contains_key(header::LOCATION) {
+            self.head.headers.remove(header::HOST);
+            return self.send((), MAX_REDIRECTS);
+        }
+        Ok(response)
+    }
+
+    fn send(&self, body: impl AsSendBody, redirects: u32) -> Result<Response<Body>, ureq::Error> {
+        let request = self
+            .agent
+            .configure_request(Request::from_parts(self.head.clone(), body))
+            .proxy(self.proxy.clone())
+            .max_redirects(redirects)
+            .build();
+        self.agent.run(request)
+    }
+}
+
+/// The next part of a response's body, and the reader of the rest.
+async fn next_chunk(
+    mut reader: BodyReader<'static>,
+) -> Result<Option<(Frame<Bytes>, BodyReader<'static>)>, HttpError> {
+    on_blocking_thread(move || {
+        let mut chunk = Vec::new();
+        let mut limited = reader.by_ref().take(CHUNK_BYTES as u64);
+        if limited.read_to_end(&mut chunk)? == 0 {
+            return Ok(None);
+        }
+        Ok(Some((Frame::data(chunk.into()), reader)))
+    })
+    .await
+}
+
+async fn on_blocking_thread<T: Send + 'static>(
+    work: impl FnOnce() -> Result<T, ureq::Error> + Send + 'static,
+) -> Result<T, HttpError> {
+    match tokio::task::spawn_blocking(work).await {
+        Ok(Ok(value)) => Ok(value),
+        Ok(Err(ureq::Error::Io(error))) => Err(HttpError::new(kind_of_io(&error), error)),
+        Ok(Err(error)) => Err(HttpError::new(kind_of(&error), error)),
+        Err(error) => Err(HttpError::new(HttpErrorKind::Unknown, error)),
+    }
+}
+
+/// The kind decides whether `object_store` tries again.
+fn kind_of(error: &ureq::Error) -> HttpErrorKind {
+    match error {
+        ureq::Error::HostNotFound
+        | ureq::Error::ConnectionFailed
+        | ureq::Error::ConnectProxyFailed(_)
+        | ureq::Error::Timeout(Timeout::Resolve | Timeout::Connect) => HttpErrorKind::Connect,
+        ureq::Error::Timeout(_) => HttpErrorKind::Timeout,
+        _ => HttpErrorKind::Unknown,
+    }
+}
+
+fn kind_of_io(error: &std::io::Error) -> HttpErrorKind {
+    match error.kind() {
+        ErrorKind::TimedOut => HttpErrorKind::Timeout,
+        ErrorKind::ConnectionAborted | ErrorKind::ConnectionReset => HttpErrorKind::Interrupted,
+        // A server may close an idle connection just as it is used again.
+        ErrorKind::UnexpectedEof | ErrorKind::BrokenPipe => HttpErrorKind::Request,
+        // What is left are failures to find or reach the host.
+        _ => HttpErrorKind::Connect,
+    }
+}
