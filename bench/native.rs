@@ -41,42 +41,42 @@ fn main() -> Result<()> {
     Ok(())
 }
 
+/// Runs the kernels of the usual variants over one tile, again and again.
 fn run_kernels() {
-    let region = Region::whole(32, 1024);
+    const ROWS: usize = 32;
+    const COLUMNS: usize = 1024;
+    const ROUNDS: usize = 10_000;
+
+    let simd = Simd::best();
+    let region = Region::whole(ROWS, COLUMNS);
     let values: Vec<f32> = (0..region.area())
         .map(|index| (index as f32).sin())
         .collect();
-    let (tile, simd) = (
-        Tile {
-            region: region.clone(),
-            values: &values,
-        },
-        Simd::best(),
-    );
-    let quantizer = Quantizer {
+    let tile = Tile {
+        region: region.clone(),
+        values: &values,
+    };
+    let q4 = Format {
+        bits: 4,
+        block_size: 32,
+        symmetric: true,
+        half_scales: false,
+    };
+    let int8 = Quantizer {
         signed: true,
         channels: Channels::Whole,
         scales: vec![0.01],
         zero_points: vec![0],
     };
-    let buffers = || (vec![0; values.len()], vec![half::f16::ZERO; values.len()]);
-    (0..10_000)
+    let new_buffers = || (vec![0; values.len()], vec![half::f16::ZERO; values.len()]);
+    (0..ROUNDS)
         .into_par_iter()
-        .for_each_init(buffers, |(codes, halves), _| {
-            let mut strip = Strip::new(
-                Format {
-                    bits: 4,
-                    block_size: 32,
-                    symmetric: true,
-                    half_scales: false,
-                },
-                32,
-                0..1024,
-            );
-            let mut ranges = Ranges::new(Channels::Whole, &region);
+        .for_each_init(new_buffers, |(codes, halves), _| {
+            let mut strip = Strip::new(q4, ROWS, 0..COLUMNS);
             strip.add(simd, black_box(&tile));
+            let mut ranges = Ranges::new(Channels::Whole, &region);
             ranges.add(simd, &tile);
-            quantizer.quantize(simd, &tile, &region, codes);
+            int8.quantize(simd, &tile, &region, codes);
             float16::narrow(simd, &values, halves);
             black_box((strip.finish(), ranges, codes, halves));
         });

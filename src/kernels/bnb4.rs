@@ -1,8 +1,11 @@
 //! The two 4-bit code books of MatMulBnb4, to the byte as ONNX Runtime applies them.
 
-use super::Simd;
+use serde::{Deserialize, Serialize};
 
-#[derive(Clone, Copy, Debug, PartialEq, serde::Serialize, serde::Deserialize)]
+use super::scalar::reciprocal_or_zero;
+use super::simd::Simd;
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub enum CodeBook {
     Fp4,
     Nf4,
@@ -48,8 +51,8 @@ pub fn quantize(
     simd.run(
         #[inline(always)]
         || match book {
-            CodeBook::Nf4 => quantize_with(nf4, block_size, values),
-            CodeBook::Fp4 => quantize_with(fp4, block_size, values),
+            CodeBook::Nf4 => quantize_with(nf4_code, block_size, values),
+            CodeBook::Fp4 => quantize_with(fp4_code, block_size, values),
         },
     )
 }
@@ -63,21 +66,17 @@ fn quantize_with(
     let mut packed = vec![0; values.len().div_ceil(2)];
     let mut peaks = Vec::with_capacity(values.len().div_ceil(block_size));
     let mut codes = vec![0; block_size];
-    for (block, bytes) in values
-        .chunks(block_size)
-        .zip(packed.chunks_mut(block_size / 2))
-    {
-        let peak = f32::from_bits(
-            block
-                .iter()
-                .map(|value| value.abs().to_bits())
-                .fold(0, u32::max),
-        );
-        let reciprocal = if peak == 0.0 { 0.0 } else { 1.0 / peak };
+    let targets = packed.chunks_mut(block_size / 2);
+    for (block, bytes) in values.chunks(block_size).zip(targets) {
+        // The code books span -1 to 1, so each block is divided by its largest magnitude.
+        let peak = largest_magnitude(block);
+        let reciprocal = reciprocal_or_zero(peak);
+        // A last block of an odd length is padded with the code of zero.
         codes[block.len()..].fill(code(0.0));
         for (target, value) in codes.iter_mut().zip(block) {
             *target = code(value * reciprocal);
         }
+        // The first code of a pair takes the high nibble.
         for (byte, pair) in bytes.iter_mut().zip(codes.chunks_exact(2)) {
             *byte = (pair[0] << 4 | pair[1]) as u8;
         }
@@ -86,8 +85,16 @@ fn quantize_with(
     (packed, peaks)
 }
 
+/// Magnitudes have the same order as their bits, and the maximum of integers vectorises.
 #[inline(always)]
-fn nf4(value: f32) -> u32 {
+fn largest_magnitude(values: &[f32]) -> f32 {
+    let bits = values.iter().map(|value| value.abs().to_bits());
+    f32::from_bits(bits.fold(0, u32::max))
+}
+
+/// NF4's values are in order, so a code is the number of midpoints below the value.
+#[inline(always)]
+fn nf4_code(value: f32) -> u32 {
     NF4_BOUNDS
         .iter()
         .map(|bound| u32::from(value > *bound))
@@ -95,10 +102,13 @@ fn nf4(value: f32) -> u32 {
 }
 
 #[inline(always)]
-fn fp4(value: f32) -> u32 {
-    let magnitude = FP4_BOUNDS.iter().fold(
-        0,
-        |code, (bound, above)| if value.abs() > *bound { *above } else { code },
-    );
-    magnitude + if value < 0.0 { 8 } else { 0 }
+fn fp4_code(value: f32) -> u32 {
+    let mut magnitude = 0;
+    for (bound, code_above) in FP4_BOUNDS {
+        if value.abs() > bound {
+            magnitude = code_above;
+        }
+    }
+    let sign = if value < 0.0 { 8 } else { 0 };
+    magnitude + sign
 }

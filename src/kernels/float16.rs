@@ -2,7 +2,7 @@
 
 use half::f16;
 
-use super::Simd;
+use super::simd::Simd;
 
 /// `source` and `target` have the same length.
 #[allow(unsafe_code)]
@@ -26,12 +26,12 @@ fn narrow_portable(source: &[f32], target: &mut [f16]) {
 fn narrow_f16c(source: &[f32], target: &mut [f16]) {
     use std::arch::x86_64::{_MM_FROUND_TO_NEAREST_INT, _mm256_cvtps_ph};
 
+    // One instruction narrows eight values. The few that are left over take the portable path.
     let (vectors, rest) = source.as_chunks::<8>();
     let (halves, rest_target) = target.as_chunks_mut::<8>();
     for (half, vector) in halves.iter_mut().zip(vectors) {
-        *half = bytemuck::cast(_mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(
-            bytemuck::cast(*vector),
-        ));
+        let narrowed = _mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(bytemuck::cast(*vector));
+        *half = bytemuck::cast(narrowed);
     }
     narrow_portable(rest, rest_target);
 }

@@ -1,41 +1,50 @@
 //! Block-wise quantization that keeps a layer's outputs close, given the moments of its inputs.
 //!
-//! With H for the moments, a column's error e costs eᵀHe. With only H's diagonal, the scales are all there is to
-//! choose. With all of it, GPTQ (Frantar et al., 2022) lets later channels make up for the rounding of earlier ones.
+//! With H for the moments, a column's error e costs eᵀHe. With only H's diagonal, the scales are all
+//! there is to choose. With all of it, GPTQ (Frantar et al., 2022) lets later channels make up for
+//! the rounding of earlier ones.
+
+use std::ops::Range;
 
 use faer::dyn_stack::{MemBuffer, MemStack};
 use faer::linalg::cholesky::llt::factor::{cholesky_in_place, cholesky_in_place_scratch};
 use faer::linalg::matmul::matmul;
 use faer::{Accum, Mat, MatMut, MatRef, Par};
 
-use super::Simd;
+use super::block_format::{Format, Packed};
 use super::grid::{Grid, LANES};
 use super::moments::Moments;
-use super::nbits::{Format, Packed, Strip};
+use super::nbits::Strip;
+use super::simd::Simd;
 
 /// How many channels take the feedback of those before them in one matrix product.
 const BATCH: usize = 32;
-/// The share by which each channel's own moment is raised. On language models, this much beats GPTQ's usual 1%.
+/// The share by which each channel's own moment is raised. On language models, this much beats
+/// GPTQ's usual 1%.
 const DAMPING: f32 = 0.1;
 /// The least importance of a channel, as a share of the typical one.
 const FLOOR: f32 = 0.01;
+/// How often all scales and codes are revisited after the first rounding.
 const SWEEPS: usize = 2;
 
 pub struct CalibratedQuantizer {
+    /// What an error costs in each input channel.
     importance: Vec<f32>,
     feedback: Option<Feedback>,
 }
 
+/// How one channel's error can be made up for in the others.
 struct Feedback {
     moments: Mat<f32>,
     /// The channels by rising importance. They are rounded from the last to the first.
     order: Vec<usize>,
-    /// In that order, H = L D Lᵀ with ones on L's diagonal. The cost is then Σₖ Dₖ (eₖ + Σⱼ Lⱼₖ eⱼ)² over j > k.
+    /// In that order, H = L D Lᵀ with ones on L's diagonal. The cost is then
+    /// Σₖ Dₖ (eₖ + Σⱼ Lⱼₖ eⱼ)² over j > k.
     lower: Mat<f32>,
 }
 
 /// A strip on its way to codes. All matrices are row-major, with one row for each input channel.
-struct Work {
+struct Rounding {
     weights: Vec<f32>,
     grid: Grid,
     /// Codes less their zero point.
@@ -45,18 +54,25 @@ struct Work {
 impl CalibratedQuantizer {
     /// `None` if the samples gave the layer nothing, only zeros, or values that are not finite.
     pub fn new(moments: &Moments) -> Option<Self> {
-        let diagonal = moments.is_usable().then(|| moments.diagonal())?;
-        // A mean would follow the few channels that transformers make a thousand times louder than the rest.
-        let mut live: Vec<f32> = diagonal.iter().copied().filter(|sum| *sum > 0.0).collect();
-        live.sort_by(f32::total_cmp);
-        let typical = *live.get(live.len() / 2)?;
-        // The fewer the rows, the more of what they show is chance. A channel that was dead in them may yet be used.
-        let (rows, width) = (moments.rows as f32, moments.width as f32);
-        let (damping, floor) = (DAMPING + 1.5 * width / rows, FLOOR + 1.0 / rows);
+        if !moments.is_usable() {
+            return None;
+        }
+        let diagonal = moments.diagonal();
+        // A mean would follow the few channels that transformers make a thousand times louder than
+        // the rest.
+        let typical = median_of_positive(&diagonal)?;
+
+        // The fewer the rows, the more of what they show is chance. A channel that was dead in them
+        // may yet be used.
+        let rows = moments.rows as f32;
+        let damping = DAMPING + 1.5 * moments.width as f32 / rows;
+        let floor = FLOOR + 1.0 / rows;
+
         let mut importance: Vec<f32> = diagonal.iter().map(|sum| sum / typical + floor).collect();
-        let feedback = moments
-            .matrix()
-            .and_then(|matrix| Feedback::new(matrix, typical, damping, &mut importance));
+        let feedback = match moments.matrix() {
+            Some(matrix) => Feedback::new(matrix, typical, damping, &mut importance),
+            None => None,
+        };
         Some(Self {
             importance,
             feedback,
@@ -65,79 +81,90 @@ impl CalibratedQuantizer {
 
     /// `values` are whole columns of the weight, row by row. `None` if one is infinite or NaN.
     pub fn quantize(&self, simd: Simd, format: Format, values: &[f32]) -> Option<Packed> {
-        let (height, columns) = (self.importance.len(), values.len() / self.importance.len());
-        values.iter().all(|value| value.is_finite()).then_some(())?;
-        let width = columns.next_multiple_of(LANES);
-        let mut weights = vec![0.0; height * width];
-        weights
-            .chunks_exact_mut(width)
-            .zip(values.chunks_exact(columns))
-            .for_each(|(to, from)| to[..columns].copy_from_slice(from));
-        let grid = Grid::search(simd, format, &weights, &self.importance);
-        let mut work = Work {
+        if !values.iter().all(|value| value.is_finite()) {
+            return None;
+        }
+        let columns = values.len() / self.importance.len();
+        let weights = padded_to_lanes(values, columns);
+        let mut strip = Rounding {
+            grid: Grid::search(simd, format, &weights, &self.importance),
             steps: vec![0.0; weights.len()],
             weights,
-            grid,
         };
         simd.run(
             #[inline(always)]
             || match &self.feedback {
                 Some(feedback) => {
-                    let mut errors = feedback.round(&mut work);
+                    let mut errors = feedback.round(&mut strip);
                     for _ in 0..SWEEPS {
-                        feedback.polish(&mut work, &mut errors);
+                        feedback.sweep(&mut strip, &mut errors);
                     }
                 }
-                None => {
-                    let rows = work
-                        .weights
-                        .chunks_exact(width)
-                        .zip(work.steps.chunks_exact_mut(width));
-                    rows.enumerate()
-                        .for_each(|(row, (weights, steps))| work.grid.round(row, weights, steps));
-                }
+                None => strip.round_to_nearest(),
             },
         );
-        Strip::of_steps(&work.grid, &work.steps, columns).finish()
+        Strip::of_steps(&strip.grid, &strip.steps, columns).finish()
+    }
+}
+
+fn median_of_positive(values: &[f32]) -> Option<f32> {
+    let mut positive: Vec<f32> = values.iter().copied().filter(|sum| *sum > 0.0).collect();
+    positive.sort_by(f32::total_cmp);
+    positive.get(positive.len() / 2).copied()
+}
+
+/// Adds columns of zeros until a row is a whole number of vectors.
+fn padded_to_lanes(values: &[f32], columns: usize) -> Vec<f32> {
+    let width = columns.next_multiple_of(LANES);
+    let mut padded = vec![0.0; values.len() / columns * width];
+    let rows = values.chunks_exact(columns);
+    for (target, row) in padded.chunks_exact_mut(width).zip(rows) {
+        target[..columns].copy_from_slice(row);
+    }
+    padded
+}
+
+impl Rounding {
+    #[inline(always)]
+    fn round_to_nearest(&mut self) {
+        let width = self.grid.width;
+        for (row, steps) in self.steps.chunks_exact_mut(width).enumerate() {
+            self.grid
+                .round(row, &self.weights[row * width..][..width], steps);
+        }
     }
 }
 
 impl Feedback {
-    /// Replaces each channel's importance with what is left of it once later channels have made up for its error.
+    /// Replaces each channel's importance with what is left of it once later channels have made up
+    /// for its error. `None` if the moments cannot be factored.
     fn new(
         mut moments: Mat<f32>,
         typical: f32,
         damping: f32,
         importance: &mut [f32],
     ) -> Option<Self> {
+        // Bring the moments to the units of `importance`, and damp their diagonal.
         let size = importance.len();
-        for (index, column) in moments.col_iter_mut().enumerate() {
-            let mut column = column;
-            column.as_mut().iter_mut().for_each(|sum| *sum /= typical);
+        for (index, mut column) in moments.col_iter_mut().enumerate() {
+            for sum in column.as_mut().iter_mut() {
+                *sum /= typical;
+            }
             column[index] = importance[index] * (1.0 + damping);
         }
+
         let mut order: Vec<usize> = (0..size).collect();
         order.sort_by(|a, b| importance[*a].total_cmp(&importance[*b]));
-        let mut lower = Mat::from_fn(size, size, |row, column| {
+        let mut lower = cholesky(Mat::from_fn(size, size, |row, column| {
             moments[(order[row], order[column])]
-        });
-        let mut scratch = MemBuffer::new(cholesky_in_place_scratch::<f32>(
-            size,
-            Par::Seq,
-            Default::default(),
-        ));
-        let stack = MemStack::new(&mut scratch);
-        cholesky_in_place(
-            lower.as_mut(),
-            Default::default(),
-            Par::Seq,
-            stack,
-            Default::default(),
-        )
-        .ok()?;
+        }))?;
+
+        // Cholesky's factor is L √D. Take the two apart.
         for (index, column) in lower.col_iter_mut().enumerate() {
             let root = column[index];
-            column.iter_mut().for_each(|value| *value /= root);
+            for value in column.iter_mut() {
+                *value /= root;
+            }
             importance[order[index]] = root * root;
         }
         Some(Self {
@@ -147,164 +174,184 @@ impl Feedback {
         })
     }
 
-    /// Returns the errors: the weights less what their codes stand for.
+    /// GPTQ's pass. Returns the errors: the weights less what their codes stand for.
     #[inline(always)]
-    fn round(&self, work: &mut Work) -> Vec<f32> {
-        let (size, width) = (self.order.len(), work.grid.width);
-        let (mut ordered, mut targets) = (vec![0.0; size * width], vec![0.0; BATCH * width]);
+    fn round(&self, strip: &mut Rounding) -> Vec<f32> {
+        let size = self.order.len();
+        let width = strip.grid.width;
+        // One row for each position in `order`.
+        let mut ordered_errors = vec![0.0; size * width];
+        let mut targets = vec![0.0; BATCH * width];
         for start in (0..size).step_by(BATCH).rev() {
             let end = size.min(start + BATCH);
+            // One product brings in the errors of all the batches that are done.
             let feedback = self.lower.get(end.., start..end).transpose();
-            multiply(&mut targets, feedback, &ordered[end * width..], width);
+            let errors_so_far = &ordered_errors[end * width..];
+            multiply(&mut targets, feedback, errors_so_far, width);
+
             for position in (start..end).rev() {
-                let (row, target) = (
-                    self.order[position],
-                    &mut targets[(position - start) * width..][..width],
-                );
-                let weights = &work.weights[row * width..][..width];
-                add(target, 1.0, weights);
+                // A channel aims at its own weights, plus its share of the errors before it.
+                let row = self.order[position];
+                let weights = &strip.weights[row * width..][..width];
+                let target = &mut targets[(position - start) * width..][..width];
+                add_scaled(target, 1.0, weights);
                 for earlier in position + 1..end {
-                    add(
-                        target,
-                        self.lower[(earlier, position)],
-                        &ordered[earlier * width..],
-                    );
+                    let share = self.lower[(earlier, position)];
+                    add_scaled(target, share, &ordered_errors[earlier * width..]);
                 }
-                let steps = &mut work.steps[row * width..][..width];
-                work.grid.round(row, target, steps);
-                subtract(
-                    &mut ordered[position * width..],
-                    weights,
-                    steps,
-                    work.grid.scales_of(row),
-                );
+
+                let steps = &mut strip.steps[row * width..][..width];
+                strip.grid.round(row, target, steps);
+                let error = &mut ordered_errors[position * width..];
+                set_error(error, weights, steps, strip.grid.scales_of(row));
             }
         }
-        let mut errors = vec![0.0; ordered.len()];
-        for (row, error) in self.order.iter().zip(ordered.chunks_exact(width)) {
+
+        let mut errors = vec![0.0; ordered_errors.len()];
+        for (row, error) in self.order.iter().zip(ordered_errors.chunks_exact(width)) {
             errors[row * width..][..width].copy_from_slice(error);
         }
         errors
     }
 
-    /// Gives each block the best scale, and then each weight the best code, with all else held as it is.
+    /// Gives each block the best scale, and then each weight the best code, with all else held as it
+    /// is. Keeps `errors` up to date.
     #[inline(always)]
-    fn polish(&self, work: &mut Work, errors: &mut [f32]) {
-        let (size, width, format) = (self.order.len(), work.grid.width, work.grid.format);
-        let (mut slopes, mut curves) = (
-            vec![0.0; format.block_size * width],
-            vec![0.0; format.block_size * width],
-        );
-        let (mut target, mut change) = (vec![0.0; width], vec![0.0; width]);
-        for start in (0..size).step_by(format.block_size) {
-            let rows = start..size.min(start + format.block_size);
-            let steps = &mut work.steps[start * width..rows.end * width];
-            multiply(
-                &mut slopes,
-                self.moments.get(.., rows.clone()).transpose(),
-                errors,
-                width,
-            );
-            multiply(
-                &mut curves,
-                self.moments.get(rows.clone(), rows.clone()),
-                steps,
-                width,
-            );
+    fn sweep(&self, strip: &mut Rounding, errors: &mut [f32]) {
+        let size = self.order.len();
+        let width = strip.grid.width;
+        let block_size = strip.grid.format.block_size;
+        // The block's rows of He: how fast the cost falls as each weight's stored value rises.
+        let mut slopes = vec![0.0; block_size * width];
+        // How fast each slope falls as the block's scale rises.
+        let mut curves = vec![0.0; block_size * width];
+        for start in (0..size).step_by(block_size) {
+            let rows = start..size.min(start + block_size);
+            let with_all_channels = self.moments.get(.., rows.clone()).transpose();
+            multiply(&mut slopes, with_all_channels, errors, width);
+            let within_block = self.moments.get(rows.clone(), rows.clone());
+            let steps = &strip.steps[start * width..rows.end * width];
+            multiply(&mut curves, within_block, steps, width);
 
-            target.fill(0.0);
-            change.fill(0.0);
-            for ((steps, slopes), curves) in steps
-                .chunks(width)
-                .zip(slopes.chunks(width))
-                .zip(curves.chunks(width))
-            {
-                change
-                    .iter_mut()
-                    .zip(steps)
-                    .zip(slopes)
-                    .for_each(|((sum, steps), slope)| *sum += steps * slope);
-                target
-                    .iter_mut()
-                    .zip(steps)
-                    .zip(curves)
-                    .for_each(|((sum, steps), curve)| *sum += steps * curve);
-            }
-            let scales = &mut work.grid.scales[start / format.block_size * width..][..width];
-            for ((scale, change), curvature) in scales.iter_mut().zip(&mut change).zip(&target) {
-                let better = Some(format.storable(*scale + *change / curvature))
-                    .filter(|scale| scale.is_finite());
-                *change = better.map_or(0.0, |better| better - std::mem::replace(scale, better));
-            }
-            for (slopes, curves) in slopes.chunks_mut(width).zip(curves.chunks(width)) {
-                slopes
-                    .iter_mut()
-                    .zip(curves)
-                    .zip(&change)
-                    .for_each(|((slope, curve), change)| *slope -= curve * change);
+            refit_scales(strip, rows.clone(), &mut slopes, &curves);
+            self.refit_codes(strip, rows, &mut slopes, errors);
+        }
+    }
+
+    /// Moves the block's rows, one after the other, to the codes that cost least.
+    #[inline(always)]
+    fn refit_codes(
+        &self,
+        strip: &mut Rounding,
+        rows: Range<usize>,
+        slopes: &mut [f32],
+        errors: &mut [f32],
+    ) {
+        let width = strip.grid.width;
+        let mut stored = vec![0.0; width];
+        let mut target = vec![0.0; width];
+        let mut decrease = vec![0.0; width];
+        for row in rows.clone() {
+            let steps = &mut strip.steps[row * width..][..width];
+            let scales = strip.grid.scales_of(row);
+            for ((value, steps), scale) in stored.iter_mut().zip(&*steps).zip(scales) {
+                *value = steps * scale;
             }
 
-            for (row, steps) in rows.clone().zip(steps.chunks_exact_mut(width)) {
-                let scales = work.grid.scales_of(row);
-                change
-                    .iter_mut()
-                    .zip(&*steps)
-                    .zip(scales)
-                    .for_each(|((value, steps), scale)| *value = steps * scale);
-                target.copy_from_slice(&change);
-                add(
-                    &mut target,
-                    1.0 / self.moments[(row, row)],
-                    &slopes[(row - start) * width..],
-                );
-                work.grid.round(row, &target, steps);
-                subtract(&mut target, &change, steps, scales);
-                for later in row + 1..rows.end {
-                    add(
-                        &mut slopes[(later - start) * width..],
-                        self.moments[(later, row)],
-                        &target,
-                    );
-                }
-                subtract(
-                    &mut errors[row * width..],
-                    &work.weights[row * width..],
-                    steps,
-                    scales,
-                );
+            // The cost is a parabola in each value, so one Newton step lands on its minimum.
+            target.copy_from_slice(&stored);
+            let own_slopes = &slopes[(row - rows.start) * width..];
+            add_scaled(&mut target, 1.0 / self.moments[(row, row)], own_slopes);
+            strip.grid.round(row, &target, steps);
+
+            // The rows that are still to come must see by how much the stored values fell.
+            set_error(&mut decrease, &stored, steps, scales);
+            for later in row + 1..rows.end {
+                let later_slopes = &mut slopes[(later - rows.start) * width..];
+                add_scaled(later_slopes, self.moments[(later, row)], &decrease);
             }
+            let weights = &strip.weights[row * width..];
+            set_error(&mut errors[row * width..], weights, steps, scales);
         }
     }
 }
 
-/// Sets the first rows of `target` to `left × right`.
-fn multiply(target: &mut [f32], left: MatRef<f32>, right: &[f32], width: usize) {
-    let target =
-        MatMut::from_row_major_slice_mut(&mut target[..left.nrows() * width], left.nrows(), width);
-    matmul(
-        target,
-        Accum::Replace,
-        left,
-        MatRef::from_row_major_slice(right, left.ncols(), width),
-        1.0,
+/// Moves each scale of a block to where the cost is least, and updates `slopes` to match.
+#[inline(always)]
+fn refit_scales(strip: &mut Rounding, rows: Range<usize>, slopes: &mut [f32], curves: &[f32]) {
+    let width = strip.grid.width;
+    let format = strip.grid.format;
+
+    // The cost is a parabola in each scale, with this slope and curvature.
+    let mut scale_slopes = vec![0.0; width];
+    let mut curvatures = vec![0.0; width];
+    let steps = &strip.steps[rows.start * width..rows.end * width];
+    for (index, steps) in steps.chunks(width).enumerate() {
+        add_products(&mut scale_slopes, steps, &slopes[index * width..]);
+        add_products(&mut curvatures, steps, &curves[index * width..]);
+    }
+
+    let mut changes = vec![0.0; width];
+    for (column, scale) in strip.grid.scales_of_mut(rows.start).iter_mut().enumerate() {
+        let better = format.storable(*scale + scale_slopes[column] / curvatures[column]);
+        // A block whose steps are all zero has no curvature.
+        if better.is_finite() {
+            changes[column] = better - *scale;
+            *scale = better;
+        }
+    }
+
+    for (slopes, curves) in slopes.chunks_mut(width).zip(curves.chunks(width)) {
+        for ((slope, curve), change) in slopes.iter_mut().zip(curves).zip(&changes) {
+            *slope -= curve * change;
+        }
+    }
+}
+
+/// The factor is in the lower triangle. `None` if the matrix is not positive definite.
+fn cholesky(mut matrix: Mat<f32>) -> Option<Mat<f32>> {
+    let needed = cholesky_in_place_scratch::<f32>(matrix.nrows(), Par::Seq, Default::default());
+    let mut scratch = MemBuffer::new(needed);
+    cholesky_in_place(
+        matrix.as_mut(),
+        Default::default(),
         Par::Seq,
-    );
+        MemStack::new(&mut scratch),
+        Default::default(),
+    )
+    .ok()?;
+    Some(matrix)
+}
+
+/// Sets the first rows of `target` to `left × right`. Both slices have rows of `width`.
+fn multiply(target: &mut [f32], left: MatRef<f32>, right: &[f32], width: usize) {
+    let rows = left.nrows();
+    let target = MatMut::from_row_major_slice_mut(&mut target[..rows * width], rows, width);
+    let right = MatRef::from_row_major_slice(right, left.ncols(), width);
+    matmul(target, Accum::Replace, left, right, 1.0, Par::Seq);
+}
+
+// Each of these stops at the end of its shortest slice.
+
+#[inline(always)]
+fn add_scaled(sums: &mut [f32], factor: f32, values: &[f32]) {
+    for (sum, value) in sums.iter_mut().zip(values) {
+        *sum += factor * value;
+    }
 }
 
 #[inline(always)]
-fn add(target: &mut [f32], factor: f32, values: &[f32]) {
-    target
-        .iter_mut()
-        .zip(values)
-        .for_each(|(sum, value)| *sum += factor * value);
+fn add_products(sums: &mut [f32], left: &[f32], right: &[f32]) {
+    for ((sum, left), right) in sums.iter_mut().zip(left).zip(right) {
+        *sum += left * right;
+    }
 }
 
-/// Sets `target` to `values - steps × scales`.
+/// Sets `errors` to `values - steps × scales`.
 #[inline(always)]
-fn subtract(target: &mut [f32], values: &[f32], steps: &[f32], scales: &[f32]) {
-    for ((target, value), (steps, scale)) in
-        target.iter_mut().zip(values).zip(steps.iter().zip(scales))
-    {
-        *target = value - steps * scale;
+fn set_error(errors: &mut [f32], values: &[f32], steps: &[f32], scales: &[f32]) {
+    let stored = steps.iter().zip(scales);
+    for ((error, value), (steps, scale)) in errors.iter_mut().zip(values).zip(stored) {
+        *error = value - steps * scale;
     }
 }

@@ -1,9 +1,13 @@
 //! Linear 8-bit quantization, to the byte as ONNX Runtime's quantizers do it.
 
-use super::range::Channels;
-use super::{Region, Simd, Tile, round_ties_even};
+use serde::{Deserialize, Serialize};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+use super::range::Channels;
+use super::scalar::round_ties_even;
+use super::simd::Simd;
+use super::tile::{Region, Tile};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Scheme {
     pub signed: bool,
     pub symmetric: bool,
@@ -14,33 +18,40 @@ pub struct Scheme {
 impl Scheme {
     /// The scale and zero point for a range that includes zero.
     pub fn fit(self, low: f32, high: f32) -> (f32, i32) {
-        let (first, last) = match (self.signed, self.reduced) {
+        let (first_code, last_code) = self.code_range();
+        let (low, high) = if self.symmetric {
+            let reach = f64::from(high.max(-low));
+            (-reach, reach)
+        } else {
+            (f64::from(low), f64::from(high))
+        };
+        let scale = (high - low) / (last_code - first_code);
+        // Such a scale would be zero or subnormal as a float32.
+        if scale < f64::from(f32::MIN_POSITIVE) {
+            return (1.0, 0);
+        }
+        let zero_point = if self.symmetric {
+            (first_code + last_code) / 2.0
+        } else {
+            first_code - low / scale
+        };
+        (scale as f32, zero_point.round_ties_even() as i32)
+    }
+
+    /// The codes that the two ends of a range get.
+    fn code_range(self) -> (f64, f64) {
+        match (self.signed, self.reduced) {
             (true, true) => (-64.0, 64.0),
             (true, false) if self.symmetric => (-127.0, 127.0),
             (true, false) => (-128.0, 127.0),
             (false, true) => (0.0, 127.0),
             (false, false) => (0.0, 255.0),
-        };
-        let reach = f64::from(high.max(-low));
-        let (low, high) = if self.symmetric {
-            (-reach, reach)
-        } else {
-            (f64::from(low), f64::from(high))
-        };
-        let scale = (high - low) / (last - first);
-        if scale < f64::from(f32::MIN_POSITIVE) {
-            return (1.0, 0);
         }
-        let zero: f64 = if self.symmetric {
-            (first + last) / 2.0
-        } else {
-            first - low / scale
-        };
-        (scale as f32, zero.round_ties_even() as i32)
     }
 }
 
-/// The scale of weight-only quantization, which stays in float32 and has a floor in place of a special case.
+/// The scale of weight-only quantization, which stays in float32 and has a floor in place of a
+/// special case.
 pub fn weight_only_scale(low: f32, high: f32) -> f32 {
     (high.max(-low) / 127.0).max(1e-12)
 }
@@ -56,47 +67,50 @@ pub struct Quantizer {
 impl Quantizer {
     /// Writes a tile's codes to their places in `codes`, which covers `region` row by row.
     pub fn quantize(&self, simd: Simd, tile: &Tile, region: &Region, codes: &mut [u8]) {
-        let (first, last) = if self.signed { (-128, 127) } else { (0, 255) };
-        let columns = &tile.region.columns;
         simd.run(
             #[inline(always)]
-            || {
-                for (row, values) in tile.rows() {
-                    let start = (row - region.rows.start) * region.columns.len() + columns.start
-                        - region.columns.start;
-                    let target = &mut codes[start..start + values.len()];
-                    if self.channels == Channels::Columns {
-                        let (scales, zeros) = (
-                            &self.scales[columns.clone()],
-                            &self.zero_points[columns.clone()],
-                        );
-                        fill(target, first, last, |index| {
-                            (values[index] / scales[index], zeros[index])
-                        });
-                    } else {
-                        let channel = if self.channels == Channels::Rows {
-                            row
-                        } else {
-                            0
-                        };
-                        let (scale, zero) = (self.scales[channel], self.zero_points[channel]);
-                        fill(target, first, last, move |index| {
-                            (values[index] / scale, zero)
-                        });
-                    }
-                }
-            },
+            || self.quantize_rows(tile, region, codes),
         );
+    }
+
+    #[inline(always)]
+    fn quantize_rows(&self, tile: &Tile, region: &Region, codes: &mut [u8]) {
+        let (first, last) = if self.signed { (-128, 127) } else { (0, 255) };
+        let columns = &tile.region.columns;
+        let left_margin = columns.start - region.columns.start;
+        for (row, values) in tile.rows() {
+            let start = (row - region.rows.start) * region.columns.len() + left_margin;
+            let target = &mut codes[start..start + values.len()];
+            // Each case gets a loop of its own, so that neither has a branch inside.
+            if self.channels == Channels::Columns {
+                let scales = &self.scales[columns.clone()];
+                let zero_points = &self.zero_points[columns.clone()];
+                fill(target, first, last, |index| {
+                    (values[index] / scales[index], zero_points[index])
+                });
+            } else {
+                let channel = match self.channels {
+                    Channels::Rows => row,
+                    _ => 0,
+                };
+                let scale = self.scales[channel];
+                let zero_point = self.zero_points[channel];
+                fill(target, first, last, move |index| {
+                    (values[index] / scale, zero_point)
+                });
+            }
+        }
     }
 }
 
-/// `scaled` gives each value divided by its scale, and its zero point.
+/// `scaled` gives each value divided by its scale, and its zero point. Codes are clamped to
+/// `first..=last`.
 #[inline(always)]
 fn fill(target: &mut [u8], first: i32, last: i32, scaled: impl Fn(usize) -> (f32, i32)) {
     for (index, code) in target.iter_mut().enumerate() {
-        let (value, zero) = scaled(index);
+        let (value, zero_point) = scaled(index);
         *code = round_ties_even(value)
-            .wrapping_add(zero)
+            .wrapping_add(zero_point)
             .max(first)
             .min(last) as u8;
     }

@@ -4,16 +4,44 @@ use faer::linalg::matmul::matmul;
 use faer::{Accum, Mat, MatMut, MatRef, Par};
 use rayon::prelude::*;
 
-/// The lower triangle is kept in panels of this many columns. They are the unit of parallel work, so the sums do not
-/// depend on the number of threads.
-const PANEL: usize = 128;
+/// The lower triangle is kept in panels of this many columns. They are the unit of parallel work, so
+/// the sums do not depend on the number of threads.
+const PANEL_COLUMNS: usize = 128;
 
 pub struct Moments {
     pub width: usize,
     pub rows: u64,
-    /// The diagonal, or each panel from the diagonal down, column by column.
+    /// The diagonal, or one panel after the other, column by column.
     sums: Vec<f32>,
     is_full: bool,
+}
+
+/// Neighbouring columns of XᵀX, from the first one's diagonal element down.
+struct Panel {
+    first: usize,
+    height: usize,
+    columns: usize,
+}
+
+impl Panel {
+    fn all(width: usize) -> impl Iterator<Item = Self> {
+        (0..width).step_by(PANEL_COLUMNS).map(move |first| Self {
+            first,
+            height: width - first,
+            columns: PANEL_COLUMNS.min(width - first),
+        })
+    }
+
+    fn area(&self) -> usize {
+        self.height * self.columns
+    }
+
+    fn add(&self, sums: &mut [f32], input: MatRef<f32>) {
+        let sums = MatMut::from_column_major_slice_mut(sums, self.height, self.columns);
+        let left = input.subcols(self.first, self.height).transpose();
+        let right = input.subcols(self.first, self.columns);
+        matmul(sums, Accum::Add, left, right, 1.0, Par::Seq);
+    }
 }
 
 impl Moments {
@@ -26,11 +54,10 @@ impl Moments {
         }
     }
 
+    /// How many sums are kept.
     pub fn count(width: usize, is_full: bool) -> usize {
         if is_full {
-            panels(width)
-                .map(|(_, height, columns)| height * columns)
-                .sum()
+            Panel::all(width).map(|panel| panel.area()).sum()
         } else {
             width
         }
@@ -38,44 +65,38 @@ impl Moments {
 
     /// `values` are the rows of one sample.
     pub fn add(&mut self, values: &[f32]) {
-        let (width, rows) = (self.width, values.len() / self.width);
+        let rows = values.len() / self.width;
         if rows == 0 {
             return;
         }
         self.rows += rows as u64;
-        let values = &values[..rows * width];
-        if !self.is_full {
-            for row in values.chunks_exact(width) {
-                self.sums
-                    .iter_mut()
-                    .zip(row)
-                    .for_each(|(sum, value)| *sum += value * value);
-            }
-            return;
+        let values = &values[..rows * self.width];
+        if self.is_full {
+            self.add_products(MatRef::from_row_major_slice(values, rows, self.width));
+        } else {
+            self.add_squares(values);
         }
-        let (input, mut rest) = (
-            MatRef::from_row_major_slice(values, rows, width),
-            &mut self.sums[..],
-        );
-        let targets = panels(width).filter_map(|(first, height, columns)| {
-            Some((
-                first,
-                MatMut::from_column_major_slice_mut(
-                    rest.split_off_mut(..height * columns)?,
-                    height,
-                    columns,
-                ),
-            ))
-        });
-        Vec::from_iter(targets)
+    }
+
+    fn add_squares(&mut self, values: &[f32]) {
+        for row in values.chunks_exact(self.width) {
+            for (sum, value) in self.sums.iter_mut().zip(row) {
+                *sum += value * value;
+            }
+        }
+    }
+
+    fn add_products(&mut self, input: MatRef<f32>) {
+        let mut panels = Vec::new();
+        let mut rest = &mut self.sums[..];
+        for panel in Panel::all(self.width) {
+            let (sums, later) = rest.split_at_mut(panel.area());
+            panels.push((panel, sums));
+            rest = later;
+        }
+        panels
             .into_par_iter()
-            .for_each(|(first, target)| {
-                let (left, right) = (
-                    input.subcols(first, target.nrows()),
-                    input.subcols(first, target.ncols()),
-                );
-                matmul(target, Accum::Add, left.transpose(), right, 1.0, Par::Seq);
-            });
+            .for_each(|(panel, sums)| panel.add(sums, input));
     }
 
     pub fn is_usable(&self) -> bool {
@@ -84,7 +105,7 @@ impl Moments {
 
     pub fn diagonal(&self) -> Vec<f32> {
         if self.is_full {
-            self.columns().map(|column| column[0]).collect()
+            self.columns().iter().map(|column| column[0]).collect()
         } else {
             self.sums.clone()
         }
@@ -92,18 +113,27 @@ impl Moments {
 
     /// `None` if only the diagonal was kept.
     pub fn matrix(&self) -> Option<Mat<f32>> {
-        let columns: Vec<&[f32]> = self.is_full.then(|| self.columns().collect())?;
+        if !self.is_full {
+            return None;
+        }
+        let columns = self.columns();
         Some(Mat::from_fn(self.width, self.width, |row, column| {
             columns[row.min(column)][row.abs_diff(column)]
         }))
     }
 
     /// Each column from the diagonal down.
-    fn columns(&self) -> impl Iterator<Item = &[f32]> {
+    fn columns(&self) -> Vec<&[f32]> {
+        let mut columns = Vec::with_capacity(self.width);
         let mut rest = &self.sums[..];
-        let shapes = panels(self.width)
-            .flat_map(|(_, height, columns)| (0..columns).map(move |above| (height, above)));
-        shapes.filter_map(move |(height, above)| Some(&rest.split_off(..height)?[above..]))
+        for panel in Panel::all(self.width) {
+            for above_diagonal in 0..panel.columns {
+                let (column, later) = rest.split_at(panel.height);
+                columns.push(&column[above_diagonal..]);
+                rest = later;
+            }
+        }
+        columns
     }
 
     pub fn into_bytes(self) -> Vec<u8> {
@@ -111,9 +141,10 @@ impl Moments {
     }
 
     pub fn from_bytes(width: usize, is_full: bool, bytes: &[u8]) -> Option<Self> {
-        let (rows, sums) = bytes
-            .split_first_chunk()
-            .filter(|(_, sums)| sums.len() == 4 * Self::count(width, is_full))?;
+        let (rows, sums) = bytes.split_first_chunk()?;
+        if sums.len() != size_of::<f32>() * Self::count(width, is_full) {
+            return None;
+        }
         Some(Self {
             width,
             rows: u64::from_le_bytes(*rows),
@@ -121,11 +152,4 @@ impl Moments {
             is_full,
         })
     }
-}
-
-/// Each panel's first column, height and number of columns.
-fn panels(width: usize) -> impl Iterator<Item = (usize, usize, usize)> {
-    (0..width)
-        .step_by(PANEL)
-        .map(move |first| (first, width - first, PANEL.min(width - first)))
 }

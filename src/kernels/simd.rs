@@ -14,16 +14,18 @@ impl Simd {
 
     /// The best path for this CPU, unless `QBUILD_SIMD=portable` is set.
     pub fn best() -> Self {
-        static BEST: LazyLock<Simd> = LazyLock::new(|| {
-            #[cfg(target_arch = "x86_64")]
-            if std::env::var_os("QBUILD_SIMD").is_none_or(|choice| choice != "portable") {
-                return Simd {
-                    avx2: is_x86_feature_detected!("avx2") && is_x86_feature_detected!("f16c"),
-                };
-            }
-            Simd::PORTABLE
-        });
+        static BEST: LazyLock<Simd> = LazyLock::new(Simd::detect);
         *BEST
+    }
+
+    fn detect() -> Self {
+        #[cfg(target_arch = "x86_64")]
+        if std::env::var_os("QBUILD_SIMD").is_none_or(|choice| choice != "portable") {
+            return Self {
+                avx2: is_x86_feature_detected!("avx2") && is_x86_feature_detected!("f16c"),
+            };
+        }
+        Self::PORTABLE
     }
 
     #[cfg(target_arch = "x86_64")]
@@ -31,8 +33,9 @@ impl Simd {
         self.avx2
     }
 
-    /// Runs `kernel`, compiled for this instruction set. It and all that it calls must be `#[inline(always)]`.
-    /// Rust never fuses or reorders float operations, so both compilations give the same bytes.
+    /// Runs `kernel`, compiled for this instruction set. It and all that it calls must be
+    /// `#[inline(always)]`. Rust never fuses or reorders float operations, so both compilations give
+    /// the same bytes.
     #[inline(always)]
     #[allow(unsafe_code)]
     pub(super) fn run<R>(self, kernel: impl FnOnce() -> R) -> R {

@@ -2,181 +2,329 @@
 
 use half::f16;
 use proptest::prelude::*;
-use proptest::test_runner::RngSeed;
+use proptest::test_runner::{RngSeed, TestRunner};
 
+use super::bnb4::{self, CodeBook};
+use super::gptq::CalibratedQuantizer;
 use super::int8::{Quantizer, Scheme};
-use super::nbits::{Format, Strip};
+use super::moments::Moments;
+use super::nbits::{Format, Packed, Strip};
 use super::range::{Channels, Magnitude, Ranges};
-use super::{Region, Simd, Tile, bnb4, distance, float16, histogram, transpose};
+use super::simd::Simd;
+use super::tile::{Region, Tile, transpose};
+use super::{distance, float16, histogram};
+
+const Q4: Format = Format {
+    bits: 4,
+    block_size: 16,
+    symmetric: true,
+    half_scales: false,
+};
 
 fn paths() -> [Simd; 2] {
     [Simd::PORTABLE, Simd::best()]
 }
 
-/// Sixteenths make exact ties and zeros common.
-fn weight() -> impl Strategy<Value = f32> {
-    prop_oneof![
-        -4.0f32..4.0,
-        (-32i8..32).prop_map(|count| f32::from(count) / 16.0)
-    ]
+/// Runs `check`, which asserts, on the same 200 random cases every time.
+fn for_all<S: Strategy>(cases: S, check: impl Fn(S::Value)) {
+    let config = ProptestConfig {
+        cases: 200,
+        rng_seed: RngSeed::Fixed(1),
+        failure_persistence: None,
+        ..ProptestConfig::default()
+    };
+    let outcome = TestRunner::new(config).run(&cases, |case| {
+        check(case);
+        Ok(())
+    });
+    outcome.unwrap();
 }
 
-/// The width, and the values row by row.
-fn matrix() -> impl Strategy<Value = (usize, Vec<f32>)> {
-    (1usize..80, 1usize..40)
-        .prop_flat_map(|(rows, width)| (Just(width), prop::collection::vec(weight(), rows * width)))
+#[derive(Clone, Debug)]
+struct TestMatrix {
+    width: usize,
+    /// Row by row.
+    values: Vec<f32>,
 }
 
-fn tile(width: usize, values: &[f32]) -> Tile<'_> {
-    Tile {
-        region: Region::whole(values.len() / width, width),
-        values,
+impl TestMatrix {
+    fn any() -> impl Strategy<Value = Self> {
+        (1usize..80, 1usize..40).prop_flat_map(|(height, width)| {
+            // Sixteenths make exact ties and zeros common.
+            let sixteenths = (-32i8..32).prop_map(|count| f32::from(count) / 16.0);
+            prop::collection::vec(prop_oneof![-4.0f32..4.0, sixteenths], height * width)
+                .prop_map(move |values| Self { width, values })
+        })
+    }
+
+    /// Values between -1 and 1 that look random.
+    fn noise(height: usize, width: usize, seed: usize) -> Self {
+        let values = (seed..seed + height * width)
+            .map(|index| ((index * index) as f64).sin() as f32)
+            .collect();
+        Self { width, values }
+    }
+
+    fn height(&self) -> usize {
+        self.values.len() / self.width
+    }
+
+    fn column(&self, column: usize) -> Vec<f32> {
+        let from_first = self.values[column..].iter();
+        from_first.step_by(self.width).copied().collect()
+    }
+
+    fn tile(&self) -> Tile<'_> {
+        Tile {
+            region: Region::whole(self.height(), self.width),
+            values: &self.values,
+        }
+    }
+
+    fn quantize_blocks(&self, simd: Simd, format: Format) -> Option<Packed> {
+        let mut strip = Strip::new(format, self.height(), 0..self.width);
+        strip.add(simd, &self.tile());
+        strip.finish()
     }
 }
 
+/// A block's scale and codes.
 fn block_formula(format: Format, block: &[f32]) -> (f32, Vec<u8>) {
-    let (middle, top) = (
-        f32::from(1u8 << (format.bits - 1)),
-        f32::from(u8::MAX >> (8 - format.bits)),
-    );
-    let [low, high] = [f32::min, f32::max].map(|pick| {
-        block
-            .iter()
-            .copied()
-            .fold(if format.symmetric { block[0] } else { 0.0 }, pick)
-    });
-    let (scale, zero) = match format.symmetric {
-        true => (
-            -(if high.abs() > low.abs() { high } else { low }) / middle,
-            middle,
-        ),
-        false if low == high => (0.0, 0.0),
-        false => (
-            (high - low) / top,
-            (-low / ((high - low) / top)).round().clamp(0.0, top),
-        ),
+    let middle = f32::from(1u8 << (format.bits - 1));
+    let top = f32::from(u8::MAX >> (8 - format.bits));
+    let included = if format.symmetric { block[0] } else { 0.0 };
+    let low = block.iter().copied().fold(included, f32::min);
+    let high = block.iter().copied().fold(included, f32::max);
+    let (scale, zero) = if format.symmetric {
+        let largest = if high.abs() > low.abs() { high } else { low };
+        (-largest / middle, middle)
+    } else if low == high {
+        (0.0, 0.0)
+    } else {
+        let scale = (high - low) / top;
+        (scale, (-low / scale).round().clamp(0.0, top))
     };
     let reciprocal = if scale == 0.0 { 0.0 } else { 1.0 / scale };
-    (
-        scale,
-        block
-            .iter()
-            .map(|value| (value * reciprocal + zero).round().clamp(0.0, top) as u8)
-            .collect(),
-    )
+    let codes = block
+        .iter()
+        .map(|value| (value * reciprocal + zero).round().clamp(0.0, top) as u8)
+        .collect();
+    (scale, codes)
 }
 
-proptest! {
-    #![proptest_config(ProptestConfig { cases: 200, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::default() })]
+fn unpack(bits: usize, bytes: &[u8]) -> Vec<u8> {
+    if bits == 8 {
+        return bytes.to_vec();
+    }
+    bytes
+        .iter()
+        .flat_map(|byte| [byte & 15, byte >> 4])
+        .collect()
+}
 
-    #[test]
-    fn block_codes_follow_the_formula((width, values) in matrix(), bits in prop_oneof![Just(4), Just(8)], doublings in 0..3usize, symmetric: bool) {
-        let format = Format { bits, block_size: 16usize << doublings, symmetric, half_scales: false };
+#[test]
+fn block_codes_follow_the_formula() {
+    let bits = prop::sample::select(vec![4, 8]);
+    let block_sizes = prop::sample::select(vec![16, 32, 64]);
+    let cases = (TestMatrix::any(), bits, block_sizes, any::<bool>());
+    for_all(cases, |(matrix, bits, block_size, symmetric)| {
+        let format = Format {
+            bits,
+            block_size,
+            symmetric,
+            half_scales: false,
+        };
         for simd in paths() {
-            let mut strip = Strip::new(format, values.len() / width, 0..width);
-            strip.add(simd, &tile(width, &values));
-            let packed = strip.finish().unwrap();
-            let columns: Vec<Vec<f32>> = (0..width).map(|column| values[column..].iter().step_by(width).copied().collect()).collect();
-            let blocks = columns.iter().flat_map(|column| column.chunks(format.block_size));
-            for ((block, bytes), found_scale) in blocks.zip(packed.codes.chunks(format.block_bytes())).zip(packed.scales) {
-                let found: Vec<u8> = (0..block.len()).map(|row| if bits == 8 { bytes[row] } else { bytes[row / 2] >> (row % 2 * 4) & 15 }).collect();
-                prop_assert_eq!((found_scale, found), block_formula(format, block));
+            let packed = matrix.quantize_blocks(simd, format).unwrap();
+            let mut found = packed.codes.chunks(format.block_bytes()).zip(packed.scales);
+            for column in 0..matrix.width {
+                for block in matrix.column(column).chunks(block_size) {
+                    let (bytes, scale) = found.next().unwrap();
+                    let codes = unpack(bits, bytes)[..block.len()].to_vec();
+                    assert_eq!((scale, codes), block_formula(format, block));
+                }
             }
         }
-    }
+    });
+}
 
-    #[test]
-    fn eight_bit_codes_follow_the_formula((width, values) in matrix(), signed: bool, reduced: bool, kind in 0..3usize) {
-        let channels = [Channels::Whole, Channels::Rows, Channels::Columns][kind];
-        let channel_of = |index: usize| [0, index / width, index % width][kind];
-        let tile = tile(width, &values);
-        for simd in paths() {
-            let mut ranges = Ranges::new(channels, &tile.region);
-            ranges.add(simd, &tile);
-            for (channel, range) in ranges.iter().enumerate() {
-                let members = values.iter().enumerate().filter(|(index, _)| channel_of(*index) == channel);
-                prop_assert_eq!(range, members.fold((0.0, 0.0), |(low, high), (_, value)| (value.min(low), value.max(high))));
-            }
-            let (scales, zero_points) = ranges.iter().map(|(low, high)| Scheme { signed, symmetric: signed, reduced }.fit(low, high)).unzip();
-            let (quantizer, mut codes) = (Quantizer { signed, channels, scales, zero_points }, vec![0; values.len()]);
-            quantizer.quantize(simd, &tile, &tile.region, &mut codes);
-            for (index, value) in values.iter().enumerate() {
-                let code = (value / quantizer.scales[channel_of(index)]).round_ties_even() + quantizer.zero_points[channel_of(index)] as f32;
-                prop_assert_eq!(codes[index], if signed { code as i8 as u8 } else { code as u8 });
-            }
-        }
+fn check_eight_bit_codes(simd: Simd, matrix: &TestMatrix, channels: Channels, scheme: Scheme) {
+    let channel_of = |index: usize| match channels {
+        Channels::Whole => 0,
+        Channels::Rows => index / matrix.width,
+        Channels::Columns => index % matrix.width,
+    };
+    let mut expected = vec![(0f32, 0f32); channel_of(matrix.values.len() - 1) + 1];
+    for (index, value) in matrix.values.iter().enumerate() {
+        let (low, high) = &mut expected[channel_of(index)];
+        *low = low.min(*value);
+        *high = high.max(*value);
     }
+    let tile = matrix.tile();
+    let mut ranges = Ranges::new(channels, &tile.region);
+    ranges.add(simd, &tile);
+    assert_eq!(ranges.iter().collect::<Vec<_>>(), expected);
 
-    #[test]
-    fn code_books_agree_across_paths((_, values) in matrix(), is_nf4: bool) {
-        let book = if is_nf4 { bnb4::CodeBook::Nf4 } else { bnb4::CodeBook::Fp4 };
-        let [portable, best] = paths().map(|simd| bnb4::quantize(simd, book, 64, &values));
-        prop_assert_eq!(portable, best);
-    }
-
-    #[test]
-    fn transposing_moves_each_value((width, values) in matrix()) {
-        let mut target = vec![f32::NAN; values.len()];
-        transpose(&values, width, &mut target);
-        for (index, value) in values.iter().enumerate() {
-            prop_assert_eq!(target[index % width * (values.len() / width) + index / width], *value);
-        }
+    let (scales, zero_points) = ranges
+        .iter()
+        .map(|(low, high)| scheme.fit(low, high))
+        .unzip();
+    let quantizer = Quantizer {
+        signed: scheme.signed,
+        channels,
+        scales,
+        zero_points,
+    };
+    let mut codes = vec![0; matrix.values.len()];
+    quantizer.quantize(simd, &tile, &tile.region, &mut codes);
+    for (index, value) in matrix.values.iter().enumerate() {
+        let channel = channel_of(index);
+        let steps = (value / quantizer.scales[channel]).round_ties_even();
+        let code = steps + quantizer.zero_points[channel] as f32;
+        let byte = if scheme.signed {
+            code as i8 as u8
+        } else {
+            code as u8
+        };
+        assert_eq!(codes[index], byte);
     }
 }
 
 #[test]
+fn eight_bit_codes_follow_the_formula() {
+    let channels = prop::sample::select(vec![Channels::Whole, Channels::Rows, Channels::Columns]);
+    let cases = (TestMatrix::any(), channels, any::<bool>(), any::<bool>());
+    for_all(cases, |(matrix, channels, signed, reduced)| {
+        let scheme = Scheme {
+            signed,
+            symmetric: signed,
+            reduced,
+        };
+        for simd in paths() {
+            check_eight_bit_codes(simd, &matrix, channels, scheme);
+        }
+    });
+}
+
+#[test]
+fn code_books_agree_across_paths() {
+    let books = prop::sample::select(vec![CodeBook::Nf4, CodeBook::Fp4]);
+    for_all((TestMatrix::any(), books), |(matrix, book)| {
+        let [portable, best] = paths().map(|simd| bnb4::quantize(simd, book, 64, &matrix.values));
+        assert_eq!(portable, best);
+    });
+}
+
+#[test]
+fn transposing_moves_each_value() {
+    for_all(TestMatrix::any(), |matrix| {
+        let mut target = vec![f32::NAN; matrix.values.len()];
+        transpose(&matrix.values, matrix.width, &mut target);
+        for (column, row) in target.chunks(matrix.height()).enumerate() {
+            assert_eq!(row, matrix.column(column));
+        }
+    });
+}
+
+#[test]
 fn narrowing_agrees_at_every_half_and_on_both_sides_of_every_tie() {
-    let near = |bits: u16| {
-        [0, 0xfff, 0x1000, 0x1001].map(|offset| {
-            f32::from_bits(f16::from_bits(bits).to_f32().to_bits().wrapping_add(offset))
-        })
-    };
-    let values: Vec<f32> = (0..=u16::MAX)
-        .flat_map(near)
-        .chain([f32::MAX, 1e-30, 2.9802322e-8])
-        .collect();
+    let mut values = Vec::new();
+    for half in 0..=u16::MAX {
+        let bits = f16::from_bits(half).to_f32().to_bits();
+        for offset in [0, 0xfff, 0x1000, 0x1001] {
+            values.push(f32::from_bits(bits.wrapping_add(offset)));
+        }
+    }
+    values.extend([f32::MAX, 1e-30, 2.9802322e-8]);
     let [portable, best] = paths().map(|simd| {
         let mut halves = vec![f16::ZERO; values.len()];
         float16::narrow(simd, &values, &mut halves);
         halves.into_iter().map(f16::to_bits).collect::<Vec<u16>>()
     });
     assert!(portable == best);
-    assert_eq!(
-        best[4 * 0x3c00..][..8],
-        [
-            0x3c00, 0x3c00, 0x3c00, 0x3c01, 0x3c01, 0x3c01, 0x3c02, 0x3c02
-        ]
-    );
+    let one = f16::ONE.to_bits();
+    let expected = [0, 0, 0, 1, 1, 1, 2, 2].map(|steps| one + steps);
+    assert_eq!(best[4 * usize::from(one)..][..8], expected);
 }
 
 #[test]
 fn non_finite_values_are_noticed_in_any_lane() {
-    for (simd, position, bad) in paths().into_iter().flat_map(|simd| {
-        (0..40).flat_map(move |at| [f32::NAN, f32::NEG_INFINITY].map(|bad| (simd, at, bad)))
-    }) {
-        let mut values = [-3.0; 40];
-        values[position] = bad;
-        assert_eq!(
-            Magnitude::of(simd, &values),
-            Magnitude {
-                largest: 3.0,
-                has_non_finite: true,
-                has_nan: bad.is_nan()
+    for simd in paths() {
+        for position in 0..40 {
+            for bad in [f32::NAN, f32::NEG_INFINITY] {
+                let mut values = vec![-3.0; 40];
+                values[position] = bad;
+                let expected = Magnitude {
+                    largest: 3.0,
+                    has_non_finite: true,
+                    has_nan: bad.is_nan(),
+                };
+                assert_eq!(Magnitude::of(simd, &values), expected);
+                let matrix = TestMatrix { width: 20, values };
+                assert!(matrix.quantize_blocks(simd, Q4).is_none());
             }
-        );
-        let mut strip = Strip::new(
-            Format {
-                bits: 4,
-                block_size: 16,
-                symmetric: true,
-                half_scales: false,
-            },
-            2,
-            0..20,
-        );
-        strip.add(simd, &tile(20, &values));
-        assert!(strip.finish().is_none());
+        }
     }
+}
+
+fn dot(left: &[f32], right: &[f32]) -> f32 {
+    left.iter().zip(right).map(|(a, b)| a * b).sum()
+}
+
+#[test]
+fn moments_are_the_products_of_channels_across_panels() {
+    let inputs = TestMatrix::noise(5, 130, 0);
+    let mut moments = Moments::new(inputs.width, true);
+    for sample in inputs.values.chunks(3 * inputs.width) {
+        moments.add(sample);
+    }
+    let moments = Moments::from_bytes(inputs.width, true, &moments.into_bytes()).unwrap();
+    assert_eq!(moments.rows, 5);
+    let matrix = moments.matrix().unwrap();
+    for row in 0..inputs.width {
+        for column in 0..inputs.width {
+            let expected = dot(&inputs.column(row), &inputs.column(column));
+            assert!((matrix[(row, column)] - expected).abs() < 1e-5);
+        }
+    }
+}
+
+/// The squared error of `inputs × weights`, for weights in the format `Q4`.
+fn output_error(inputs: &TestMatrix, weights: &TestMatrix, packed: &Packed) -> f32 {
+    let stored: Vec<f32> = unpack(4, &packed.codes)
+        .iter()
+        .enumerate()
+        .map(|(index, code)| (f32::from(*code) - 8.0) * packed.scales[index / Q4.block_size])
+        .collect();
+    let mut error = 0.0;
+    for (column, stored) in stored.chunks(weights.height()).enumerate() {
+        let exact = weights.column(column);
+        for row in inputs.values.chunks(inputs.width) {
+            error += (dot(row, &exact) - dot(row, stored)).powi(2);
+        }
+    }
+    error
+}
+
+#[test]
+fn more_knowledge_of_the_inputs_gives_closer_outputs() {
+    let weights = TestMatrix::noise(48, 20, 1);
+    // Neighbouring channels are correlated, so that one can make up for another.
+    let mut inputs = TestMatrix::noise(400, 48, 5000);
+    for index in 1..inputs.values.len() {
+        inputs.values[index] += 0.9 * inputs.values[index - 1];
+    }
+    let calibrated = |is_full| {
+        let mut moments = Moments::new(inputs.width, is_full);
+        moments.add(&inputs.values);
+        let quantizer = CalibratedQuantizer::new(&moments).unwrap();
+        quantizer.quantize(Simd::best(), Q4, &weights.values)
+    };
+    let plain = weights.quantize_blocks(Simd::best(), Q4);
+    let [plain, searched, gptq] = [plain, calibrated(false), calibrated(true)]
+        .map(|packed| output_error(&inputs, &weights, &packed.unwrap()));
+    assert!(searched < plain, "{searched} {plain}");
+    assert!(gptq < 0.7 * searched, "{gptq} {searched}");
 }
 
 #[test]
