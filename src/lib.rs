@@ -25,6 +25,7 @@ mod recipe;
 
 mod ops;
 
+mod analysis;
 mod runtime;
 mod source;
 mod store;

@@ -4,11 +4,11 @@ mod account;
 pub mod candidates;
 pub mod codes;
 pub mod gemm;
-pub mod hazards;
 pub mod observe;
 pub mod pass;
 pub mod products;
-pub mod roles;
 pub mod selection;
 pub mod stages;
 pub mod tables;
+
+pub use crate::analysis::{hazards, roles};

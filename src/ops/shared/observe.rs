@@ -4,54 +4,17 @@ use std::collections::BTreeMap;
 
 use anyhow::{Context as _, Result};
 use rayon::prelude::*;
+use serde::Serialize;
 use serde::de::DeserializeOwned;
-use serde::{Deserialize, Serialize};
 
 use super::pass::Pass;
 use super::stages::Stages;
-use crate::kernels::range::{Channels, Ranges};
-use crate::kernels::{Region, Simd, Tile, histogram};
+pub use crate::analysis::Extremes;
+use crate::kernels::histogram;
 use crate::onnx::{ScopeId, TensorProto, Type, ValueId};
 
 /// All watched values of a sample are in memory at once, so a model is watched in parts of about this size.
 const WEIGHT_BYTES_PER_PART: u64 = 512 << 20;
-
-/// The extremes of the finite values, widened to include zero.
-#[derive(Clone, Copy, Default, Serialize, Deserialize)]
-pub struct Extremes {
-    pub low: f32,
-    pub high: f32,
-    pub has_non_finite: bool,
-}
-
-impl Extremes {
-    pub fn reach(self) -> f32 {
-        self.high.max(-self.low)
-    }
-
-    fn add(&mut self, values: &[f32]) {
-        let tile = Tile {
-            region: Region::whole(1, values.len()),
-            values,
-        };
-        let mut ranges = Ranges::new(Channels::Whole, &tile.region);
-        ranges.add(Simd::best(), &tile);
-        for (low, high) in ranges.iter() {
-            if low.is_finite() && high.is_finite() {
-                (self.low, self.high) = (self.low.min(low), self.high.max(high));
-            } else {
-                self.has_non_finite = true;
-                self.add(
-                    &values
-                        .iter()
-                        .copied()
-                        .filter(|value| value.is_finite())
-                        .collect::<Vec<f32>>(),
-                );
-            }
-        }
-    }
-}
 
 /// Of each float32 activation of the main graph. Values inside subgraphs cannot be watched.
 pub fn extremes(pass: &Pass) -> Result<BTreeMap<ValueId, Extremes>> {

@@ -1,0 +1,9 @@
+//! What a graph's operators do, and what its values are for. It knows nothing of any op.
+
+mod extremes;
+pub mod hazards;
+pub mod operators;
+mod property;
+pub mod roles;
+
+pub use extremes::Extremes;

@@ -1,0 +1,306 @@
+//! The one table of what operators do.
+//!
+//! The analyses decide by these rows, so a changed row can change an op's bytes, and then its version must rise.
+//! A few rows fit an operator's name better than its work, such as `GemmaRotaryEmbedding` among the layers.
+
+use super::property::Property::*;
+use crate::onnx::{FlowNode, Graph, Node};
+
+pub use super::property::Property;
+
+const STANDARD: &str = "ai.onnx";
+const ML: &str = "ai.onnx.ml";
+const MICROSOFT: &str = "com.microsoft";
+
+/// An operator, to ask what it does.
+#[derive(Clone, Copy)]
+pub struct Operator<'a> {
+    name: &'a str,
+    /// `None` if the table has no row for it.
+    row: Option<&'static [Property]>,
+}
+
+impl<'a> Operator<'a> {
+    pub fn of(node: &'a Node) -> Self {
+        Self::new(node.domain(), node.op_type())
+    }
+
+    /// A link, by which control flow passes a value on, counts as an Identity.
+    pub fn of_unit(graph: &'a Graph, unit: &FlowNode) -> Self {
+        if unit.is_link {
+            Self::standard("Identity")
+        } else {
+            Self::of(&graph[unit.node])
+        }
+    }
+
+    /// An operator of ONNX's own domain.
+    pub fn standard(name: &'a str) -> Self {
+        Self::new(STANDARD, name)
+    }
+
+    fn new(domain: &str, name: &'a str) -> Self {
+        let row = match domain {
+            STANDARD => standard_row(name),
+            ML => ml_row(name),
+            MICROSOFT => microsoft_row(name),
+            _ => None,
+        };
+        Self { name, row }
+    }
+
+    pub fn has(self, property: Property) -> bool {
+        match self.row {
+            Some(row) => row.contains(&property),
+            None => guess_for_unknown_operator(self.name, property),
+        }
+    }
+
+    pub fn has_any(self, properties: &[Property]) -> bool {
+        properties.iter().any(|property| self.has(*property))
+    }
+}
+
+/// Vendors name their fused operators after the standard ones, so the name tells roughly what one does.
+/// No operator that ONNX or ONNX Runtime defines gets a property from here.
+fn guess_for_unknown_operator(name: &str, property: Property) -> bool {
+    const LAYER_WORDS: &[&str] = &[
+        "MatMul",
+        "Gemm",
+        "Conv",
+        "Einsum",
+        "Attention",
+        "LSTM",
+        "GRU",
+        "RNN",
+        "MoE",
+    ];
+    match property {
+        Layer => LAYER_WORDS.iter().any(|word| name.contains(word)),
+        Bounds => {
+            let namesake = standard_row(name).or(microsoft_row(name));
+            name.contains("Norm")
+                || name.contains("Attention")
+                || namesake.is_some_and(|row| row.contains(&Bounds))
+        }
+        _ => false,
+    }
+}
+
+fn standard_row(name: &str) -> Option<&'static [Property]> {
+    let row: &[Property] = match name {
+        "Compress" | "Concat" | "ConstantOfShape" | "DepthToSpace" | "Dropout" | "Flatten"
+        | "GatherElements" | "GatherND" | "Pad" | "ReverseSequence" | "SpaceToDepth" | "Split"
+        | "Trilu" | "Where" => &[Moves],
+        "CastLike" => &[Moves, Casts],
+        "Cast" => &[Moves, Casts, PassesWeight],
+        "Tile" => &[Moves, TakesShape],
+        "Expand" | "Reshape" | "Slice" => &[Moves, TakesShape, KeepsMagnitude],
+        "Gather" => &[Moves, WeightAt(0)],
+        "Identity" | "Transpose" => &[Moves, PassesWeight, KeepsMagnitude],
+        "Squeeze" | "Unsqueeze" => &[Moves, KeepsMagnitude],
+        "Shape" | "Size" => &[ReadsOnlyShape],
+        "Abs" | "Mean" | "ReduceMax" | "ReduceMin" => &[Arithmetic],
+        "Add" | "Sub" | "Sum" => &[Arithmetic, Adds, Adjusts],
+        "Clip" | "Max" | "Min" | "Mul" => &[Arithmetic, Adjusts],
+        "Div" => &[Arithmetic, Adjusts, InfiniteAtZero(1), NeedsRange],
+        "Mod" => &[Arithmetic, AmplifiesErrors],
+        "Reciprocal" => &[Arithmetic, InfiniteAtZero(0), NeedsRange],
+        "Neg" => &[Arithmetic, KeepsMagnitude],
+        "ReduceProd" | "ReduceSum" => &[Arithmetic, Grows],
+        "CumSum" => &[Arithmetic, Grows, NeedsFloat32],
+        "ReduceMean" => &[Arithmetic, NeedsRange],
+        "Equal" | "Greater" | "GreaterOrEqual" | "Less" | "LessOrEqual" => &[Compares],
+        "LogSoftmax" => &[TakesScores],
+        "Softmax" => &[TakesScores, Bounds],
+        "DynamicQuantizeLinear" => &[GivesCounts],
+        "Ceil" | "Floor" | "Round" => &[GivesCounts, AmplifiesErrors],
+        "Range" => &[GivesCounts, AmplifiesErrors, NeedsFloat32],
+        "CausalConvWithState"
+        | "ConvInteger"
+        | "DeformConv"
+        | "Einsum"
+        | "GRUUnit"
+        | "GroupedMatMul"
+        | "MatMulInteger"
+        | "QLinearConv"
+        | "QLinearMatMul" => &[Layer],
+        "Gemm" | "MatMul" => &[Layer, WeightAt(0), WeightAt(1)],
+        "Conv" | "ConvTranspose" => &[Layer, WeightAt(1)],
+        "GRU" | "LSTM" | "RNN" => &[Layer, WeightAt(1), WeightAt(2), Bounds],
+        "Attention" | "DisentangledAttention_TRT" | "LinearAttention" => &[Layer, Bounds],
+        "Tan" => &[AmplifiesErrors],
+        "Cos" | "Sin" => &[AmplifiesErrors, Bounds],
+        "OneHot" => &[AmplifiesErrors, NeedsFloat32],
+        "Resize" | "Upsample" => &[ExactParameters],
+        "DequantizeLinear" | "GridSample" | "QuantizeLinear" | "RoiAlign" => {
+            &[ExactParameters, NeedsFloat32]
+        }
+        "Log" => &[InfiniteAtZero(0), Bounds],
+        "Atan"
+        | "BatchNormalization"
+        | "GroupNormalization"
+        | "HardSigmoid"
+        | "Hardmax"
+        | "InstanceNormalization"
+        | "LayerNormalization"
+        | "RMSNormalization"
+        | "RandomNormal"
+        | "Sign"
+        | "SimplifiedLayerNormalization"
+        | "Softsign"
+        | "StringNormalizer" => &[Bounds],
+        "Erf" | "Sigmoid" | "Tanh" => &[Bounds, Saturates],
+        "LpNormalization" | "MeanVarianceNormalization" => &[Bounds, NeedsFloat32],
+        "RandomNormalLike" => &[Bounds, InheritsType],
+        "AveragePool" | "GlobalAveragePool" | "Relu" => &[CarriesRange],
+        "Pow" | "Sqrt" => &[CarriesRange, NeedsRange],
+        "Exp" | "ReduceL1" | "ReduceSumSquare" => &[Grows],
+        "CumProd" | "ReduceL2" => &[Grows, NeedsFloat32],
+        "AffineGrid" | "BitCast" | "DFT" | "Det" | "Multinomial" | "ReduceLogSum"
+        | "ReduceLogSumExp" | "STFT" => &[NeedsFloat32],
+        "Scatter" | "ScatterElements" | "ScatterND" => &[ReducesOnlyFloat32],
+        "Bernoulli" | "EyeLike" | "RandomUniformLike" => &[InheritsType],
+        _ => return None,
+    };
+    Some(row)
+}
+
+fn ml_row(name: &str) -> Option<&'static [Property]> {
+    let row: &[Property] = match name {
+        "Normalizer" => &[Bounds],
+        "TreeEnsemble" => &[NeedsFloat32],
+        _ => return None,
+    };
+    Some(row)
+}
+
+fn microsoft_row(name: &str) -> Option<&'static [Property]> {
+    let row: &[Property] = match name {
+        "AttnLSTM"
+        | "CausalConvWithState"
+        | "ConvStateReplay"
+        | "ConvTransposeWithDynamicPads"
+        | "DynamicQuantizeLSTM"
+        | "DynamicQuantizeMatMul"
+        | "FusedConv"
+        | "FusedGemm"
+        | "FusedMatMul"
+        | "FusedMatMulActivation"
+        | "GemmFastGelu"
+        | "GemmFloat8"
+        | "GemmaRotaryEmbedding"
+        | "MatMulBlockQuantizedFp4Weight"
+        | "MatMulBlockQuantizedFp8Weight"
+        | "MatMulBnb4"
+        | "MatMulFpQ4"
+        | "MatMulInteger16"
+        | "MatMulIntegerToFloat"
+        | "MatMulNBits"
+        | "MatMulNBitsMlp"
+        | "MatMulNBitsQLoRA"
+        | "MatMulNBitsQkv"
+        | "MatMulPacked"
+        | "MoE"
+        | "MoEGroupRouter"
+        | "MoEPacked"
+        | "NhwcConv"
+        | "NhwcFusedConv"
+        | "QGemm"
+        | "QLinearConv"
+        | "QMoE"
+        | "QOrderedMatMul"
+        | "SparseToDenseMatMul"
+        | "TransposeMatMul"
+        | "VarlenCausalConvWithState"
+        | "WordConvEmbedding" => &[Layer],
+        "Attention" => &[Layer, WeightAt(1), Bounds],
+        "DecoderAttention"
+        | "DecoderMaskedMultiHeadAttention"
+        | "DecoderMaskedSelfAttention"
+        | "DynamicSparseAttention"
+        | "GroupQueryAttention"
+        | "LinearAttention"
+        | "LinearAttentionGate"
+        | "LongformerAttention"
+        | "MultiHeadAttention"
+        | "PackedAttention"
+        | "PackedMultiHeadAttention"
+        | "PackedSparseAttentionIndexer"
+        | "PackedSparseAttentionIndexerMerge"
+        | "PagedAttention"
+        | "QAttention"
+        | "QOrderedAttention"
+        | "QOrderedLongformerAttention"
+        | "SparseAttention"
+        | "SparseAttentionIndexer"
+        | "SparsePagedAttention" => &[Layer, Bounds],
+        "EmbedLayerNormalization" => &[WeightAt(2), WeightAt(3), WeightAt(4), Bounds],
+        "BiasSoftmax"
+        | "BranchwiseRMSNorm"
+        | "GatedRMSNorm"
+        | "GroupNorm"
+        | "QEmbedLayerNormalization"
+        | "QOrderedLayerNormalization"
+        | "RMSNormRotary"
+        | "SkipGroupNorm"
+        | "SkipLayerNormalization"
+        | "SkipSimplifiedLayerNormalization" => &[Bounds],
+        "DequantizeLinear" | "GridSample" | "QuantizeLinear" | "Range" => &[NeedsFloat32],
+        _ => return None,
+    };
+    Some(row)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The domain and name of each operator that ONNX or ONNX Runtime defines.
+    fn known_operators() -> impl Iterator<Item = (&'static str, &'static str)> {
+        let lines = include_str!("../onnx/signatures.txt").lines();
+        lines.filter(|line| !line.starts_with('#')).map(|line| {
+            let mut words = line.split_whitespace();
+            (words.next().unwrap(), words.next().unwrap())
+        })
+    }
+
+    #[test]
+    fn no_known_operator_is_guessed_at() {
+        assert!(known_operators().count() > 300);
+        for (domain, name) in known_operators() {
+            let operator = Operator::new(domain, name);
+            let is_guessed = operator.row.is_none() && operator.has_any(&[Layer, Bounds]);
+            assert!(!is_guessed, "{domain} {name} needs a row");
+        }
+    }
+
+    #[test]
+    fn every_name_in_the_table_is_a_known_operator() {
+        let source = include_str!("operators.rs");
+        let start = source.find("fn standard_row").unwrap();
+        let end = source.find("#[cfg(test)]").unwrap();
+        let quoted = source[start..end].split('"').skip(1).step_by(2);
+        for name in quoted {
+            assert!(known_operators().any(|(_, known)| known == name), "{name}");
+        }
+    }
+
+    #[test]
+    fn a_name_means_another_operator_in_another_domain() {
+        assert!(Operator::new(MICROSOFT, "Attention").has(WeightAt(1)));
+        assert!(!Operator::standard("Attention").has(WeightAt(1)));
+        assert!(Operator::standard("Pad").has(Moves));
+        assert!(!Operator::new(MICROSOFT, "Pad").has(Moves));
+    }
+
+    #[test]
+    fn an_unknown_operator_is_judged_by_its_name() {
+        let vendor = |name| Operator::new("vendor", name);
+        assert!(vendor("FastMatMul").has(Layer));
+        assert!(!vendor("FastMatMul").has(Bounds));
+        assert!(vendor("FastLayerNorm").has(Bounds));
+        assert!(vendor("Softmax").has(Bounds));
+        assert!(!vendor("Reshape").has_any(&[Moves, Layer, Bounds]));
+    }
+}

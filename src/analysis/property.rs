@@ -1,0 +1,65 @@
+//! The things that can be said of an operator.
+
+/// One fact about what an operator does. The table in `operators.rs` says which operators have it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Property {
+    // How the result comes from the inputs.
+    /// Picks or rearranges values without computing, so that rounding before or after is the same.
+    Moves,
+    /// Changes the element type.
+    Casts,
+    /// Reads its input's shape, and none of its values.
+    ReadsOnlyShape,
+    /// The inputs after the first give only the result's shape, or the part to take.
+    TakesShape,
+    /// Plain arithmetic, which makes lengths and positions from other lengths and positions.
+    Arithmetic,
+    /// Adds or subtracts its inputs.
+    Adds,
+    /// Shifts, scales or limits its input.
+    Adjusts,
+    /// Compares its inputs.
+    Compares,
+    /// Turns scores into probabilities, or into their logarithms.
+    TakesScores,
+    /// Its floats are whole numbers, or belong to such.
+    GivesCounts,
+
+    // Weights.
+    /// Sums products of its inputs, as layers with weights do.
+    Layer,
+    /// A constant at this input is a weight.
+    WeightAt(usize),
+    /// Its result is still the weight that went in.
+    PassesWeight,
+
+    // Precision.
+    /// A small error in an input can make a large one in the result.
+    AmplifiesErrors,
+    /// The inputs after the first are scales or coordinates, which must be exact.
+    ExactParameters,
+    /// The result is infinite where this input is zero.
+    InfiniteAtZero(usize),
+
+    // Range.
+    /// The result is of ordinary size whatever goes in.
+    Bounds,
+    /// The result is the same for an infinite input as for a large one.
+    Saturates,
+    /// The result's largest magnitude is taken to be that of the first input.
+    KeepsMagnitude,
+    /// A huge or a tiny input gives such a result, although the operator neither moves nor is arithmetic.
+    CarriesRange,
+    /// Ordinary inputs can give a result far from 1.
+    Grows,
+    /// Brings a huge or a tiny input back to ordinary size, and so needs it intact.
+    NeedsRange,
+
+    // Half precision.
+    /// Accepts float16 on paper, but loses too much in it or has no such kernel anywhere.
+    NeedsFloat32,
+    /// ONNX Runtime's float16 kernel throws when the `reduction` attribute asks for one.
+    ReducesOnlyFloat32,
+    /// Without a `dtype`, the result has the input's type, although the signature does not say so.
+    InheritsType,
+}
