@@ -2,14 +2,8 @@
 
 use std::collections::VecDeque;
 
-use super::{Graph, NodeId, ScopeId, ValueId};
-
-/// A place that reads a value.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum Slot {
-    Input(NodeId, usize),
-    Output(ScopeId, usize),
-}
+use super::graph::Graph;
+use super::ids::{NodeId, Slot, ValueId};
 
 /// An ordinary node, or a link: one of the paths by which If, Loop or Scan pass a value on unchanged.
 pub struct FlowNode {
@@ -23,36 +17,6 @@ pub struct Flow {
     pub units: Vec<FlowNode>,
     writers: Vec<Option<usize>>,
     readers: Vec<Vec<usize>>,
-}
-
-impl Graph {
-    pub fn read_by(&self, slot: Slot) -> Option<ValueId> {
-        match slot {
-            Slot::Input(node, index) => self[node].input(index),
-            Slot::Output(scope, index) => self[scope].outputs.get(index).copied(),
-        }
-    }
-
-    pub fn redirect(&mut self, slot: Slot, value: ValueId) {
-        match slot {
-            Slot::Input(node, index) => self[node].inputs[index] = Some(value),
-            Slot::Output(scope, index) => self[scope].outputs[index] = value,
-        }
-    }
-
-    /// Every place that reads a value.
-    pub fn slots(&self) -> Vec<(Slot, ValueId)> {
-        let inputs = self
-            .node_ids()
-            .flat_map(|node| (0..self[node].inputs.len()).map(move |i| Slot::Input(node, i)));
-        let outputs = self
-            .scope_ids()
-            .flat_map(|scope| (0..self[scope].outputs.len()).map(move |i| Slot::Output(scope, i)));
-        inputs
-            .chain(outputs)
-            .filter_map(|slot| Some((slot, self.read_by(slot)?)))
-            .collect()
-    }
 }
 
 impl FlowNode {

@@ -5,17 +5,13 @@
 use std::collections::{HashMap, HashSet};
 use std::ops::{Index, IndexMut};
 
-use anyhow::Result;
-
+use super::ids::{NodeId, ScopeId, ValueId};
 use super::node::canonical_domain;
 use super::proto::{GraphProto, ValueInfoProto};
-use super::{DataType, ModelProto, Node, TensorProto, Type, lower, order, types};
+use super::{DataType, ModelProto, Node, TensorProto, Type};
 
 macro_rules! id {
     ($id:ident, $field:ident, $item:ty) => {
-        #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
-        pub struct $id(pub usize);
-
         impl Index<$id> for Graph {
             type Output = $item;
             fn index(&self, id: $id) -> &$item {
@@ -34,10 +30,6 @@ macro_rules! id {
 id!(ScopeId, scopes, Scope);
 id!(NodeId, nodes, Node);
 id!(ValueId, values, Value);
-
-impl ScopeId {
-    pub const MAIN: Self = Self(0);
-}
 
 /// The main graph or a subgraph.
 #[derive(Clone, Default)]
@@ -83,14 +75,6 @@ pub struct Graph {
 }
 
 impl Graph {
-    /// Resolves names, inlines the model's functions and works out types.
-    pub fn new(model: ModelProto) -> Result<Self> {
-        let mut graph = lower::lower(model)?;
-        order::reject_cycles(&graph)?;
-        types::infer(&mut graph);
-        Ok(graph)
-    }
-
     pub fn node_ids(&self) -> impl Iterator<Item = NodeId> + use<> {
         (0..self.nodes.len()).map(NodeId)
     }
@@ -122,14 +106,16 @@ impl Graph {
         self[value].is_input = false;
     }
 
-    /// Reads an encoded canonical model.
-    pub fn decode(encoded: &[u8]) -> Result<Self> {
-        Self::new(prost::Message::decode(encoded)?)
+    /// The tensor of a constant that no caller can override.
+    pub fn fixed_constant(&self, value: ValueId) -> Option<&TensorProto> {
+        if self.is_overridable(value) {
+            return None;
+        }
+        self.constant(value)
     }
 
-    /// The encoded canonical model.
-    pub fn encode(self) -> Result<Vec<u8>> {
-        Ok(prost::Message::encode_to_vec(&self.into_model()?))
+    pub(super) fn declaration(&self, value: ValueId) -> Option<ValueInfoProto> {
+        self[value].declared.clone()
     }
 
     pub fn producer(&self, value: ValueId) -> Option<&Node> {

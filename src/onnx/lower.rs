@@ -36,7 +36,22 @@ struct Lowering {
     inlined_bytes: usize,
 }
 
-pub fn lower(mut model: ModelProto) -> Result<Graph> {
+impl Graph {
+    /// Resolves names, inlines the model's functions and works out types.
+    pub fn new(model: ModelProto) -> Result<Self> {
+        let mut graph = lower(model)?;
+        super::order::reject_cycles(&graph)?;
+        super::types::infer(&mut graph);
+        Ok(graph)
+    }
+
+    /// Reads an encoded canonical model.
+    pub fn decode(encoded: &[u8]) -> Result<Self> {
+        Self::new(prost::Message::decode(encoded)?)
+    }
+}
+
+fn lower(mut model: ModelProto) -> Result<Graph> {
     let main = model.graph.take().context("the model has no graph")?;
     let mut lowering = Lowering::default();
     for function in take(&mut model.functions) {

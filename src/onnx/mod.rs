@@ -1,32 +1,39 @@
 //! ONNX models: reading, writing and editing them, with weights left where they are.
 
+#[cfg(test)]
+pub mod builder;
 mod diagnose;
+mod encoded;
 mod flow;
 mod graph;
+mod ids;
 mod interface;
+mod lists;
 mod lower;
 mod node;
 mod opset;
 mod order;
 mod part;
 mod pieces;
+pub mod proto;
 mod raise;
 mod read;
+#[allow(dead_code, reason = "for passes that need shapes")]
+mod shape;
 mod signature;
 mod tensor;
 mod types;
+mod uses;
 mod visit;
 mod weight;
 mod wire;
 mod write;
 
-#[allow(clippy::all, dead_code)]
-pub mod proto {
-    include!(concat!(env!("OUT_DIR"), "/onnx.rs"));
-}
-
-pub use flow::{Flow, FlowNode, Slot};
-pub use graph::{Graph, NodeId, ScopeId, ValueId};
+#[allow(unused_imports, reason = "for steps that leave the nodes alone")]
+pub use encoded::{read_encoded_outline, with_metadata};
+pub use flow::{Flow, FlowNode};
+pub use graph::Graph;
+pub use ids::{NodeId, ScopeId, Slot, ValueId};
 pub use interface::{Interface, Port, fixed_size};
 pub use node::Node;
 pub use opset::Opset;
@@ -34,8 +41,12 @@ pub use pieces::{INLINE_BYTES, PIECE_BYTES};
 pub use proto::tensor_proto::DataType;
 pub use proto::{Expression, ModelProto, Piece, TensorProto};
 pub use read::{Extent, SourceModel, data_locations, read_outline};
+#[allow(unused_imports, reason = "for passes that need shapes")]
+pub use shape::{Dim, Shapes};
 pub use signature::{Rule, Signature};
 pub use types::Type;
+#[allow(unused_imports, reason = "for passes that match patterns")]
+pub use uses::Uses;
 pub use visit::{map_tensors, pieces_of, stored_pieces};
 pub use weight::Weight;
 pub use write::{DataFiles, FilePlan, Segment, lay_out};

@@ -93,6 +93,22 @@ impl Node {
         self.attribute(name).map(AttributeProto::i)
     }
 
+    pub fn ints(&self, name: &str) -> Option<&[i64]> {
+        Some(&self.attribute(name)?.ints)
+    }
+
+    /// The subgraph that an attribute holds, such as `then_branch`.
+    pub fn body(&self, name: &str) -> Option<ScopeId> {
+        let mut index = 0;
+        for attribute in &self.proto.attribute {
+            if attribute.name() == name && attribute.g.is_some() {
+                return self.bodies.get(index).copied();
+            }
+            index += usize::from(attribute.g.is_some()) + attribute.graphs.len();
+        }
+        None
+    }
+
     pub fn float(&self, name: &str) -> Option<f32> {
         self.attribute(name).map(AttributeProto::f)
     }

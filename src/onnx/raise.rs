@@ -44,6 +44,11 @@ impl Graph {
         self.model.ir_version = Some(self.model.ir_version().max(version));
     }
 
+    /// The encoded canonical model.
+    pub fn encode(self) -> Result<Vec<u8>> {
+        Ok(prost::Message::encode_to_vec(&self.into_model()?))
+    }
+
     pub fn into_model(mut self) -> Result<ModelProto> {
         self.require_ir_version(UNLISTED_INITIALIZERS);
         let order = Order::of(&self)?;

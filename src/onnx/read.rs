@@ -54,6 +54,12 @@ impl SourceModel {
         })
     }
 
+    /// The encoded canonical model, given the digest of each extent.
+    #[allow(dead_code, reason = "for callers that store the model")]
+    pub fn encode_with_digests(self, digests: &[Digest]) -> Result<Vec<u8>> {
+        Ok(self.with_digests(digests).encode_to_vec())
+    }
+
     /// The canonical model, given the digest of each extent.
     pub fn with_digests(mut self, digests: &[Digest]) -> ModelProto {
         let pieces = visit::tensors(&mut self.model)

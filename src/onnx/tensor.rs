@@ -147,6 +147,39 @@ impl TensorProto {
         })
     }
 
+    /// The exact values of an integer or boolean tensor whose bytes are in the graph.
+    pub fn small_ints(&self) -> Option<Vec<i64>> {
+        use DataType::*;
+        let bytes = self.raw_data.as_deref()?;
+        if bytes.len() as u64 != self.checked_byte_length().ok()?? {
+            return None;
+        }
+        let count = self.element_count();
+        Some(match self.element() {
+            Bool => decode_each(bytes, |[byte]| (byte != 0).into()),
+            Int8 => decode_each(bytes, |raw| i8::from_le_bytes(raw).into()),
+            Uint8 => decode_each(bytes, |raw| u8::from_le_bytes(raw).into()),
+            Int16 => decode_each(bytes, |raw| i16::from_le_bytes(raw).into()),
+            Uint16 => decode_each(bytes, |raw| u16::from_le_bytes(raw).into()),
+            Int32 => decode_each(bytes, |raw| i32::from_le_bytes(raw).into()),
+            Uint32 => decode_each(bytes, |raw| u32::from_le_bytes(raw).into()),
+            Int64 => decode_each(bytes, i64::from_le_bytes),
+            Uint64 => {
+                let values = decode_each(bytes, i64::from_le_bytes);
+                // What reads as negative is too large for an i64.
+                if values.iter().any(|value| *value < 0) {
+                    return None;
+                }
+                values
+            }
+            Int4 => unpack(bytes, count, 4, true),
+            Uint4 => unpack(bytes, count, 4, false),
+            Int2 => unpack(bytes, count, 2, true),
+            Uint2 => unpack(bytes, count, 2, false),
+            _ => return None,
+        })
+    }
+
     /// The bytes that the type and dimensions call for, or `None` for strings.
     pub(super) fn checked_byte_length(&self) -> Result<Option<u64>> {
         ensure!(
@@ -197,4 +230,23 @@ impl TensorProto {
         );
         Ok(bytes)
     }
+}
+
+fn decode_each<const WIDTH: usize, T>(bytes: &[u8], decode: impl Fn([u8; WIDTH]) -> T) -> Vec<T> {
+    bytes.as_chunks().0.iter().map(|raw| decode(*raw)).collect()
+}
+
+/// Integers narrower than a byte, of which the first lies in the lowest bits.
+fn unpack(bytes: &[u8], count: usize, bits: usize, is_signed: bool) -> Vec<i64> {
+    let mut values = Vec::with_capacity(count);
+    for start in (0..count * bits).step_by(bits) {
+        let code = i64::from(bytes[start / 8] >> (start % 8)) & ((1 << bits) - 1);
+        let is_negative = is_signed && code >> (bits - 1) == 1;
+        values.push(if is_negative {
+            code - (1 << bits)
+        } else {
+            code
+        });
+    }
+    values
 }
