@@ -1,6 +1,7 @@
 //! Finds the stored tensor behind a node's input.
 
-use super::graph::{Graph, NodeId, ScopeId, ValueId};
+use super::graph::Graph;
+use super::ids::{NodeId, ScopeId, ValueId};
 use super::proto::TensorProto;
 use super::proto::tensor_proto::DataType;
 use super::types::Type;
