@@ -3,9 +3,12 @@
 use std::fmt;
 use std::path::{Path, PathBuf};
 
+use indexmap::IndexSet;
 use parking_lot::Mutex;
 
-use crate::engine::{self, BuildRequest, Event, Observer, Options, Status};
+use crate::engine::{
+    self, BuildRequest, Event, Observer, Options, OutputReport, Report, Status, StepReport,
+};
 use crate::recipe::{LoadOptions, Recipe, RecipeError};
 use crate::store::{RemoteOptions, Store};
 
@@ -64,14 +67,13 @@ pub struct Error(Vec<anyhow::Error>);
 impl Build {
     /// Starts from the path of a recipe.
     pub fn new(recipe: impl Into<PathBuf>) -> Self {
-        let (cache, jobs) = ("cache".into(), Options::all_cores());
         Self {
             recipe: recipe.into(),
             out: None,
-            cache,
+            cache: "cache".into(),
             overrides: Vec::new(),
             targets: Vec::new(),
-            jobs,
+            jobs: Options::all_cores(),
             remote: None,
             is_locked: false,
         }
@@ -128,77 +130,84 @@ impl Build {
 
     /// Builds, and returns when that is done. From async code, call it on a thread that may block.
     pub fn run(&self) -> Result<Built, Error> {
-        let warnings = Warnings::default();
-        let report = self.report(&warnings).map_err(|error| Error(vec![error]))?;
+        let warnings = WarningCollector::default();
+        let report = self
+            .run_engine(&warnings)
+            .map_err(|error| Error(vec![error]))?;
         if !report.errors.is_empty() {
             return Err(Error(report.errors));
         }
-        let steps = report.steps.into_iter().map(|step| Step {
-            model: step.model,
-            name: step.step,
-            is_cached: step.status == Status::Cached,
-        });
         Ok(Built {
-            steps: steps.collect(),
+            steps: report.steps.into_iter().map(Step::from_report).collect(),
             outputs: report
                 .outputs
                 .into_iter()
-                .map(|output| Output {
-                    path: output.path,
-                    bytes: output.bytes,
-                })
+                .map(Output::from_report)
                 .collect(),
             warnings: warnings.0.into_inner().into_iter().collect(),
         })
     }
 
-    fn report(&self, warnings: &Warnings) -> anyhow::Result<engine::Report> {
-        let Self {
-            recipe,
-            out,
-            cache,
-            overrides,
-            targets,
-            jobs,
-            remote,
-            is_locked,
-        } = self.clone();
-        let remote = remote
-            .map(|address| RemoteOptions::new(&address))
-            .transpose()
-            .map_err(|error| RecipeError::plain(error.to_string()))?;
-        let recipe = Recipe::load(
-            &recipe,
-            &LoadOptions {
-                overrides,
-                checkouts: Store::checkouts(&cache),
-                is_locked,
-                ..LoadOptions::default()
-            },
-        )?;
-        let order = BuildRequest {
-            out: out.unwrap_or_else(|| Path::new("out").join(recipe.name())),
-            recipe,
+    fn run_engine(&self, observer: &dyn Observer) -> anyhow::Result<Report> {
+        let options = self.engine_options()?;
+        let request = self.load_request()?;
+        let mut reports = engine::build(&[request], &options, observer)?;
+        Ok(reports.remove(0))
+    }
+
+    fn engine_options(&self) -> Result<Options, RecipeError> {
+        let mut options = Options::new(&self.cache);
+        options.targets = self.targets.clone();
+        options.jobs = self.jobs;
+        options.is_locked = self.is_locked;
+        if let Some(address) = &self.remote {
+            let remote = RemoteOptions::new(address)
+                .map_err(|error| RecipeError::plain(error.to_string()))?;
+            options.remote = Some(remote);
+        }
+        Ok(options)
+    }
+
+    fn load_request(&self) -> Result<BuildRequest, RecipeError> {
+        let options = LoadOptions {
+            overrides: self.overrides.clone(),
+            checkouts: Store::checkouts(&self.cache),
+            is_locked: self.is_locked,
+            ..LoadOptions::default()
         };
-        Ok(engine::build(
-            &[order],
-            &Options {
-                targets,
-                jobs,
-                remote,
-                is_locked,
-                ..Options::new(&cache)
-            },
-            warnings,
-        )?
-        .remove(0))
+        let recipe = Recipe::load(&self.recipe, &options)?;
+        let out = match &self.out {
+            Some(out) => out.clone(),
+            None => Path::new("out").join(recipe.name()),
+        };
+        Ok(BuildRequest { recipe, out })
     }
 }
 
-#[derive(Default)]
-struct Warnings(Mutex<indexmap::IndexSet<String>>);
+impl Step {
+    fn from_report(report: StepReport) -> Self {
+        Self {
+            model: report.model,
+            name: report.step,
+            is_cached: report.status == Status::Cached,
+        }
+    }
+}
 
-impl Observer for Warnings {
+impl Output {
+    fn from_report(report: OutputReport) -> Self {
+        Self {
+            path: report.path,
+            bytes: report.bytes,
+        }
+    }
+}
+
+/// Keeps each of a build's warnings once, and ignores its other events.
+#[derive(Default)]
+struct WarningCollector(Mutex<IndexSet<String>>);
+
+impl Observer for WarningCollector {
     fn notify(&self, event: Event) {
         if let Event::Warning(text) = event {
             self.0.lock().insert(text.to_owned());
@@ -215,7 +224,8 @@ impl Error {
 
 impl fmt::Display for Error {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&Vec::from_iter(self.0.iter().map(|error| format!("{error:#}"))).join("\n"))
+        let causes: Vec<String> = self.0.iter().map(|error| format!("{error:#}")).collect();
+        f.write_str(&causes.join("\n"))
     }
 }
 

@@ -6,6 +6,7 @@ use bytesize::ByteSize;
 use clap::{Args, Parser, Subcommand, ValueEnum};
 
 use super::flags::{CacheFolder, LoadArgs, RemoteArgs, RunArgs, assignment};
+use super::report;
 
 const EXAMPLES: &str = "\
 Examples:
@@ -24,13 +25,13 @@ Exit status: 0 done, 1 a step failed, 2 bad recipe or usage.";
 #[command(arg_required_else_help = true)]
 pub struct Cli {
     #[command(subcommand)]
-    pub command: Option<Command>,
+    pub command: Option<CliCommand>,
     #[command(flatten)]
     pub build: BuildArgs,
 }
 
 #[derive(Subcommand)]
-pub enum Command {
+pub enum CliCommand {
     /// Write a first recipe for a model, a folder or a hub repository
     #[command(
         after_help = "Examples:\n  qbuild init export/\n  qbuild init hf://Xenova/all-MiniLM-L6-v2 -o minilm.toml"
@@ -92,7 +93,7 @@ pub struct BuildArgs {
     #[arg(long)]
     pub manifest: bool,
     /// Write a report: FILE ends in .md, .html or .json. May be repeated
-    #[arg(long, value_name = "FILE", value_parser = super::report::check_name)]
+    #[arg(long, value_name = "FILE", value_parser = report::parse_path)]
     pub report: Vec<PathBuf>,
     /// Time each result and its fp32 model on one sample
     #[arg(long)]

@@ -1,107 +1,153 @@
 //! `qbuild RECIPE`: runs the engine, and prints its report.
 
-use std::path::PathBuf;
-use std::time::Instant;
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
 
 use anyhow::Result;
-use serde_json::json;
+use serde_json::{Value, json};
 
 use super::args::BuildArgs;
 use super::flags::RunArgs;
 use super::progress::Progress;
-use super::report::Variant;
-use super::{depfile, orders, print_error, report, summary, to_stdout};
+use super::report::{self, Variant};
+use super::terminal::{SUCCESS, print_error, print_json};
+use super::{depfile, requests, summary};
 use crate::engine::{self, BuildRequest, Options, Report};
 
-/// Returns the exit status, and a report for each recipe.
-pub fn from_recipes(args: &BuildArgs) -> (u8, Vec<Report>) {
-    let prepare = || {
-        let (paths, targets) =
-            orders::recipes_and_targets(&args.recipe.clone().unwrap_or_default(), &args.targets);
-        let reports = args.report.iter().chain(&args.depfile).cloned().collect();
-        let options = Options {
-            targets,
-            latency: args.latency,
-            reports,
-            ..args.run.options()?
-        };
-        let (loading, options) = args.load.apply(options, args.refresh);
-        let mut orders = orders::load(&paths, args.out.as_deref(), &loading)?;
-        orders
-            .iter_mut()
-            .for_each(|order| order.recipe.publish.manifest |= args.manifest);
-        Ok((orders, options))
-    };
-    let (status, reports) = run(prepare(), &args.run, &args.report);
-    let depfile = args
-        .depfile
-        .as_ref()
-        .filter(|_| status == 0 && !args.run.dry_run);
-    let failure = depfile
-        .and_then(|path| depfile::write(path, args.depfile_target.as_deref(), &reports).err());
-    (failure.map_or(status, |error| print_error(&error)), reports)
+/// What the engine is to be called with.
+pub struct PreparedBuild {
+    pub requests: Vec<BuildRequest>,
+    pub options: Options,
 }
 
-/// `files` are the reports to write.
-pub fn run(
-    prepared: Result<(Vec<BuildRequest>, Options)>,
+pub struct FinishedBuild {
+    /// The exit status. The errors behind it have been printed.
+    pub status: u8,
+    /// One for each recipe, or a single one with the error that kept the build from starting.
+    pub reports: Vec<Report>,
+}
+
+pub fn run(args: &BuildArgs) -> FinishedBuild {
+    let mut finished = build_and_print(prepare(args), &args.run, &args.report);
+    if let Some(path) = &args.depfile
+        && finished.status == SUCCESS
+        && !args.run.dry_run
+    {
+        let target = args.depfile_target.as_deref();
+        if let Err(error) = depfile::write(path, target, &finished.reports) {
+            finished.status = print_error(&error);
+        }
+    }
+    finished
+}
+
+pub fn recipes_and_targets(args: &BuildArgs) -> (Vec<PathBuf>, Vec<String>) {
+    // clap leaves the recipe out only when a subcommand is given.
+    let first = args.recipe.as_deref().unwrap_or(Path::new(""));
+    requests::recipes_and_targets(first, &args.targets)
+}
+
+fn prepare(args: &BuildArgs) -> Result<PreparedBuild> {
+    let (recipes, targets) = recipes_and_targets(args);
+    let mut options = args.run.options()?;
+    options.targets = targets;
+    options.latency = args.latency;
+    options.reports = args.report.clone();
+    if let Some(depfile) = &args.depfile {
+        options.reports.push(depfile.clone());
+    }
+    let (load_options, options) = args.load.apply(options, args.refresh);
+    let mut requests = requests::load(&recipes, args.out.as_deref(), &load_options)?;
+    if args.manifest {
+        for request in &mut requests {
+            request.recipe.publish.manifest = true;
+        }
+    }
+    Ok(PreparedBuild { requests, options })
+}
+
+/// An error in `prepared` is reported as the build's own, so that `--json` has a document for it too.
+pub fn build_and_print(
+    prepared: Result<PreparedBuild>,
     args: &RunArgs,
-    files: &[PathBuf],
-) -> (u8, Vec<Report>) {
+    report_files: &[PathBuf],
+) -> FinishedBuild {
     let started = Instant::now();
-    let title = Vec::from_iter(
-        prepared
-            .iter()
-            .flat_map(|(orders, _)| orders)
-            .map(|order| order.recipe.name()),
-    )
-    .join(", ");
-    let reports = prepared
-        .and_then(|(orders, options)| engine::build(&orders, &options, &Progress::new(args)));
-    let mut reports = reports.unwrap_or_else(|error| {
-        vec![Report {
+    let built = prepared.and_then(|prepared| build(&prepared, args, report_files, started));
+    let reports = match built {
+        Ok(reports) => reports,
+        Err(error) => vec![Report {
             errors: vec![error],
             ..Report::default()
-        }]
-    });
-    let document = |reports: &[Report]| {
-        let errors = reports
-            .iter()
-            .flat_map(|report| &report.errors)
-            .map(|error| format!("{error:#}"));
-        let document = json!({
-            "steps": Vec::from_iter(reports.iter().flat_map(|report| &report.steps)),
-            "outputs": Vec::from_iter(reports.iter().flat_map(|report| &report.outputs)),
-            "errors": Vec::from_iter(errors),
-            "dry_run": args.dry_run,
-            "seconds": started.elapsed().as_secs_f64(),
-        });
-        format!("{document:#}")
+        }],
     };
-    if !files.is_empty() && reports.iter().any(|report| !report.steps.is_empty()) && !args.dry_run {
-        let (variants, json) = (Variant::all(&reports), document(&reports));
-        let failure = files
-            .iter()
-            .try_for_each(|path| report::write(path, &title, &variants, &json))
-            .err();
-        reports[0].errors.extend(failure);
-    }
+
+    let has_rows = reports
+        .iter()
+        .any(|report| !report.steps.is_empty() || !report.outputs.is_empty());
     if args.json {
-        to_stdout(&document(&reports));
-    } else if !args.quiet
-        && reports
-            .iter()
-            .any(|report| report.steps.len() + report.outputs.len() > 0)
-    {
+        print_json(&to_json(&reports, args.dry_run, started.elapsed()));
+    } else if has_rows && !args.quiet {
         summary::print(&reports, args.dry_run, started.elapsed());
     }
-    (
-        reports
-            .iter()
-            .flat_map(|report| &report.errors)
-            .map(print_error)
-            .max()
-            .unwrap_or(0),
-        reports,
-    )
+
+    let mut status = SUCCESS;
+    for error in reports.iter().flat_map(|report| &report.errors) {
+        status = status.max(print_error(error));
+    }
+    FinishedBuild { status, reports }
+}
+
+/// Runs the engine, then writes the `--report` files.
+fn build(
+    prepared: &PreparedBuild,
+    args: &RunArgs,
+    report_files: &[PathBuf],
+    started: Instant,
+) -> Result<Vec<Report>> {
+    let PreparedBuild { requests, options } = prepared;
+    let mut reports = engine::build(requests, options, &Progress::new(args))?;
+
+    let has_steps = reports.iter().any(|report| !report.steps.is_empty());
+    if !report_files.is_empty() && has_steps && !args.dry_run {
+        let json = to_json(&reports, args.dry_run, started.elapsed());
+        if let Err(error) = write_report_files(report_files, requests, &reports, &json) {
+            reports[0].errors.push(error);
+        }
+    }
+    Ok(reports)
+}
+
+fn write_report_files(
+    paths: &[PathBuf],
+    requests: &[BuildRequest],
+    reports: &[Report],
+    json: &Value,
+) -> Result<()> {
+    let names: Vec<String> = requests
+        .iter()
+        .map(|request| request.recipe.name())
+        .collect();
+    let variants = Variant::all(reports);
+    for path in paths {
+        report::write(path, &names.join(", "), &variants, json)?;
+    }
+    Ok(())
+}
+
+fn to_json(reports: &[Report], is_dry_run: bool, elapsed: Duration) -> Value {
+    let steps: Vec<_> = reports.iter().flat_map(|report| &report.steps).collect();
+    let outputs: Vec<_> = reports.iter().flat_map(|report| &report.outputs).collect();
+    let errors: Vec<String> = reports
+        .iter()
+        .flat_map(|report| &report.errors)
+        .map(|error| format!("{error:#}"))
+        .collect();
+    json!({
+        "steps": steps,
+        "outputs": outputs,
+        "errors": errors,
+        "dry_run": is_dry_run,
+        "seconds": elapsed.as_secs_f64(),
+    })
 }

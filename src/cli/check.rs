@@ -4,33 +4,32 @@ use anyhow::Result;
 use serde_json::json;
 
 use super::args::CheckArgs;
-use super::{FAILED, count, printable, to_stdout};
+use super::terminal::{FAILED, SUCCESS, count, print_json, printable, to_stdout};
 use crate::engine::{self, Fault};
 
 pub fn run(args: &CheckArgs) -> Result<u8> {
     let (files, faults) = engine::check_folder(&args.folder)?;
-    let bad = faults
+    // Files that the manifest does not list are always shown, but fail the check only with `--strict`.
+    let failures = faults
         .iter()
         .filter(|Fault { fault, .. }| args.strict || *fault != "unlisted")
         .count();
+    let passed = failures == 0;
     if args.json {
-        to_stdout(&format!(
-            "{:#}",
-            json!({ "passed": bad == 0, "files": files, "faults": faults })
-        ));
+        print_json(&json!({ "passed": passed, "files": files, "faults": faults }));
     } else {
-        faults.iter().for_each(|Fault { file, fault }| {
-            to_stdout(&format!("{fault:>8} {}", printable(file)))
-        });
-        let verdict = if bad == 0 {
+        for Fault { file, fault } in &faults {
+            to_stdout(&format!("{fault:>8} {}", printable(file)));
+        }
+        let verdict = if passed {
             "all as built".to_owned()
         } else {
-            count(bad, "fault")
+            count(failures, "fault")
         };
         to_stdout(&format!(
             "{} in the manifest: {verdict}",
             count(files, "file")
         ));
     }
-    Ok(if bad == 0 { 0 } else { FAILED })
+    Ok(if passed { SUCCESS } else { FAILED })
 }

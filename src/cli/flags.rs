@@ -95,8 +95,8 @@ pub struct RemoteArgs {
 #[command(next_help_heading = "Slurm")]
 pub struct ExecutorArgs {
     /// Where large steps run. Slurm needs a --remote
-    #[arg(long, value_enum, default_value_t = Executor::Local)]
-    pub executor: Executor,
+    #[arg(long, value_enum, default_value_t = ExecutorKind::Local)]
+    pub executor: ExecutorKind,
     /// Steps with a smaller input run on this machine
     #[arg(long, value_name = "SIZE", default_value = "64MB")]
     pub slurm_min_size: ByteSize,
@@ -106,26 +106,15 @@ pub struct ExecutorArgs {
 }
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
-pub enum Executor {
+pub enum ExecutorKind {
     Local,
     Slurm,
 }
 
 impl RunArgs {
     pub fn options(&self) -> Result<Options, RecipeError> {
-        let (remote, executor) = (self.remote.options()?, &self.executor);
-        let slurm = SlurmOptions {
-            min_bytes: executor.slurm_min_size.as_u64(),
-            arguments: executor.slurm_arg.clone(),
-        };
-        if executor.executor == Executor::Slurm
-            && remote.as_ref().is_none_or(|remote| remote.is_read_only)
-        {
-            let error =
-                RecipeError::plain("`--executor slurm` needs a remote that it can write to");
-            return Err(error
-                .help("pass `--remote` with an S3 address, or with a folder that all nodes see"));
-        }
+        let remote = self.remote.options()?;
+        let slurm = self.executor.slurm_options(remote.as_ref())?;
         Ok(Options {
             jobs: self.jobs.map_or_else(Options::all_cores, usize::from),
             dry_run: self.dry_run,
@@ -133,56 +122,74 @@ impl RunArgs {
             force: self.force,
             allows_commands: self.allow_commands,
             remote,
-            slurm: (executor.executor == Executor::Slurm).then_some(slurm),
+            slurm,
             ..Options::new(&self.cache.path)
         })
+    }
+}
+
+impl ExecutorArgs {
+    /// `None` if all steps run on this machine.
+    fn slurm_options(
+        &self,
+        remote: Option<&RemoteOptions>,
+    ) -> Result<Option<SlurmOptions>, RecipeError> {
+        if self.executor == ExecutorKind::Local {
+            return Ok(None);
+        }
+        // Inputs and results travel between the nodes through the remote.
+        if remote.is_none_or(|remote| remote.is_read_only) {
+            let message = "`--executor slurm` needs a remote that it can write to";
+            let help = "pass `--remote` with an S3 address, or with a folder that all nodes see";
+            return Err(RecipeError::plain(message).help(help));
+        }
+        Ok(Some(SlurmOptions {
+            min_bytes: self.slurm_min_size.as_u64(),
+            arguments: self.slurm_arg.clone(),
+        }))
     }
 }
 
 impl RemoteArgs {
     /// An empty address is none, as an unset secret of a CI system gives.
     pub fn options(&self) -> Result<Option<RemoteOptions>, RecipeError> {
-        let Some(address) = self.remote.clone().filter(|address| !address.is_empty()) else {
+        let address = self.remote.as_deref().unwrap_or_default();
+        if address.is_empty() {
             return Ok(None);
-        };
-        let options =
-            RemoteOptions::new(&address).map_err(|error| RecipeError::plain(error.to_string()))?;
-        let timeout = self.remote_timeout.map_or(options.timeout, Into::into);
-        Ok(Some(RemoteOptions {
-            is_read_only: self.remote_read_only,
-            timeout,
-            ..options
-        }))
+        }
+        let mut options =
+            RemoteOptions::new(address).map_err(|error| RecipeError::plain(error.to_string()))?;
+        options.is_read_only = self.remote_read_only;
+        if let Some(timeout) = self.remote_timeout {
+            options.timeout = timeout.into();
+        }
+        Ok(Some(options))
     }
 }
 
 impl LoadArgs {
-    pub fn apply(&self, options: Options, refreshes: bool) -> (LoadOptions, Options) {
-        let network = match () {
-            _ if self.offline => Network::Offline,
-            _ if refreshes => Network::Refresh,
-            _ => Network::AsNeeded,
+    /// These flags bear both on reading the recipes and on the build, so this returns the options of each.
+    pub fn apply(&self, mut options: Options, refreshes: bool) -> (LoadOptions, Options) {
+        options.is_locked = self.locked;
+        options.network = if self.offline {
+            Network::Offline
+        } else if refreshes {
+            Network::Refresh
+        } else {
+            Network::AsNeeded
         };
-        let checkouts = Store::checkouts(&options.cache);
-        let loading = LoadOptions {
+        let load_options = LoadOptions {
             overrides: self.set.clone(),
-            checkouts,
-            network,
-            is_locked: self.locked,
+            checkouts: Store::checkouts(&options.cache),
+            network: options.network,
+            is_locked: options.is_locked,
         };
-        (
-            loading,
-            Options {
-                network,
-                is_locked: self.locked,
-                ..options
-            },
-        )
+        (load_options, options)
     }
 }
 
+/// Parses `NAME=VALUE`.
 pub fn assignment(text: &str) -> Result<(String, String), &'static str> {
-    text.split_once('=')
-        .map(|(name, value)| (name.to_owned(), value.to_owned()))
-        .ok_or("expected NAME=VALUE")
+    let (name, value) = text.split_once('=').ok_or("expected NAME=VALUE")?;
+    Ok((name.to_owned(), value.to_owned()))
 }

@@ -7,7 +7,8 @@ use console::style;
 
 use super::args::{GraphArgs, GraphFormat};
 use super::progress::Progress;
-use super::{one_line, orders, print_error, to_stdout};
+use super::requests as orders;
+use super::terminal::{one_line, print_error, to_stdout};
 use crate::engine::{self, BuildRequest, Options, Status};
 use crate::recipe::NamedSource;
 

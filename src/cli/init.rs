@@ -1,215 +1,263 @@
 //! `qbuild init`: finds the folder that a user means, and saves a first recipe for it.
 
 use std::io::{ErrorKind, Write};
-use std::path::{Path, PathBuf};
+use std::path::{MAIN_SEPARATOR, Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, bail};
 
 use super::args::InitArgs;
 use super::progress::Progress;
-use super::{printable, to_stdout, usage};
-use crate::conventions::starter::Folder;
+use super::terminal::{SUCCESS, printable, to_stdout, usage_error};
+use crate::conventions::starter::{ModelFolder, StarterRecipe};
 use crate::engine::real_folder;
 use crate::source::{Hub, HubFile, Location};
 
+/// A location is always a file, so a folder is represented by a file of this name in it.
+const PLACEHOLDER: &str = "_";
+
 pub fn run(args: &InitArgs) -> Result<u8> {
     let progress = Progress::plain(false);
-    let (hub, is_printed) = (
-        progress.hub(),
-        args.output.as_deref() == Some(Path::new("-")),
-    );
-    let base = args
-        .output
-        .as_deref()
-        .filter(|_| !is_printed)
-        .and_then(Path::parent)
-        .unwrap_or(Path::new(""));
-    let prepare = || {
-        let (folder, name) = match hub_address(&args.source) {
-            Some(address) if !args.source.to_string_lossy().contains("://") => {
-                on_hub(&address, &hub)
-                    .context("it is not on disk, so it was looked for on the hub")?
-            }
-            Some(address) => on_hub(&address, &hub)?,
-            None => on_disk(&args.source, base, &hub)?,
-        };
-        anyhow::Ok((folder.recipe()?, name))
-    };
-    let ((text, convention), name) = prepare()
+    let hub = progress.hub();
+    // For `-o -` this is the working directory, as it is without `-o`.
+    let output = args.output.as_deref();
+    let recipe_folder = output.and_then(Path::parent).unwrap_or(Path::new(""));
+
+    let starter = find_folder(&args.source, recipe_folder, &hub)
+        .and_then(|folder| folder.starter_recipe())
         .with_context(|| format!("cannot make a recipe for {}", args.source.display()))
-        .map_err(usage)?;
-    if is_printed {
-        to_stdout(text.trim_end());
-        return Ok(0);
+        .map_err(usage_error)?;
+    match output {
+        Some(path) if path == "-" => to_stdout(starter.text.trim_end()),
+        Some(path) => {
+            fs_err::create_dir_all(recipe_folder)?;
+            save(&starter, path)?;
+        }
+        None => {
+            // The file should neither look like an option nor be hidden.
+            let stem = starter.name.trim_start_matches(['-', '.']);
+            save(&starter, Path::new(&format!("{stem}.toml")))?;
+        }
     }
-    let path = args
-        .output
-        .clone()
-        .unwrap_or_else(|| format!("{}.toml", name.trim_start_matches(['-', '.'])).into());
-    fs_err::create_dir_all(base)?;
-    let mut file = fs_err::File::create_new(&path).map_err(|error| match error.kind() {
-        ErrorKind::AlreadyExists => usage(anyhow!(
-            "{} exists, and `init` never overwrites; name another file with `-o`",
-            path.display()
-        )),
-        _ => error.into(),
-    })?;
-    file.write_all(text.as_bytes())?;
+    Ok(SUCCESS)
+}
+
+fn save(starter: &StarterRecipe, path: &Path) -> Result<()> {
     let shown = path.to_string_lossy();
-    let quoted = shlex::try_quote(&shown)?;
+    let mut file = match fs_err::File::create_new(path) {
+        Ok(file) => file,
+        Err(error) if error.kind() == ErrorKind::AlreadyExists => {
+            return Err(usage_error(anyhow!(
+                "{shown} exists, and `init` never overwrites; name another file with `-o`"
+            )));
+        }
+        Err(error) => return Err(error.into()),
+    };
+    file.write_all(starter.text.as_bytes())?;
     to_stdout(&printable(&format!(
-        "Wrote a {convention} recipe to {shown}. Build it with: qbuild {quoted}"
+        "Wrote a {} recipe to {shown}. Build it with: qbuild {}",
+        starter.convention,
+        shlex::try_quote(&shown)?
     )));
-    Ok(0)
+    Ok(())
 }
 
-/// `OWNER/REPO[@REVISION][/PATH]`, also from a page's address, or from a bare name that is not on disk.
-fn hub_address(source: &Path) -> Option<String> {
-    let text = source.to_str()?.trim_end_matches('/');
+fn find_folder<'a>(source: &Path, recipe_folder: &Path, hub: &'a Hub) -> Result<ModelFolder<'a>> {
+    let text = source.to_str().unwrap_or_default().trim_end_matches('/');
     if let Some(page) = text.strip_prefix("https://huggingface.co/") {
-        return Some(
-            match page
-                .split(['?', '#'])
-                .next()?
-                .splitn(5, '/')
-                .collect::<Vec<_>>()[..]
-            {
-                [
-                    owner,
-                    name,
-                    "tree" | "blob" | "resolve",
-                    revision,
-                    ref path @ ..,
-                ] => {
-                    format!("{owner}/{name}@{revision}/{}", path.concat())
-                }
-                ref parts => parts.join("/"),
-            },
-        );
+        return folder_on_hub(&address_of_page(page), hub);
     }
-    let is_bare = text.split_once('/').is_some_and(|(owner, name)| {
-        !Path::new(owner).exists()
-            && !owner.is_empty()
-            && !name.contains('/')
-            && !name.ends_with(".onnx")
-    });
-    text.strip_prefix("hf://")
-        .or(is_bare.then_some(text))
-        .map(str::to_owned)
+    if let Some(address) = text.strip_prefix("hf://") {
+        return folder_on_hub(address, hub);
+    }
+    if is_bare_repository_name(text) {
+        return folder_on_hub(text, hub)
+            .context("it is not on disk, so it was looked for on the hub");
+    }
+    folder_on_disk(source, recipe_folder, hub)
 }
 
-fn on_hub<'a>(address: &str, hub: &'a Hub) -> Result<(Folder<'a>, String)> {
-    // A location is a file, so this one stands for any in the folder.
-    let Ok(Location::Hub(inside)) = Location::parse(&format!("hf://{address}/_"), Path::new(""))
-    else {
+/// From the path of one of the hub's web pages to `OWNER/REPO[@REVISION][/PATH]`.
+fn address_of_page(page: &str) -> String {
+    let page = page.split(['?', '#']).next().unwrap_or(page);
+    let parts: Vec<&str> = page.split('/').collect();
+    match parts.as_slice() {
+        [
+            owner,
+            name,
+            "tree" | "blob" | "resolve",
+            revision,
+            path @ ..,
+        ] => {
+            format!("{owner}/{name}@{revision}/{}", path.join("/"))
+        }
+        _ => page.to_owned(),
+    }
+}
+
+/// `OWNER/REPO`, where `OWNER` is nothing on disk.
+fn is_bare_repository_name(text: &str) -> bool {
+    let Some((owner, name)) = text.split_once('/') else {
+        return false;
+    };
+    let is_repository = !owner.is_empty() && !name.contains('/') && !name.ends_with(".onnx");
+    is_repository && !Path::new(owner).exists()
+}
+
+fn folder_on_hub<'a>(address: &str, hub: &'a Hub) -> Result<ModelFolder<'a>> {
+    let location = Location::parse(&format!("hf://{address}/{PLACEHOLDER}"), Path::new(""));
+    let Ok(Location::Hub(placeholder)) = location else {
         bail!("expected hf://OWNER/REPO[@REVISION][/PATH]")
     };
-    let (all, path) = (
-        hub.list(&inside)?,
-        inside.path.trim_end_matches('_').trim_end_matches('/'),
-    );
-    let (root, only) = split(Path::new(path), all.iter().any(|name| name == path));
-    let names = all
-        .iter()
-        .filter_map(|name| Path::new(name).strip_prefix(&root).ok()?.to_str());
-    let names = names
-        .filter(|name| !name.strip_prefix("onnx/").unwrap_or(name).contains('/'))
-        .map(str::to_owned)
-        .collect();
-    let name = inside
+    let all_files = hub.list(&placeholder)?;
+    let path = without_placeholder(&placeholder.path);
+    let is_file = all_files.iter().any(|file| file == path);
+    let ExportRoot { root, named_file } = ExportRoot::of(Path::new(path), is_file);
+
+    let mut files = Vec::new();
+    for file in &all_files {
+        let Ok(below_root) = Path::new(file).strip_prefix(&root) else {
+            continue;
+        };
+        let name = below_root.to_string_lossy();
+        if !name.strip_prefix("onnx/").unwrap_or(&name).contains('/') {
+            files.push(name.into_owned());
+        }
+    }
+    let name = placeholder
         .repository
         .rsplit('/')
         .next()
         .unwrap_or_default()
         .to_owned();
     let anchor = Location::Hub(HubFile {
-        path: root.join("_").to_string_lossy().replace('\\', "/"),
-        ..inside.clone()
+        path: root.join(PLACEHOLDER).to_string_lossy().replace('\\', "/"),
+        ..placeholder
     });
-    let source = anchor
-        .to_string()
-        .trim_end_matches('_')
-        .trim_end_matches('/')
-        .to_owned();
-    Ok((
-        Folder {
-            source,
-            names,
-            only,
-            anchor,
-            hub,
-        },
+    Ok(ModelFolder {
         name,
-    ))
+        source: without_placeholder(&anchor.to_string()).to_owned(),
+        files,
+        named_file,
+        anchor,
+        hub,
+    })
 }
 
-/// `base` is the recipe's folder.
-fn on_disk<'a>(path: &Path, base: &Path, hub: &'a Hub) -> Result<(Folder<'a>, String)> {
+fn without_placeholder(path: &str) -> &str {
+    path.trim_end_matches(PLACEHOLDER).trim_end_matches('/')
+}
+
+fn folder_on_disk<'a>(path: &Path, recipe_folder: &Path, hub: &'a Hub) -> Result<ModelFolder<'a>> {
     let is_file = !fs_err::metadata(path)?.is_dir();
-    let (root, only) = split(path, is_file);
-    let real = fs_err::canonicalize(Path::new(".").join(&root))?;
-    let mut names = Vec::new();
-    for folder in ["", "onnx/"]
-        .into_iter()
-        .filter(|folder| real.join(folder).is_dir())
-    {
-        let entries = fs_err::read_dir(real.join(folder))?
-            .flatten()
-            .filter(|entry| entry.path().is_file());
-        let own = entries
-            .filter_map(|entry| entry.file_name().into_string().ok())
-            .filter(|name| !name.starts_with('.'));
-        names.extend(own.map(|name| format!("{folder}{name}")));
-    }
-    names.sort();
-    let base = real_folder(base);
-    let spelled = if path.is_absolute() {
+    let ExportRoot { root, named_file } = ExportRoot::of(path, is_file);
+    let real_root = fs_err::canonicalize(Path::new(".").join(&root))?;
+    let files = list_files(&real_root)?;
+
+    // A relative path in a recipe starts at the recipe, not at the working directory.
+    let source = if path.is_absolute() {
         root
     } else {
-        pathdiff::diff_paths(&real, base).unwrap_or(real.clone())
-    };
-    let source = spelled
-        .to_str()
-        .context("its path is not UTF-8")?
-        .replace(std::path::MAIN_SEPARATOR, "/");
-    let source = if source.is_empty() || source.starts_with('~') {
-        format!("./{source}")
-    } else {
-        source
+        pathdiff::diff_paths(&real_root, real_folder(recipe_folder)).unwrap_or(real_root.clone())
     };
     let name = if is_file {
         path.file_stem()
     } else {
-        real.file_name()
-    }
-    .unwrap_or("recipe".as_ref());
-    let anchor = Location::Local(real.join("_"));
-    Ok((
-        Folder {
-            source: source.trim_end_matches('/').to_owned(),
-            names,
-            only,
-            anchor,
-            hub,
-        },
-        name.display().to_string(),
-    ))
+        real_root.file_name()
+    };
+    Ok(ModelFolder {
+        name: name.unwrap_or("recipe".as_ref()).display().to_string(),
+        source: spell_for_recipe(&source)?,
+        files,
+        named_file,
+        anchor: Location::Local(real_root.join(PLACEHOLDER)),
+        hub,
+    })
 }
 
-/// The folder with the config files, which is above one called `onnx`, and the path from it of a file that was named.
-fn split(path: &Path, is_file: bool) -> (PathBuf, Option<String>) {
-    let folder = path.parent().filter(|_| is_file).unwrap_or(path);
-    let root = folder
-        .parent()
-        .filter(|_| folder.ends_with("onnx"))
-        .unwrap_or(folder);
-    let inner = path.strip_prefix(root).ok().filter(|_| is_file);
-    (
-        root.to_owned(),
-        inner.map(|inner| {
-            inner
-                .to_string_lossy()
-                .replace(std::path::MAIN_SEPARATOR, "/")
-        }),
-    )
+/// The files of a folder and of its `onnx` folder, without hidden ones.
+fn list_files(root: &Path) -> Result<Vec<String>> {
+    let mut files = Vec::new();
+    for prefix in ["", "onnx/"] {
+        let folder = root.join(prefix);
+        if !folder.is_dir() {
+            continue;
+        }
+        for entry in fs_err::read_dir(folder)?.flatten() {
+            if let Some(name) = entry.file_name().to_str()
+                && !name.starts_with('.')
+                && entry.path().is_file()
+            {
+                files.push(format!("{prefix}{name}"));
+            }
+        }
+    }
+    files.sort();
+    Ok(files)
+}
+
+fn spell_for_recipe(folder: &Path) -> Result<String> {
+    let text = folder.to_str().context("its path is not UTF-8")?;
+    let mut text = text.replace(MAIN_SEPARATOR, "/");
+    // With `/NAME` after them, these would mean the root and the home folder.
+    if text.is_empty() || text.starts_with('~') {
+        text.insert_str(0, "./");
+    }
+    Ok(text.trim_end_matches('/').to_owned())
+}
+
+struct ExportRoot {
+    /// The folder with the config files, which is above one called `onnx`.
+    root: PathBuf,
+    /// If the user named a file: its path from `root`.
+    named_file: Option<String>,
+}
+
+impl ExportRoot {
+    fn of(path: &Path, is_file: bool) -> Self {
+        let mut root = path;
+        if is_file {
+            root = root.parent().unwrap_or(root);
+        }
+        if root.ends_with("onnx") {
+            root = root.parent().unwrap_or(root);
+        }
+        let named_file = match path.strip_prefix(root) {
+            Ok(file) if is_file => Some(file.to_string_lossy().replace(MAIN_SEPARATOR, "/")),
+            _ => None,
+        };
+        Self {
+            root: root.to_owned(),
+            named_file,
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_page_gives_its_revision_and_path() {
+        assert_eq!(address_of_page("me/model?library=onnx"), "me/model");
+        assert_eq!(address_of_page("me/model/tree/v1"), "me/model@v1/");
+        assert_eq!(
+            address_of_page("me/model/blob/v1/onnx/m.onnx#top"),
+            "me/model@v1/onnx/m.onnx"
+        );
+    }
+
+    #[test]
+    fn the_root_is_above_the_onnx_folder() {
+        let cases = [
+            ("export", None),
+            ("export/onnx", None),
+            ("export/m.onnx", Some("m.onnx")),
+            ("export/onnx/m.onnx", Some("onnx/m.onnx")),
+        ];
+        for (path, named_file) in cases {
+            let found = ExportRoot::of(Path::new(path), named_file.is_some());
+            assert_eq!(found.root, Path::new("export"));
+            assert_eq!(found.named_file.as_deref(), named_file);
+        }
+    }
 }

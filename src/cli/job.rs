@@ -3,8 +3,8 @@
 use anyhow::{Context, Result};
 
 use super::args::JobArgs;
-use super::print_error;
 use super::progress::Progress;
+use super::terminal::print_error;
 use crate::digest::Digest;
 use crate::engine::{self, Options, Unreachable};
 use crate::scratch;

@@ -4,30 +4,34 @@ use anyhow::Result;
 
 use super::args::LockArgs;
 use super::progress::Progress;
-use super::{orders, printable, to_stdout};
+use super::requests;
+use super::terminal::{SUCCESS, printable, to_stdout};
 use crate::engine::{self, Options};
+use crate::recipe::Recipe;
 
 pub fn run(args: &LockArgs) -> Result<u8> {
-    let (loading, options) = args.load.apply(Options::new(&args.cache.path), args.update);
-    for order in orders::load(&args.recipes, None, &loading)? {
-        let (changes, lock) = (
-            engine::lock(&order, &options, &Progress::plain(false))?,
-            &order.recipe.lock,
-        );
-        let path = lock.path.clone().unwrap_or_default();
-        changes
-            .iter()
-            .for_each(|change| to_stdout(&printable(&format!("{}: {change}", path.display()))));
-        match changes.is_empty() {
-            true if path.exists() => {
-                to_stdout(&printable(&format!("{} is up to date", path.display())))
-            }
-            true => to_stdout(&printable(&format!(
-                "{} takes nothing from git or the hub",
-                order.recipe.paths[0].display()
-            ))),
-            false => {}
-        }
+    let (load_options, options) = args.load.apply(Options::new(&args.cache.path), args.update);
+    for request in requests::load(&args.recipes, None, &load_options)? {
+        let changes = engine::lock(&request, &options, &Progress::plain(false))?;
+        to_stdout(&printable(&describe(&request.recipe, &changes)));
     }
-    Ok(0)
+    Ok(SUCCESS)
+}
+
+fn describe(recipe: &Recipe, changes: &[String]) -> String {
+    let lock_file = recipe.lock.path.clone().unwrap_or_default();
+    if !changes.is_empty() {
+        let lines: Vec<String> = changes
+            .iter()
+            .map(|change| format!("{}: {change}", lock_file.display()))
+            .collect();
+        return lines.join("\n");
+    }
+    if lock_file.exists() {
+        return format!("{} is up to date", lock_file.display());
+    }
+    format!(
+        "{} takes nothing from git or the hub",
+        recipe.paths[0].display()
+    )
 }

@@ -1,5 +1,6 @@
 //! Shows a build's events: bars on a terminal, and plain lines elsewhere.
 
+use std::cmp::Reverse;
 use std::collections::{HashMap, HashSet};
 
 use console::{Style, Term, style};
@@ -8,16 +9,22 @@ use indicatif::{MultiProgress, ProgressBar, ProgressDrawTarget, ProgressStyle};
 use parking_lot::Mutex;
 
 use super::flags::RunArgs;
-use super::{count, printable, size, to_stderr};
+use super::terminal::{count, printable, size, to_stderr};
 use crate::engine::{Event, Observer, Status, StepReport};
 use crate::ops::Coverage;
 use crate::source::{Hub, Network};
 
+/// Verbs are aligned to the right in a column of this width.
+const VERB_WIDTH: usize = 11;
+const MAX_BAR_WIDTH: u16 = 24;
+/// How many reasons for keeping weights in float are shown for a step.
+const SHOWN_REASONS: usize = 2;
+
 pub struct Progress {
     bars: MultiProgress,
-    active: Mutex<HashMap<String, ProgressBar>>,
-    /// Lines that are printed once, however often their event comes.
-    said: Mutex<HashSet<String>>,
+    bars_by_task: Mutex<HashMap<String, ProgressBar>>,
+    /// A line is printed once, however often its event comes.
+    printed_lines: Mutex<HashSet<String>>,
     is_quiet: bool,
     is_dry_run: bool,
     explains: bool,
@@ -32,6 +39,7 @@ impl Progress {
         }
     }
 
+    /// For commands without the flags of a build.
     pub fn plain(is_quiet: bool) -> Self {
         let target = if is_quiet {
             ProgressDrawTarget::hidden()
@@ -40,8 +48,8 @@ impl Progress {
         };
         Self {
             bars: MultiProgress::with_draw_target(target),
-            active: Mutex::default(),
-            said: Mutex::default(),
+            bars_by_task: Mutex::default(),
+            printed_lines: Mutex::default(),
             is_quiet,
             is_dry_run: false,
             explains: false,
@@ -55,155 +63,152 @@ impl Progress {
         })
     }
 
-    fn advance(&self, task: &str, done: u64, total: u64) {
+    fn update_bar(&self, task: &str, done: u64, total: u64) {
         if self.bars.is_hidden() {
             return;
         }
-        let mut active = self.active.lock();
-        let bar = active.entry(task.to_owned()).or_insert_with(|| {
-            let width = (Term::stderr().size().1 / 6).min(24);
-            let template = format!("{{wide_msg}} {{bar:{width}.cyan/dim}} {{percent:>3}}%");
-            let look = ProgressStyle::with_template(&template)
-                .expect("the template is valid")
-                .progress_chars("━╸─");
-            self.bars.add(
-                ProgressBar::new(1)
-                    .with_style(look)
-                    .with_message(printable(task)),
-            )
-        });
+        let mut bars_by_task = self.bars_by_task.lock();
+        let bar = bars_by_task
+            .entry(task.to_owned())
+            .or_insert_with(|| self.bars.add(new_bar(task)));
         bar.set_length(total.max(1));
         bar.set_position(done);
     }
 
-    fn end(&self, task: &str) {
-        if let Some(bar) = self.active.lock().remove(task) {
+    fn remove_bar(&self, task: &str) {
+        if let Some(bar) = self.bars_by_task.lock().remove(task) {
             bar.finish_and_clear();
             self.bars.remove(&bar);
         }
     }
 
-    fn say_once(&self, line: String) {
-        if self.said.lock().insert(line.clone()) {
+    /// Prints even with `--quiet`.
+    fn print_once(&self, line: String) {
+        let is_new = self.printed_lines.lock().insert(line.clone());
+        if is_new {
             self.bars.suspend(|| to_stderr(&line));
         }
     }
 
-    fn say(&self, verb: &str, colour: Style, text: &str) {
+    fn print_status(&self, verb: &str, colour: Style, text: &str) {
         if !self.is_quiet {
-            self.say_once(format!(
-                "{:>11} {}",
-                colour.for_stderr().bold().apply_to(verb),
-                printable(text)
-            ));
+            let verb = colour.for_stderr().bold().apply_to(verb);
+            self.print_once(format!("{verb:>VERB_WIDTH$} {}", printable(text)));
         }
     }
 
-    fn step(&self, step: &StepReport) {
-        let label = &step.label;
-        let because = if self.explains {
-            format!(" ({})", step.reason)
-        } else {
-            String::new()
-        };
+    fn print_activity(&self, verb: &str, text: &str) {
+        self.print_status(verb, Style::new().cyan(), text);
+    }
+
+    fn print_step(&self, step: &StepReport) {
+        let with_reason = format!("{} ({})", step.label, step.reason);
         match step.status {
             Status::Built => {
-                let weights = step.weights.as_ref().map(describe).unwrap_or_default();
-                self.say(
-                    "built",
-                    Style::new().green(),
-                    &format!("{label} in {:.2} s{because}{weights}", step.seconds),
-                );
+                self.print_status("built", Style::new().green(), &self.describe_built(step))
             }
             Status::Cached if self.explains => {
-                self.say("cached", Style::new().dim(), &format!("{label}{because}"))
+                self.print_status("cached", Style::new().dim(), &with_reason)
             }
             Status::Cached => {}
-            Status::Failed => self.say("failed", Style::new().red(), label),
+            Status::Failed => self.print_status("failed", Style::new().red(), &step.label),
             Status::Skipped => {
                 let verb = if self.is_dry_run {
                     "would build"
                 } else {
                     "skipped"
                 };
-                self.say(
-                    verb,
-                    Style::new().yellow(),
-                    &format!("{label} ({})", step.reason),
-                );
+                self.print_status(verb, Style::new().yellow(), &with_reason);
             }
         }
+    }
+
+    fn describe_built(&self, step: &StepReport) -> String {
+        let mut text = format!("{} in {:.2} s", step.label, step.seconds);
+        if self.explains {
+            text += &format!(" ({})", step.reason);
+        }
+        if let Some(coverage) = &step.weights {
+            text += &format!(": {}", describe_coverage(coverage));
+        }
+        text
     }
 }
 
 impl Observer for Progress {
     fn notify(&self, event: Event) {
         match event {
-            Event::Progress { task, done, total } => self.advance(task, done, total),
-            Event::Ended { task } => self.end(task),
-            Event::Download { file, done, total } if done == total => self.end(file),
+            Event::Progress { task, done, total } => self.update_bar(task, done, total),
+            Event::Ended { task } => self.remove_bar(task),
+            Event::Download { file, done, total } if done == total => self.remove_bar(file),
             Event::Download { file, done, total } => {
-                self.say(
-                    "downloading",
-                    Style::new().cyan(),
-                    &format!("{file} ({})", size(total)),
-                );
-                self.advance(file, done, total);
+                self.print_activity("downloading", &format!("{file} ({})", size(total)));
+                self.update_bar(file, done, total);
             }
-            Event::Waiting { task } => self.say(
-                "waiting",
-                Style::new().cyan(),
-                &format!("for the same work as {task}"),
-            ),
-            Event::Measuring { task } => self.say("measuring", Style::new().cyan(), task),
-            Event::Installing { version, folder } => self.say_once(format!(
+            Event::Waiting { task } => {
+                self.print_activity("waiting", &format!("for the same work as {task}"));
+            }
+            Event::Measuring { task } => self.print_activity("measuring", task),
+            Event::Installing { version, folder } => self.print_once(format!(
                 "installing ONNX Runtime {version} from PyPI into {}, once",
                 folder.display()
             )),
-            Event::Submitted { task, job } => self.say(
-                "submitted",
-                Style::new().cyan(),
-                &format!("{task} as Slurm job {job}"),
-            ),
-            Event::Locked(change) => self.say("locked", Style::new().cyan(), change),
-            Event::Step(step) => self.step(step),
-            Event::Warning(text) => self.say_once(format!(
-                "{} {}",
-                style("warning:").for_stderr().yellow().bold(),
-                printable(text)
-            )),
+            Event::Submitted { task, job } => {
+                self.print_activity("submitted", &format!("{task} as Slurm job {job}"));
+            }
+            Event::Locked(change) => self.print_activity("locked", change),
+            Event::Step(step) => self.print_step(step),
+            Event::Warning(text) => {
+                let prefix = style("warning:").for_stderr().yellow().bold();
+                self.print_once(format!("{prefix} {}", printable(text)));
+            }
         }
     }
 }
 
+fn new_bar(task: &str) -> ProgressBar {
+    let (_, terminal_width) = Term::stderr().size();
+    let width = (terminal_width / 6).min(MAX_BAR_WIDTH);
+    let template = format!("{{wide_msg}} {{bar:{width}.cyan/dim}} {{percent:>3}}%");
+    let bar_style = ProgressStyle::with_template(&template)
+        .expect("the template is valid")
+        .progress_chars("━╸─");
+    ProgressBar::new(1)
+        .with_style(bar_style)
+        .with_message(printable(task))
+}
+
+/// The weights that a step kept in float for one reason.
+#[derive(Default)]
+struct KeptWeights<'a> {
+    /// The largest first.
+    names: Vec<&'a str>,
+    bytes: u64,
+}
+
 /// The count of converted weights, and the main reasons why large ones were not.
-fn describe(coverage: &Coverage) -> String {
-    const SHOWN_REASONS: usize = 2;
-    let mut reasons: IndexMap<&str, (u64, Vec<&str>)> = IndexMap::new();
-    for kept in &coverage.kept {
-        let (bytes, names) = reasons.entry(&kept.reason).or_default();
-        *bytes += kept.bytes;
-        names.push(&kept.name);
+fn describe_coverage(coverage: &Coverage) -> String {
+    let mut by_reason: IndexMap<&str, KeptWeights> = IndexMap::new();
+    for weight in &coverage.kept {
+        let group = by_reason.entry(&weight.reason).or_default();
+        group.names.push(&weight.name);
+        group.bytes += weight.bytes;
     }
-    reasons.sort_by_key(|_, (bytes, _)| std::cmp::Reverse(*bytes));
-    let mut text = format!(": {} converted", count(coverage.converted, "weight"));
+    by_reason.sort_by_key(|_, group| Reverse(group.bytes));
+
+    let mut text = format!("{} converted", count(coverage.converted, "weight"));
     if coverage.converted > 0 && coverage.float32_bytes > 0 {
         text += &format!(", {} left in float32", size(coverage.float32_bytes));
     }
-    for (reason, (bytes, names)) in reasons.iter().take(SHOWN_REASONS) {
-        let others = if names.len() > 1 {
-            format!(" and {} more", names.len() - 1)
-        } else {
-            String::new()
-        };
-        text += &format!(
-            "\n{:12}kept {}{others} ({}): {reason}",
-            "",
-            names[0],
-            size(*bytes)
-        );
+    let indent = " ".repeat(VERB_WIDTH + 1);
+    for (reason, group) in by_reason.iter().take(SHOWN_REASONS) {
+        text += &format!("\n{indent}kept {}", group.names[0]);
+        if group.names.len() > 1 {
+            text += &format!(" and {} more", group.names.len() - 1);
+        }
+        text += &format!(" ({}): {reason}", size(group.bytes));
     }
-    if reasons.len() > SHOWN_REASONS {
+    if by_reason.len() > SHOWN_REASONS {
         text += "; --json lists all";
     }
     text

@@ -9,7 +9,7 @@ use super::table::{
     self,
     Align::{Left, Right},
 };
-use super::{printable, size, to_stdout};
+use super::terminal::{printable, size, to_stdout};
 use crate::engine::{self, BuildRequest, Options, Ranking};
 use crate::ops::pattern_for;
 use crate::recipe::{Recipe, RecipeError, Samples};

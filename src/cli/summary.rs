@@ -1,87 +1,112 @@
-//! The table of outputs that closes a build.
+//! The table of outputs that closes a build, and the lines below it.
 
 use std::time::Duration;
 
 use console::style;
 
-use super::report::{COLUMNS, Variant};
+use super::report::{FIGURE_TITLES, Variant};
 use super::table::{self, Align};
-use super::{count, printable, size, to_stdout};
+use super::terminal::{count, printable, size, to_stdout};
 use crate::engine::{OutputReport, Report, Status, StepReport};
 
 pub fn print(reports: &[Report], is_dry_run: bool, elapsed: Duration) {
     let variants = Variant::all(reports);
-    let all_steps: Vec<&StepReport> = reports.iter().flat_map(|report| &report.steps).collect();
+    let steps: Vec<&StepReport> = reports.iter().flat_map(|report| &report.steps).collect();
     let outputs: Vec<&OutputReport> = reports.iter().flat_map(|report| &report.outputs).collect();
-    let models = variants.iter().map(|variant| {
-        let status = match variant.step.status {
-            Status::Failed => style("failed").red(),
-            _ if variant.is_written && is_dry_run => style("would be written").yellow(),
-            Status::Built => style("built").green(),
-            _ if variant.is_written => style("cached, copied").cyan(),
-            _ => style("cached").dim(),
-        };
-        let data = if variant.data_files > 0 {
-            format!(" + {}", count(variant.data_files, "data file"))
-        } else {
-            String::new()
-        };
-        let name = variant
-            .path
-            .map_or(variant.name.clone(), |path| path.display().to_string());
-        [printable(&name) + &data]
-            .into_iter()
-            .chain(variant.cells())
-            .chain([status.to_string()])
-            .collect()
-    });
-    let files = outputs
-        .iter()
-        .filter(|output| output.origin.is_none())
-        .map(|file| {
-            let status = match file.written {
-                true if is_dry_run => style("would be written").yellow(),
-                true => style("written").cyan(),
-                false => style("unchanged").dim(),
-            };
-            let blanks = COLUMNS[1..].iter().map(|_| String::new());
-            [printable(&file.path.to_string_lossy()), size(file.bytes)]
-                .into_iter()
-                .chain(blanks)
-                .chain([status.to_string()])
-                .collect()
-        });
-    let columns: Vec<_> = [("output", Align::Left)]
-        .into_iter()
-        .chain(COLUMNS.map(|title| (title, Align::Right)))
-        .chain([("status", Align::Left)])
-        .collect();
-    table::print(&columns, models.chain(files).collect());
 
-    for variant in variants
-        .iter()
-        .filter(|variant| variant.measurement().is_some())
-    {
-        let [inputs, outputs] = variant.element_types();
-        to_stdout(&printable(&format!(
-            "{}: {inputs} in, {outputs} out",
-            variant.name
-        )));
+    print_table(&variants, &outputs, is_dry_run);
+    print_element_types(&variants);
+    print_sums(&outputs);
+    print_budget_choices(&steps);
+    to_stdout(&closing_line(&steps, is_dry_run, elapsed));
+}
+
+fn print_table(variants: &[Variant], outputs: &[&OutputReport], is_dry_run: bool) {
+    let mut columns = vec![("output", Align::Left)];
+    columns.extend(FIGURE_TITLES.map(|title| (title, Align::Right)));
+    columns.push(("status", Align::Left));
+
+    let mut rows = Vec::new();
+    for variant in variants {
+        rows.push(variant_row(variant, is_dry_run));
     }
-    for output in outputs.iter().filter(|output| output.origin.is_some()) {
-        if let Some(sum) = &output.sha256 {
-            to_stdout(&format!(
-                "{sum}  {} ({} bytes)",
-                printable(&output.path.to_string_lossy()),
-                output.bytes
-            ));
+    for output in outputs {
+        // The files of a model are in the row of its variant.
+        if output.origin.is_none() {
+            rows.push(file_row(output, is_dry_run));
         }
     }
-    for step in &all_steps {
-        if let Some(lines) = step
-            .weights
-            .as_ref()
-            .and_then(|weights| weights.choice.as_ref())
+    table::print(&columns, rows);
+}
+
+fn variant_row(variant: &Variant, is_dry_run: bool) -> Vec<String> {
+    let mut name = match variant.path {
+        Some(path) => printable(&path.to_string_lossy()),
+        None => printable(&variant.name),
+    };
+    if variant.data_files > 0 {
+        name += &format!(" + {}", count(variant.data_files, "data file"));
+    }
+    let status = if variant.step.status == Status::Failed {
+        style("failed").red()
+    } else if variant.is_written && is_dry_run {
+        style("would be written").yellow()
+    } else if variant.step.status == Status::Built {
+        style("built").green()
+    } else if variant.is_written {
+        style("cached, copied").cyan()
+    } else {
+        style("cached").dim()
+    };
+    let mut row = vec![name];
+    row.extend(variant.figures());
+    row.push(status.to_string());
+    row
+}
+
+fn file_row(file: &OutputReport, is_dry_run: bool) -> Vec<String> {
+    let status = if !file.written {
+        style("unchanged").dim()
+    } else if is_dry_run {
+        style("would be written").yellow()
+    } else {
+        style("written").cyan()
+    };
+    // Of the figures, a file has only the first.
+    let mut row = vec![printable(&file.path.to_string_lossy()), size(file.bytes)];
+    row.resize(1 + FIGURE_TITLES.len(), String::new());
+    row.push(status.to_string());
+    row
+}
+
+fn print_element_types(variants: &[Variant]) {
+    for variant in variants {
+        if variant.measurement().is_some() {
+            to_stdout(&printable(&format!(
+                "{}: {} in, {} out",
+                variant.name,
+                variant.input_types(),
+                variant.output_types()
+            )));
+        }
+    }
+}
+
+fn print_sums(outputs: &[&OutputReport]) {
+    for output in outputs {
+        if output.origin.is_some()
+            && let Some(sum) = &output.sha256
+        {
+            let path = printable(&output.path.to_string_lossy());
+            to_stdout(&format!("{sum}  {path} ({} bytes)", output.bytes));
+        }
+    }
+}
+
+fn print_budget_choices(steps: &[&StepReport]) {
+    for step in steps {
+        if let Some(weights) = &step.weights
+            && let Some(lines) = &weights.choice
         {
             let label = printable(&step.label);
             to_stdout(&format!(
@@ -89,29 +114,33 @@ pub fn print(reports: &[Report], is_dry_run: bool, elapsed: Duration) {
             ));
         }
     }
-    let steps = |status| {
-        all_steps
-            .iter()
-            .filter(|step| step.status == status)
-            .count()
-    };
-    let skipped = if is_dry_run { "to build" } else { "skipped" };
-    let tallies = [
+}
+
+/// Such as "3 steps in 0.50 s: 1 built, 2 cached".
+fn closing_line(steps: &[&StepReport], is_dry_run: bool, elapsed: Duration) -> String {
+    let words = [
         (Status::Built, "built"),
         (Status::Cached, "cached"),
         (Status::Failed, "failed"),
-        (Status::Skipped, skipped),
+        (
+            Status::Skipped,
+            if is_dry_run { "to build" } else { "skipped" },
+        ),
     ];
-    let tallies: Vec<String> = tallies
-        .iter()
-        .filter(|(status, _)| steps(*status) > 0)
-        .map(|(status, word)| format!("{} {word}", steps(*status)))
-        .collect();
-    let line = format!(
-        "{} in {:.2} s: {}",
-        count(all_steps.len(), "step"),
-        elapsed.as_secs_f64(),
-        tallies.join(", ")
+    let mut tallies = Vec::new();
+    for (status, word) in words {
+        let number = steps.iter().filter(|step| step.status == status).count();
+        if number > 0 {
+            tallies.push(format!("{number} {word}"));
+        }
+    }
+    let total = format!(
+        "{} in {:.2} s",
+        count(steps.len(), "step"),
+        elapsed.as_secs_f64()
     );
-    to_stdout(line.trim_end_matches(": "));
+    if tallies.is_empty() {
+        return total;
+    }
+    format!("{total}: {}", tallies.join(", "))
 }

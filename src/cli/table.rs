@@ -1,45 +1,83 @@
 //! Aligned columns on standard output.
 
 pub use console::Alignment as Align;
-use console::{measure_text_width, pad_str, style};
+use console::{measure_text_width, pad_str, style, truncate_str};
 
-use super::to_stdout;
+use super::terminal::{one_line, to_stdout};
 
-/// Columns that are empty in every row are left out.
+const MAX_SECTION_CELL_WIDTH: usize = 100;
+
+/// Each column is a title and an alignment. Those that are empty in every row are left out.
 pub fn print(columns: &[(&str, Align)], rows: Vec<Vec<String>>) {
-    let header: Vec<String> = columns
-        .iter()
-        .map(|(title, _)| style(title).bold().to_string())
-        .collect();
-    let used: Vec<usize> = (0..columns.len())
+    let used_columns: Vec<usize> = (0..columns.len())
         .filter(|column| rows.iter().any(|row| !row[*column].is_empty()))
         .collect();
-    let width = |column: &usize| {
-        rows.iter()
-            .chain([&header])
-            .map(|row| measure_text_width(&row[*column]))
-            .fold(0, usize::max)
-    };
-    let widths: Vec<usize> = used.iter().map(width).collect();
-    for row in [&header]
-        .into_iter()
-        .chain(&rows)
-        .filter(|_| !used.is_empty())
-    {
-        let cells = used
-            .iter()
-            .zip(&widths)
-            .map(|(column, width)| pad_str(&row[*column], *width, columns[*column].1, None));
-        to_stdout(cells.collect::<Vec<_>>().join("  ").trim_end());
+    if used_columns.is_empty() {
+        return;
+    }
+    let header = columns
+        .iter()
+        .map(|(title, _)| style(title).bold().to_string());
+    let mut lines: Vec<Vec<String>> = vec![header.collect()];
+    lines.extend(rows);
+
+    let mut widths = vec![0; columns.len()];
+    for line in &lines {
+        for (width, cell) in widths.iter_mut().zip(line) {
+            *width = measure_text_width(cell).max(*width);
+        }
+    }
+    for line in &lines {
+        let mut cells = Vec::new();
+        for &column in &used_columns {
+            let (_, align) = columns[column];
+            cells.push(pad_str(&line[column], widths[column], align, None));
+        }
+        to_stdout(cells.join("  ").trim_end());
     }
 }
 
-/// An error, to three digits.
+/// A blank line and a table of at most `max_rows`, or nothing if there are no rows. The cells may hold any text.
+pub fn print_section(columns: &[(&str, Align)], rows: &[Vec<String>], max_rows: usize) {
+    if rows.is_empty() {
+        return;
+    }
+    let mut shown = Vec::new();
+    for row in rows.iter().take(max_rows) {
+        shown.push(row.iter().map(|cell| shorten(cell)).collect());
+    }
+    to_stdout("");
+    print(columns, shown);
+    if rows.len() > max_rows {
+        to_stdout(&format!("and {} more", rows.len() - max_rows));
+    }
+}
+
+fn shorten(cell: &str) -> String {
+    truncate_str(&one_line(cell), MAX_SECTION_CELL_WIDTH, "…").into_owned()
+}
+
+/// A measured error, to three digits. `f64::MAX` stands for an output that cannot be compared.
 pub fn figure(value: f64) -> String {
     match value {
         f64::MAX => "broken".to_owned(),
         0.0 => "0".to_owned(),
-        0.001..1000.0 => format!("{value:.*}", (2.0 - value.log10().floor()) as usize),
+        0.001..1000.0 => {
+            let decimals = (2.0 - value.log10().floor()) as usize;
+            format!("{value:.decimals$}")
+        }
         _ => format!("{value:.2e}"),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::figure;
+
+    #[test]
+    fn a_figure_has_three_digits() {
+        let values = [0.0, 0.000_123_4, 0.012_34, 1.234, 123.4, 1234.0, f64::MAX];
+        let expected = ["0", "1.23e-4", "0.0123", "1.23", "123", "1.23e3", "broken"];
+        assert_eq!(values.map(figure), expected);
     }
 }

@@ -1,12 +1,16 @@
 //! Optimum's `ort_config.json`, and the recipe that does what `optimum-cli onnxruntime quantize` does with it.
 
-use anyhow::{Context, Result, bail, ensure};
+use std::collections::BTreeMap;
+
+use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
+use crate::ops::pattern_for;
 use crate::spelling::escaped;
 
-pub const CONFIG: &str = "ort_config.json";
+pub const CONFIG_FILE: &str = "ort_config.json";
+/// What Optimum quantizes unless a config says otherwise.
 const OPERATORS: [&str; 7] = [
     "Conv",
     "MatMul",
@@ -21,13 +25,13 @@ const OPERATORS: [&str; 7] = [
 pub struct OrtConfig {
     #[serde(default)]
     use_external_data_format: bool,
-    quantization: Quantization,
+    quantization: QuantizationSection,
 }
 
 /// In the order in which Optimum writes the keys.
 #[derive(Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
-struct Quantization {
+struct QuantizationSection {
     activations_dtype: String,
     activations_symmetric: bool,
     format: String,
@@ -45,7 +49,7 @@ struct Quantization {
     weights_symmetric: bool,
 }
 
-impl Default for Quantization {
+impl Default for QuantizationSection {
     fn default() -> Self {
         Self {
             activations_dtype: "QUInt8".to_owned(),
@@ -69,46 +73,29 @@ impl Default for Quantization {
 
 impl OrtConfig {
     /// The presets differ only in the type of weights: `--avx2` has unsigned ones.
-    pub fn preset(unsigned: bool, per_channel: bool) -> Self {
-        let weights_dtype = if unsigned { "QUInt8" } else { "QInt8" }.to_owned();
+    pub fn preset(is_unsigned: bool, per_channel: bool) -> Self {
+        let weights_dtype = if is_unsigned { "QUInt8" } else { "QInt8" };
         Self {
-            quantization: Quantization {
-                weights_dtype,
+            use_external_data_format: false,
+            quantization: QuantizationSection {
+                weights_dtype: weights_dtype.to_owned(),
                 per_channel,
-                ..Quantization::default()
+                ..QuantizationSection::default()
             },
-            ..Self::default()
         }
     }
 
     pub fn parse(text: &str) -> Result<Self> {
         let root: Value = serde_json::from_str(text.trim_start_matches('\u{feff}'))?;
+        // A config that is only about optimization has the section too, but empty.
         ensure!(
             root["quantization"].get("is_static").is_some(),
             "it has no `quantization` section"
         );
         let mut config: Self = serde_path_to_error::deserialize(root)?;
-        let quantization = &mut config.quantization;
-        ensure!(
-            !quantization.is_static,
-            "static quantization needs sample data; write a recipe with an `int8-static` step"
-        );
-        if (
-            &*quantization.mode,
-            &*quantization.activations_dtype,
-            quantization.activations_symmetric,
-        ) != ("IntegerOps", "QUInt8", false)
-        {
-            bail!(
-                "dynamic quantization needs the `mode` IntegerOps and asymmetric QUInt8 activations"
-            );
-        }
-        ensure!(
-            ["QInt8", "QUInt8"].contains(&&*quantization.weights_dtype),
-            "`weights_dtype` must be QInt8 or QUInt8"
-        );
-        if quantization.operators_to_quantize.is_empty() {
-            quantization.operators_to_quantize = Quantization::default().operators_to_quantize;
+        config.quantization.check()?;
+        if config.quantization.operators_to_quantize.is_empty() {
+            config.quantization.operators_to_quantize = OPERATORS.map(str::to_owned).into();
         }
         Ok(config)
     }
@@ -121,56 +108,115 @@ impl OrtConfig {
             "quantization": self.quantization,
             "use_external_data_format": self.use_external_data_format,
         });
-        Ok((serde_json::to_string_pretty(&root)? + "\n").into_bytes())
+        Ok(format!("{}\n", serde_json::to_string_pretty(&root)?).into_bytes())
     }
 
-    /// `models` are each a stem and a path.
-    pub fn recipe(&self, models: &[(String, String)]) -> Result<String> {
-        let quantization = &self.quantization;
-        // Optimum splits Gemm first, and knows the result as a MatMul with a longer name.
-        let patterns = |names: &[String]| -> Vec<String> {
-            let names = names
-                .iter()
-                .flat_map(|name| [Some(name.as_str()), name.strip_suffix("_MatMul")])
-                .flatten();
-            names
-                .map(|name| escaped(&crate::ops::pattern_for(name)))
-                .collect()
-        };
-        let mut ops: Vec<&str> = OPERATORS
+    /// The text of a recipe for `models`, which are paths by their stems.
+    pub fn recipe(&self, models: &BTreeMap<String, String>) -> Result<String> {
+        let models: BTreeMap<&String, String> = models
+            .iter()
+            .map(|(stem, path)| (stem, escaped(path)))
+            .collect();
+        let settings = &self.quantization;
+        let step = json!({
+            "op": "int8-dynamic",
+            "output": "{model}_quantized.onnx",
+            "external_data": if self.use_external_data_format { "true" } else { "auto" },
+            "data_file": "{model}_quantized.onnx.data",
+            "weight_type": if settings.weights_dtype == "QUInt8" { "uint8" } else { "int8" },
+            "symmetric": settings.weights_symmetric,
+            "per_channel": settings.per_channel,
+            "reduce_range": settings.reduce_range,
+            "activation_matmuls": true,
+            "ops": settings.operators()?,
+            "exclude": node_patterns(&settings.nodes_to_exclude),
+            "only": node_patterns(&settings.nodes_to_quantize),
+            "allow_unmatched": true,
+        });
+        let recipe = json!({
+            "include": ["std:transformers-files"],
+            "models": models,
+            "steps": { "quantized": step },
+        });
+        toml::to_string(&recipe).context("cannot write the recipe")
+    }
+}
+
+impl QuantizationSection {
+    /// Refuses what an `int8-dynamic` step cannot do.
+    fn check(&self) -> Result<()> {
+        ensure!(
+            !self.is_static,
+            "static quantization needs sample data; write a recipe with an `int8-static` step"
+        );
+        ensure!(
+            self.mode == "IntegerOps"
+                && self.activations_dtype == "QUInt8"
+                && !self.activations_symmetric,
+            "dynamic quantization needs the `mode` IntegerOps and asymmetric QUInt8 activations"
+        );
+        ensure!(
+            matches!(self.weights_dtype.as_str(), "QInt8" | "QUInt8"),
+            "`weights_dtype` must be QInt8 or QUInt8"
+        );
+        Ok(())
+    }
+
+    /// The step's `ops`.
+    fn operators(&self) -> Result<Vec<&'static str>> {
+        let listed = &self.operators_to_quantize;
+        let mut operators: Vec<&str> = OPERATORS
             .into_iter()
-            .filter(|op| {
-                quantization
-                    .operators_to_quantize
-                    .iter()
-                    .any(|listed| listed == op)
-            })
+            .filter(|operator| listed.iter().any(|name| name == operator))
             .collect();
         ensure!(
-            !ops.is_empty(),
+            !operators.is_empty(),
             "`operators_to_quantize` has none of {}",
             OPERATORS.join(", ")
         );
-        ops.extend(ops.contains(&"MatMul").then_some("Gemm"));
-        let recipe = json!({
-            "include": ["std:transformers-files"],
-            "models": models.iter().map(|(stem, path)| (stem.clone(), escaped(path).into())).collect::<serde_json::Map<_, _>>(),
-            "steps": { "quantized": {
-                "op": "int8-dynamic",
-                "output": "{model}_quantized.onnx",
-                "external_data": if self.use_external_data_format { "true" } else { "auto" },
-                "data_file": "{model}_quantized.onnx.data",
-                "weight_type": if quantization.weights_dtype == "QUInt8" { "uint8" } else { "int8" },
-                "symmetric": quantization.weights_symmetric,
-                "per_channel": quantization.per_channel,
-                "reduce_range": quantization.reduce_range,
-                "activation_matmuls": true,
-                "ops": ops,
-                "exclude": patterns(&quantization.nodes_to_exclude),
-                "only": patterns(&quantization.nodes_to_quantize),
-                "allow_unmatched": true,
-            } },
+        // Optimum splits each Gemm into a MatMul and an Add before it quantizes.
+        if operators.contains(&"MatMul") {
+            operators.push("Gemm");
+        }
+        Ok(operators)
+    }
+}
+
+/// Patterns for the nodes that Optimum knows by these names.
+fn node_patterns(names: &[String]) -> Vec<String> {
+    let mut patterns = Vec::new();
+    for name in names {
+        patterns.push(escaped(&pattern_for(name)));
+        // The MatMul that Optimum splits off a Gemm has the Gemm's name with this ending.
+        if let Some(gemm) = name.strip_suffix("_MatMul") {
+            patterns.push(escaped(&pattern_for(gemm)));
+        }
+    }
+    patterns
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_written_config_reads_back_the_same() {
+        let written = OrtConfig::preset(true, true).to_json().unwrap();
+        let read = OrtConfig::parse(str::from_utf8(&written).unwrap()).unwrap();
+        assert_eq!(read.to_json().unwrap(), written);
+    }
+
+    #[test]
+    fn a_gemm_counts_as_the_matmul_that_optimum_makes_of_it() {
+        let section = json!({
+            "is_static": false,
+            "operators_to_quantize": ["Add", "MatMul"],
+            "nodes_to_exclude": ["dense_MatMul"],
         });
-        toml::to_string(&recipe).context("cannot write the recipe")
+        let config = OrtConfig::parse(&json!({ "quantization": section }).to_string()).unwrap();
+        let recipe: Value = toml::from_str(&config.recipe(&BTreeMap::new()).unwrap()).unwrap();
+        let step = &recipe["steps"]["quantized"];
+        assert_eq!(step["ops"], json!(["MatMul", "Gemm"]));
+        assert_eq!(step["exclude"], json!(["dense_MatMul", "dense"]));
     }
 }

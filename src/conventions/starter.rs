@@ -1,6 +1,7 @@
 //! Recognises what kind of export a folder holds, and writes a first recipe for it.
 
 use std::collections::HashSet;
+use std::path::PathBuf;
 
 use anyhow::{Context, Result, bail};
 
@@ -10,7 +11,7 @@ use crate::source::{Hub, Location};
 use crate::spelling;
 
 /// What the names of files that are converted already end in.
-const VARIANTS: [&str; 12] = [
+const VARIANT_SUFFIXES: [&str; 12] = [
     "fp16",
     "int8",
     "uint8",
@@ -24,188 +25,259 @@ const VARIANTS: [&str; 12] = [
     "qdq",
     "opt",
 ];
+const CHECKPOINT_EXTENSIONS: [&str; 5] = [".safetensors", ".bin", ".pt", ".nemo", ".gguf"];
 
 const EXPORT_FIRST: &str = "export one first, as with `optimum-cli export onnx`";
+/// A line for an `nbits` step, which by default leaves Gemm alone.
+const OPS_WITH_GEMM: &str =
+    "ops = [\"MatMul\", \"Gemm\"]  # Many of this model's layers are Gemm.\n";
 
-pub struct Folder<'a> {
-    /// As the recipe is to spell it.
+/// A folder with exported models, on disk or on the hub.
+pub struct ModelFolder<'a> {
+    /// What to name its recipe after.
+    pub name: String,
+    /// The folder as the recipe is to spell it.
     pub source: String,
     /// Its files and those of its `onnx` folder, as paths from it.
-    pub names: Vec<String>,
-    /// The one model that the user named.
-    pub only: Option<String>,
+    pub files: Vec<String>,
+    /// The one file that the user named, if they did not name the folder.
+    pub named_file: Option<String>,
     /// A place in the folder, beside which the files are.
     pub anchor: Location,
     pub hub: &'a Hub<'a>,
 }
 
-impl Folder<'_> {
-    /// The recipe, and the name of its convention.
-    pub fn recipe(&self) -> Result<(String, &'static str)> {
-        let models = self.models()?;
-        let start = |about: &str, include: &str| {
-            let include = if include.is_empty() {
-                String::new()
-            } else {
-                format!("include = [{include:?}]\n")
-            };
-            format!(
-                "# {about}\nversion = 1\n{include}\n[vars]\nsource = {}  # `--set source=DIR` overrides this.\n",
-                spelling::literal(&self.source)
-            )
+pub struct StarterRecipe {
+    pub name: String,
+    pub text: String,
+    /// Whose file names it follows.
+    pub convention: &'static str,
+}
+
+impl ModelFolder<'_> {
+    pub fn starter_recipe(&self) -> Result<StarterRecipe> {
+        let models = self.fp32_models()?;
+        let (convention, text) = if let Some(metadata) = self.missing_nemo_metadata()? {
+            ("sherpa-onnx", self.sherpa_recipe(&metadata))
+        } else if self.has(transformers_js::CONFIG) && !self.has(sherpa::TOKENS) {
+            ("transformers.js", self.transformers_js_recipe(&models)?)
+        } else {
+            ("plain", self.plain_recipe(&models)?)
         };
-        if let Some(metadata) = self.nemo_metadata()? {
-            let mut text = start(
-                "For sherpa-onnx: {encoder,decoder,joiner}.{int8,fp16,q4,q4f16}.onnx and tokens.txt.",
-                "std:sherpa",
-            );
-            if !metadata.is_empty() {
-                text += &format!(
-                    "\n# Added to each encoder, where sherpa-onnx reads it.\n[vars.metadata]\n{}\n",
-                    metadata.join("\n")
-                );
-            }
-            return Ok((text, "sherpa-onnx"));
+        Ok(StarterRecipe {
+            name: self.name.clone(),
+            text,
+            convention,
+        })
+    }
+
+    fn sherpa_recipe(&self, metadata_lines: &[String]) -> String {
+        let about =
+            "For sherpa-onnx: {encoder,decoder,joiner}.{int8,fp16,q4,q4f16}.onnx and tokens.txt.";
+        let mut text = self.opening(about, Some("std:sherpa"));
+        if !metadata_lines.is_empty() {
+            text += "\n# Added to each encoder, where sherpa-onnx reads it.\n[vars.metadata]\n";
+            text += &metadata_lines.join("\n");
+            text += "\n";
         }
-        let (mut table, mut names) = ("\n[models]\n".to_owned(), HashSet::new());
-        for path in &models {
-            let mut name = stem(path).replace(['*', ':'], "_");
-            while !names.insert(name.to_lowercase()) {
-                name.push('_');
-            }
-            let source = spelling::quoted(&format!("{{source}}/{}", spelling::escaped(path)));
-            table += &format!("{} = {source}\n", spelling::key(&name));
+        text
+    }
+
+    fn transformers_js_recipe(&self, models: &[&str]) -> Result<String> {
+        let about = "For transformers.js and Optimum: \
+            onnx/MODEL_{fp16,int8,uint8,quantized,q4,q4f16,bnb4}.onnx, with the config files.";
+        let mut text = self.opening(about, Some("std:onnx-community"));
+        text += &models_table(models);
+        if self.has_many_gemms(models)? {
+            text += "\n[steps.q4]\n";
+            text += OPS_WITH_GEMM;
+        } else {
+            text += "\n# To change a step, state its keys:\n# [steps.q4]\n# block_size = 64\n";
         }
-        // A hub model is not downloaded for one line of advice.
-        let outlines = models.iter().filter_map(|path| {
-            self.anchor.sibling(path).local().map(|path| {
-                read_outline(path).with_context(|| format!("cannot read {}", path.display()))
-            })
-        });
-        let extra = extra_ops(&outlines.collect::<Result<Vec<_>>>()?);
-        if self.has(transformers_js::CONFIG) && !self.has(sherpa::TOKENS) {
-            let about = "For transformers.js and Optimum: onnx/MODEL_{fp16,int8,uint8,quantized,q4,q4f16,bnb4}.onnx, with the config files.";
-            let change = if extra.is_empty() {
-                "# To change a step, state its keys:\n# [steps.q4]\n# block_size = 64\n".to_owned()
-            } else {
-                format!("[steps.q4]\n{extra}")
-            };
-            return Ok((
-                format!("{}{table}\n{change}", start(about, "std:onnx-community")),
-                "transformers.js",
-            ));
+        Ok(text)
+    }
+
+    fn plain_recipe(&self, models: &[&str]) -> Result<String> {
+        let mut text = self.opening("Four variants of each model.", None);
+        text += &models_table(models);
+        if self.has(sherpa::TOKENS) {
+            text += "\n[files]\n\"tokens.txt\" = \"{source}/tokens.txt\"\n";
         }
-        let files = if self.has(sherpa::TOKENS) {
-            "\n[files]\n\"tokens.txt\" = \"{source}/tokens.txt\"\n"
+        let ops_line = if self.has_many_gemms(models)? {
+            OPS_WITH_GEMM
         } else {
             ""
         };
-        let steps = include_str!("starter.toml").replace("# OPS\n", &extra);
-        Ok((
-            format!(
-                "{}{table}{files}\n{steps}",
-                start("Four variants of each model.", "")
-            ),
-            "plain",
-        ))
+        text += "\n";
+        text += &include_str!("starter.toml").replace("# OPS\n", ops_line);
+        Ok(text)
+    }
+
+    /// The lines up to and including the variable `source`.
+    fn opening(&self, about: &str, include: Option<&str>) -> String {
+        let mut text = format!("# {about}\nversion = 1\n");
+        if let Some(include) = include {
+            text += &format!("include = [\"{include}\"]\n");
+        }
+        let source = spelling::literal(&self.source);
+        text + &format!("\n[vars]\nsource = {source}  # `--set source=DIR` overrides this.\n")
     }
 
     fn has(&self, name: &str) -> bool {
-        self.names.iter().any(|other| other == name)
+        self.files.iter().any(|file| file == name)
     }
 
-    fn models(&self) -> Result<Vec<&str>> {
-        let is_checkpoint = |name: &String| {
-            [".safetensors", ".bin", ".pt", ".nemo", ".gguf"]
-                .iter()
-                .any(|end| name.ends_with(end))
-        };
-        match &self.only {
-            Some(only) if is_checkpoint(only) => {
-                bail!("it is a checkpoint and no ONNX model; {EXPORT_FIRST}")
+    fn fp32_models(&self) -> Result<Vec<&str>> {
+        if let Some(file) = &self.named_file {
+            if is_checkpoint(file) {
+                bail!("it is a checkpoint and no ONNX model; {EXPORT_FIRST}");
             }
-            Some(only) => return Ok(vec![only]),
-            None => {}
+            return Ok(vec![file]);
         }
-        let all = self
-            .names
+        let mut models: Vec<&str> = self
+            .files
             .iter()
             .map(String::as_str)
-            .filter(|name| name.ends_with(".onnx"));
-        let mut models: Vec<&str> = all.clone().filter(|name| !is_variant(stem(name))).collect();
+            .filter(|file| file.ends_with(".onnx"))
+            .collect();
+        if models.is_empty() {
+            if self.files.iter().any(|file| is_checkpoint(file)) {
+                bail!("it has a checkpoint but no ONNX model; {EXPORT_FIRST}");
+            }
+            bail!("it has no .onnx file, at the top or in `onnx`; name the folder or file itself");
+        }
+        models.retain(|path| !is_variant(stem(path)));
+        if models.is_empty() {
+            bail!("it has only models that are converted already; name the fp32 file itself");
+        }
         // Repositories often hold a model both at the top and in `onnx`, and a decoder both merged and in two parts.
-        models.retain(|name| !self.has(&format!("onnx/{name}")));
+        models.retain(|path| !self.has(&format!("onnx/{path}")));
         if models
             .iter()
-            .any(|name| stem(name) == "decoder_model_merged")
+            .any(|path| stem(path) == "decoder_model_merged")
         {
             models
-                .retain(|name| !matches!(stem(name), "decoder_model" | "decoder_with_past_model"));
+                .retain(|path| !matches!(stem(path), "decoder_model" | "decoder_with_past_model"));
         }
-        match () {
-            _ if !models.is_empty() => Ok(models),
-            _ if all.count() > 0 => {
-                bail!("it has only models that are converted already; name the fp32 file itself")
-            }
-            _ if self.names.iter().any(is_checkpoint) => {
-                bail!("it has a checkpoint but no ONNX model; {EXPORT_FIRST}")
-            }
-            _ => bail!(
-                "it has no .onnx file, at the top or in `onnx`; name the folder or file itself"
-            ),
-        }
+        Ok(models)
     }
 
-    fn nemo_metadata(&self) -> Result<Option<Vec<String>>> {
-        let names =
-            [sherpa::ENCODER, sherpa::DECODER, sherpa::JOINER].map(|name| format!("{name}.onnx"));
-        if self.only.is_some()
-            || !names.iter().all(|name| self.has(name))
-            || !self.has(sherpa::TOKENS)
-        {
+    /// The lines of metadata that the encoder lacks, or `None` unless the folder holds a NeMo transducer.
+    fn missing_nemo_metadata(&self) -> Result<Option<Vec<String>>> {
+        let encoder = format!("{}.onnx", sherpa::ENCODER);
+        let decoder = format!("{}.onnx", sherpa::DECODER);
+        let joiner = format!("{}.onnx", sherpa::JOINER);
+        let needed = [&encoder, &decoder, &joiner, sherpa::TOKENS];
+        if self.named_file.is_some() || !needed.iter().all(|name| self.has(name)) {
             return Ok(None);
         }
-        let path = |name: &str| {
-            self.anchor
-                .sibling(name)
-                .fetch(self.hub)?
-                .with_context(|| format!("{name} is missing"))
-        };
-        let [encoder, decoder, joiner] = names
-            .map(|name| read_outline(&path(&name)?).with_context(|| format!("cannot read {name}")));
+        let encoder = self.fetch_outline(&encoder)?;
+        let decoder = self.fetch_outline(&decoder)?;
+        let joiner = self.fetch_outline(&joiner)?;
+        let tokens = fs_err::read_to_string(self.fetch(sherpa::TOKENS)?)?;
         Ok(sherpa::missing_metadata(
-            [&encoder?, &decoder?, &joiner?],
-            &fs_err::read_to_string(path(sherpa::TOKENS)?)?,
+            [&encoder, &decoder, &joiner],
+            &tokens,
         ))
+    }
+
+    fn fetch(&self, name: &str) -> Result<PathBuf> {
+        let path = self.anchor.sibling(name).fetch(self.hub)?;
+        path.with_context(|| format!("{name} is missing"))
+    }
+
+    fn fetch_outline(&self, name: &str) -> Result<ModelProto> {
+        read_outline(&self.fetch(name)?).with_context(|| format!("cannot read {name}"))
+    }
+
+    /// Whether more than a fifth of the models' matrix products are Gemm.
+    fn has_many_gemms(&self, models: &[&str]) -> Result<bool> {
+        let mut gemms = 0;
+        let mut matmuls = 0;
+        for model in models {
+            // A hub model is not downloaded for one line of advice.
+            let Location::Local(path) = self.anchor.sibling(model) else {
+                continue;
+            };
+            let outline =
+                read_outline(&path).with_context(|| format!("cannot read {}", path.display()))?;
+            for node in outline.graph.iter().flat_map(|graph| &graph.node) {
+                match node.op_type() {
+                    "Gemm" => gemms += 1,
+                    "MatMul" => matmuls += 1,
+                    _ => {}
+                }
+            }
+        }
+        Ok(gemms * 4 > matmuls)
     }
 }
 
-/// The key that gives `nbits` Gemm too, if that is where a model's weights are.
-fn extra_ops(models: &[ModelProto]) -> String {
-    let nodes = || {
-        models
-            .iter()
-            .flat_map(|model| &model.graph)
-            .flat_map(|graph| &graph.node)
-    };
-    let count = |op| nodes().filter(|node| node.op_type() == op).count();
-    let line = "ops = [\"MatMul\", \"Gemm\"]  # Many of this model's layers are Gemm.\n";
-    if count("Gemm") * 4 > count("MatMul") {
-        line.to_owned()
-    } else {
-        String::new()
+fn models_table(models: &[&str]) -> String {
+    let mut table = "\n[models]\n".to_owned();
+    let mut taken = HashSet::new();
+    for path in models {
+        // `*` would make the name a glob, and `:` separates it from the step in a target.
+        let mut name = stem(path).replace(['*', ':'], "_");
+        // The names become file names, so they must differ by more than case.
+        while taken.contains(&name.to_lowercase()) {
+            name.push('_');
+        }
+        taken.insert(name.to_lowercase());
+        let source = format!("{{source}}/{}", spelling::escaped(path));
+        table += &format!("{} = {}\n", spelling::key(&name), spelling::quoted(&source));
     }
+    table
+}
+
+fn is_checkpoint(file: &str) -> bool {
+    CHECKPOINT_EXTENSIONS
+        .iter()
+        .any(|extension| file.ends_with(extension))
 }
 
 /// Such as `model_q4`, `encoder.int8`, and sentence-transformers' `model_O2` and `model_qint8_arm64`.
 fn is_variant(stem: &str) -> bool {
-    let words: Vec<&str> = stem.split(['_', '.', '-']).skip(1).collect();
-    words.last().is_some_and(|last| {
-        VARIANTS.contains(last) || matches!(last.as_bytes(), [b'O', b'1'..=b'4'])
-    }) || words.iter().any(|word| matches!(*word, "qint8" | "quint8"))
+    let suffixes: Vec<&str> = stem.split(['_', '.', '-']).skip(1).collect();
+    let Some(last) = suffixes.last() else {
+        return false;
+    };
+    VARIANT_SUFFIXES.contains(last)
+        || matches!(*last, "O1" | "O2" | "O3" | "O4")
+        || suffixes.contains(&"qint8")
+        || suffixes.contains(&"quint8")
 }
 
 fn stem(path: &str) -> &str {
     let name = path.rsplit('/').next().unwrap_or(path);
     name.strip_suffix(".onnx").unwrap_or(name)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn converted_models_are_known_by_their_names() {
+        for stem in ["model_q4", "encoder.int8", "model_O2", "model_qint8_arm64"] {
+            assert!(is_variant(stem), "{stem}");
+        }
+        for stem in ["opt", "model", "int8_teacher", "decoder_model_merged"] {
+            assert!(!is_variant(stem), "{stem}");
+        }
+    }
+
+    #[test]
+    fn models_get_distinct_names_and_literal_paths() {
+        let expected = r#"
+[models]
+a_b = "{source}/a*b.onnx"
+A_B_ = "{source}/onnx/A:B.onnx"
+"{x}" = "{source}/{{x}}.onnx"
+"#;
+        assert_eq!(
+            models_table(&["a*b.onnx", "onnx/A:B.onnx", "{x}.onnx"]),
+            expected
+        );
+    }
 }

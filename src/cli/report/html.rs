@@ -2,130 +2,140 @@
 
 use html_escape::encode_text;
 
-use super::{COLUMNS, Variant, grid, method, plot};
+use super::overview::{Overview, measurement_note};
+use super::plot;
+use super::variant::{FIGURE_TITLES, Variant};
 use crate::cli::table::figure;
+use crate::runtime::Measurement;
 
 const STYLE: &str = include_str!("style.css");
+const NOTHING_MEASURED: &str =
+    "Nothing was measured. Give a step a `verify` with `data` to see its error here.";
 
 pub fn render(title: &str, variants: &[Variant]) -> String {
-    let (titles, rows) = grid(variants);
-    let method = method(variants).unwrap_or_else(|| {
-        "Nothing was measured. Give a step a `verify` with `data` to see its error here.".to_owned()
-    });
-    let details: String = variants.iter().map(details).collect();
-    format!(
-        "<!doctype html>\n<html lang=\"en\">\n<meta charset=\"utf-8\">\n\
+    let title = encode_text(title);
+    let overview = Overview::of(variants);
+    let note = measurement_note(variants).unwrap_or_else(|| NOTHING_MEASURED.to_owned());
+
+    let mut page = format!(
+        "<!doctype html>\n\
+         <html lang=\"en\">\n\
+         <meta charset=\"utf-8\">\n\
          <meta name=\"viewport\" content=\"width=device-width, initial-scale=1\">\n\
-         <title>{title} · qbuild report</title>\n<style>\n{STYLE}</style>\n<h1>{title}</h1>\n{}<p>{}</p>\n{}<h2>Details</h2>\n{details}</html>\n",
-        table(&titles, &rows, |title| COLUMNS.contains(&title)),
-        encode_text(&method),
-        plot::render(variants),
-        title = encode_text(title),
-    )
+         <title>{title} · qbuild report</title>\n\
+         <style>\n{STYLE}</style>\n\
+         <h1>{title}</h1>\n"
+    );
+    page += &table(&overview.titles, &FIGURE_TITLES, &overview.rows);
+    page += &format!("<p>{}</p>\n", encode_text(&note));
+    page += &plot::render(variants);
+    page += "<h2>Details</h2>\n";
+    for variant in variants {
+        page += &details(variant);
+    }
+    page + "</html>\n"
 }
 
+/// A section that is folded, unless the variant failed its gate.
 fn details(variant: &Variant) -> String {
-    let mut body = String::new();
-    if let Some(verdict) = variant
-        .step
-        .verify
-        .as_ref()
-        .filter(|verdict| !verdict.checks.is_empty())
-    {
-        let rows = verdict.checks.iter().map(|check| {
-            let result = if check.passed { "passed" } else { "failed" };
-            vec![
-                check.limit.to_owned(),
-                check.output.clone().unwrap_or_default(),
-                (check.measured as f32).to_string(),
-                check.required.to_string(),
-                result.to_owned(),
-            ]
-        });
-        body += &table(
-            &["limit", "output", "measured", "required", "gate"],
-            &rows.collect::<Vec<_>>(),
-            |title| matches!(title, "measured" | "required"),
-        );
-    }
+    let mut body = checks_table(variant);
     if let Some(measurement) = variant.measurement() {
-        let rows = measurement.outputs.iter().map(|output| {
-            let (kl, agreement) = (
-                output.kl.map(figure).unwrap_or_default(),
-                output
-                    .top1_agreement
-                    .map(|share| format!("{:.1}%", 100.0 * share))
-                    .unwrap_or_default(),
-            );
-            vec![
-                output.name.clone(),
-                format!("{:.6}", output.cosine),
-                figure(output.relative_error),
-                figure(output.max_abs_diff),
-                kl,
-                agreement,
-            ]
-        });
-        body += &table(
-            &[
-                "output",
-                "cosine",
-                "relative error",
-                "max diff",
-                "KL",
-                "top-1 agreement",
-            ],
-            &rows.collect::<Vec<_>>(),
-            |title| title != "output",
-        );
+        body += &errors_table(measurement);
     }
-    let sides = ["input", "output"].into_iter().zip(variant.ports());
-    let ports = sides.flat_map(|(side, ports)| {
-        ports
-            .iter()
-            .map(move |port| vec![port.name.clone(), side.to_owned(), port.ty.clone()])
-    });
-    body += &table(
-        &["name", "role", "type"],
-        &ports.collect::<Vec<_>>(),
-        |_| false,
-    );
-    let open = if variant.gate() == "failed" {
+    body += &ports_table(variant);
+
+    let open = if variant.gate_word() == "failed" {
         " open"
     } else {
         ""
     };
-    format!(
-        "<details{open}><summary>{}</summary>\n{body}</details>\n",
-        encode_text(&variant.name)
-    )
+    let name = encode_text(&variant.name);
+    format!("<details{open}><summary>{name}</summary>\n{body}</details>\n")
 }
 
-fn table(titles: &[&str], rows: &[Vec<String>], is_number: impl Fn(&str) -> bool) -> String {
-    let cell = |tag: &str, title: &str, text: &str| {
-        let class = match (title, text) {
-            ("gate", "passed" | "failed") => text,
-            _ if is_number(title) => "number",
-            _ => "text",
+/// Empty if the variant has no gate with limits.
+fn checks_table(variant: &Variant) -> String {
+    let checks = match &variant.step.verify {
+        Some(verdict) if !verdict.checks.is_empty() => &verdict.checks,
+        _ => return String::new(),
+    };
+    let mut rows = Vec::new();
+    for check in checks {
+        let result = if check.passed { "passed" } else { "failed" };
+        rows.push(vec![
+            check.limit.to_owned(),
+            check.output.clone().unwrap_or_default(),
+            // An f32 prints with few enough digits to read.
+            (check.measured as f32).to_string(),
+            check.required.to_string(),
+            result.to_owned(),
+        ]);
+    }
+    let titles = ["limit", "output", "measured", "required", "gate"];
+    table(&titles, &["measured", "required"], &rows)
+}
+
+fn errors_table(measurement: &Measurement) -> String {
+    let mut rows = Vec::new();
+    for output in &measurement.outputs {
+        let agreement = match output.top1_agreement {
+            Some(share) => format!("{:.1}%", 100.0 * share),
+            None => String::new(),
         };
-        format!("<{tag} class=\"{class}\">{}</{tag}>", encode_text(text))
+        rows.push(vec![
+            output.name.clone(),
+            format!("{:.6}", output.cosine),
+            figure(output.relative_error),
+            figure(output.max_abs_diff),
+            output.kl.map(figure).unwrap_or_default(),
+            agreement,
+        ]);
+    }
+    let titles = [
+        "output",
+        "cosine",
+        "relative error",
+        "max diff",
+        "KL",
+        "top-1 agreement",
+    ];
+    table(&titles, &titles[1..], &rows)
+}
+
+fn ports_table(variant: &Variant) -> String {
+    let mut rows = Vec::new();
+    for (role, ports) in [("input", variant.inputs()), ("output", variant.outputs())] {
+        for port in ports {
+            rows.push(vec![port.name.clone(), role.to_owned(), port.ty.clone()]);
+        }
+    }
+    table(&["name", "role", "type"], &[], &rows)
+}
+
+/// `number_titles` are those of the columns that hold numbers.
+fn table(titles: &[&str], number_titles: &[&str], rows: &[Vec<String>]) -> String {
+    let mut html = "<div class=\"scroll\"><table>\n<tr>".to_owned();
+    for title in titles {
+        html += &cell("th", title, title, number_titles);
+    }
+    html += "</tr>\n";
+    for row in rows {
+        html += "<tr>";
+        for (title, text) in titles.iter().zip(row) {
+            html += &cell("td", text, title, number_titles);
+        }
+        html += "</tr>\n";
+    }
+    html + "</table></div>\n"
+}
+
+fn cell(tag: &str, text: &str, column_title: &str, number_titles: &[&str]) -> String {
+    let class = if column_title == "gate" && matches!(text, "passed" | "failed") {
+        text
+    } else if number_titles.contains(&column_title) {
+        "number"
+    } else {
+        "text"
     };
-    let head: String = titles
-        .iter()
-        .map(|title| cell("th", title, title))
-        .collect();
-    let row = |row: &Vec<String>| {
-        format!(
-            "<tr>{}</tr>\n",
-            titles
-                .iter()
-                .zip(row)
-                .map(|(title, text)| cell("td", title, text))
-                .collect::<String>()
-        )
-    };
-    format!(
-        "<div class=\"scroll\"><table>\n<tr>{head}</tr>\n{}</table></div>\n",
-        rows.iter().map(row).collect::<String>()
-    )
+    format!("<{tag} class=\"{class}\">{}</{tag}>", encode_text(text))
 }

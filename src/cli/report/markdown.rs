@@ -1,42 +1,56 @@
 //! The report as a section for a model card.
 
-use super::{COLUMNS, Variant, grid, method};
+use super::overview::{Overview, measurement_note};
+use super::variant::{FIGURE_TITLES, Variant};
 
 pub fn render(variants: &[Variant]) -> String {
-    let (titles, rows) = grid(variants);
-    let line = |cells: Vec<String>| format!("| {} |\n", cells.join(" | "));
-    let mut text = format!(
-        "## Variants\n\n{}",
-        line(titles.iter().map(|title| (*title).to_owned()).collect())
-    );
-    text += &line(
-        titles
-            .iter()
-            .map(|title| {
-                if COLUMNS.contains(title) {
-                    "--:"
-                } else {
-                    ":--"
-                }
-                .to_owned()
-            })
-            .collect(),
-    );
-    text.extend(
-        rows.iter()
-            .map(|row| line(row.iter().map(|cell| escape(cell)).collect())),
-    );
-    text + &method(variants)
-        .map(|method| format!("\n{}\n", escape(&method)))
-        .unwrap_or_default()
+    let Overview { titles, rows } = Overview::of(variants);
+    let alignments: Vec<&str> = titles
+        .iter()
+        .map(|title| {
+            if FIGURE_TITLES.contains(title) {
+                "--:"
+            } else {
+                ":--"
+            }
+        })
+        .collect();
+
+    let mut text = "## Variants\n\n".to_owned();
+    text += &format!("| {} |\n", titles.join(" | "));
+    text += &format!("| {} |\n", alignments.join(" | "));
+    for row in &rows {
+        let cells: Vec<String> = row.iter().map(|cell| escape(cell)).collect();
+        text += &format!("| {} |\n", cells.join(" | "));
+    }
+    if let Some(note) = measurement_note(variants) {
+        text += &format!("\n{}\n", escape(&note));
+    }
+    text
 }
 
 /// Names stay text: they open no link, tag, emphasis or new cell.
 fn escape(text: &str) -> String {
-    let escape = |character: char| match character {
-        '\\' | '`' | '*' | '_' | '[' | ']' | '|' | '~' | '$' => format!("\\{character}"),
-        _ if character.is_control() => " ".to_owned(),
-        _ => character.to_string(),
-    };
-    html_escape::encode_text(text).chars().map(escape).collect()
+    let mut escaped = String::new();
+    for character in html_escape::encode_text(text).chars() {
+        if character.is_control() {
+            escaped.push(' ');
+            continue;
+        }
+        if "\\`*_[]|~$".contains(character) {
+            escaped.push('\\');
+        }
+        escaped.push(character);
+    }
+    escaped
+}
+
+#[cfg(test)]
+mod tests {
+    use super::escape;
+
+    #[test]
+    fn a_name_cannot_open_markup() {
+        assert_eq!(escape("<b>a_b|\n[c]"), "&lt;b&gt;a\\_b\\| \\[c\\]");
+    }
 }
