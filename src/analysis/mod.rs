@@ -5,5 +5,7 @@ pub mod hazards;
 pub mod operators;
 mod property;
 pub mod roles;
+#[cfg(test)]
+mod tests;
 
 pub use extremes::Extremes;
