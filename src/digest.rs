@@ -1,4 +1,5 @@
-//! The blake3 digest that names content everywhere in qbuild, and SHA-256 for what other tools must check.
+//! The blake3 digest that names content everywhere in qbuild, and SHA-256 for what other tools must
+//! check.
 
 use std::fmt;
 use std::io::{self, BufRead, BufReader};
@@ -7,17 +8,19 @@ use std::path::Path;
 use serde::{Deserialize, Serialize};
 use sha2::{Digest as _, Sha256};
 
+/// A file's SHA-256 in hexadecimal.
 pub fn sha256(path: &Path) -> io::Result<String> {
-    let (mut file, mut hasher) = (
-        BufReader::with_capacity(1 << 18, fs_err::File::open(path)?),
-        Sha256::new(),
-    );
-    while let bytes @ [_, ..] = file.fill_buf()? {
+    let mut file = BufReader::with_capacity(1 << 18, fs_err::File::open(path)?);
+    let mut hasher = Sha256::new();
+    loop {
+        let bytes = file.fill_buf()?;
+        if bytes.is_empty() {
+            return Ok(hex::encode(hasher.finalize()));
+        }
         hasher.update(bytes);
         let count = bytes.len();
         file.consume(count);
     }
-    Ok(hex::encode(hasher.finalize()))
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]

@@ -1,5 +1,8 @@
-//! Temporary files that become real ones by a rename, and the removal of those that a killed build left.
+//! Temporary files that become real ones by a rename, and the removal of those that a killed build
+//! left.
 
+use std::ffi::OsStr;
+use std::fs::{self, File};
 use std::io::{self, Write};
 use std::path::Path;
 
@@ -11,53 +14,79 @@ const SUFFIX: &str = ".tmp";
 
 /// The file has ordinary permissions, unlike most temporary ones.
 pub fn file_in(folder: &Path) -> io::Result<NamedTempFile> {
-    let create = |path: &Path| {
-        std::fs::File::options()
-            .read(true)
-            .write(true)
-            .create_new(true)
-            .open(path)
-    };
-    Builder::new()
-        .prefix(PREFIX)
-        .rand_bytes(RANDOM_CHARACTERS)
-        .suffix(SUFFIX)
-        .make_in(folder, create)
+    with_scratch_name().make_in(folder, |path| File::create_new(path))
+}
+
+pub fn folder_in(folder: &Path) -> io::Result<TempDir> {
+    with_scratch_name().tempdir_in(folder)
 }
 
 /// Writes a file whole or not at all, and makes its folder.
 pub fn write_whole(path: &Path, bytes: &[u8]) -> io::Result<()> {
+    // The dot gives a bare file name a folder.
     let folder = Path::new(".").join(path).with_file_name("");
     fs_err::create_dir_all(&folder)?;
     let mut file = file_in(&folder)?;
     file.write_all(bytes)?;
     file.as_file().sync_all()?;
-    file.persist(path)
-        .map(drop)
-        .map_err(|refused| refused.error)
+    file.persist(path)?;
+    Ok(())
 }
 
-pub fn folder_in(folder: &Path) -> io::Result<TempDir> {
-    Builder::new()
+/// Removes the temporary files and folders in `folder`, except those that are locked. The caller
+/// makes sure that running builds have no others there.
+pub fn sweep(folder: &Path) {
+    let Ok(entries) = fs::read_dir(folder) else {
+        return;
+    };
+    for entry in entries.flatten() {
+        let path = entry.path();
+        if !is_scratch_name(&entry.file_name()) || is_locked(&path) {
+            continue;
+        }
+        // What cannot be removed does no harm, and the next build tries again.
+        if fs::remove_file(&path).is_err() {
+            let _ = fs::remove_dir_all(&path);
+        }
+    }
+}
+
+fn with_scratch_name() -> Builder<'static, 'static> {
+    let mut builder = Builder::new();
+    builder
         .prefix(PREFIX)
         .rand_bytes(RANDOM_CHARACTERS)
-        .suffix(SUFFIX)
-        .tempdir_in(folder)
+        .suffix(SUFFIX);
+    builder
 }
 
-/// Spares files that are locked. The caller makes sure that running builds have no others in `folder`.
-pub fn sweep(folder: &Path) {
-    for entry in std::fs::read_dir(folder).into_iter().flatten().flatten() {
-        let name = entry.file_name();
-        let random = name
-            .to_str()
-            .and_then(|name| name.strip_prefix(PREFIX)?.strip_suffix(SUFFIX));
-        let is_in_use =
-            || std::fs::File::open(entry.path()).is_ok_and(|file| file.try_lock().is_err());
-        if random.is_some_and(|random| random.len() == RANDOM_CHARACTERS) && !is_in_use() {
-            // What cannot be removed does no harm, and the next build tries again.
-            let _ = std::fs::remove_file(entry.path())
-                .or_else(|_| std::fs::remove_dir_all(entry.path()));
-        }
+fn is_scratch_name(name: &OsStr) -> bool {
+    name.to_str()
+        .and_then(|name| name.strip_prefix(PREFIX)?.strip_suffix(SUFFIX))
+        .is_some_and(|random| random.len() == RANDOM_CHARACTERS)
+}
+
+fn is_locked(path: &Path) -> bool {
+    File::open(path).is_ok_and(|file| file.try_lock().is_err())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_sweep_removes_only_scratch_that_is_not_in_use() {
+        let folder = tempfile::tempdir().unwrap();
+        let left_file = file_in(folder.path()).unwrap();
+        let left_folder = folder_in(folder.path()).unwrap();
+        let in_use = file_in(folder.path()).unwrap();
+        in_use.as_file().lock().unwrap();
+        let lookalike = folder.path().join(".qbuild-mine.tmp");
+        write_whole(&lookalike, b"kept").unwrap();
+
+        sweep(folder.path());
+        assert!(!left_file.path().exists() && !left_folder.path().exists());
+        assert!(in_use.path().exists());
+        assert_eq!(fs::read(lookalike).unwrap(), b"kept");
     }
 }

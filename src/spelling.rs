@@ -1,6 +1,6 @@
 //! Writes text into recipes, so that it stays text.
 
-/// With braces that are not variables.
+/// Doubles braces, so that they are not read as variables.
 pub fn escaped(text: &str) -> String {
     text.replace('{', "{{").replace('}', "}}")
 }
@@ -12,10 +12,12 @@ pub fn quoted(text: &str) -> String {
         .replace('\u{7f}', "\\u007f")
 }
 
+/// A TOML string that a recipe reads as exactly this text.
 pub fn literal(text: &str) -> String {
     quoted(&escaped(text))
 }
 
+/// A TOML key, quoted only if it must be.
 pub fn key(name: &str) -> String {
     let is_bare = !name.is_empty()
         && name
@@ -28,7 +30,7 @@ pub fn key(name: &str) -> String {
     }
 }
 
-/// One item on each line.
+/// A TOML array of literals, one on each line.
 pub fn list<'a>(items: impl IntoIterator<Item = &'a str>, indent: &str) -> String {
     let lines: String = items
         .into_iter()

@@ -1,12 +1,12 @@
-//! Checkouts of recipe repositories, made by the user's own git, and so with their credentials and settings.
+//! Checkouts of recipe repositories, made by the user's own git, and so with their credentials and
+//! settings.
 
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 
-use super::Network;
-use super::hub_cache::is_commit;
+use super::revision::{Network, is_commit, is_hexadecimal};
 use crate::digest::Digest;
 use crate::scratch;
 
@@ -20,6 +20,14 @@ const REPOSITORY_VARIABLES: [&str; 6] = [
     "GIT_NAMESPACE",
 ];
 
+/// The same bytes on every system, and no link that leads out of the folder.
+const CHECKOUT_SETTINGS: [&str; 4] = [
+    "core.autocrlf=false",
+    "core.eol=lf",
+    "core.attributesFile=",
+    "core.symlinks=false",
+];
+
 pub struct GitSource<'a> {
     pub url: &'a str,
     pub revision: &'a str,
@@ -30,73 +38,69 @@ pub struct GitSource<'a> {
 impl GitSource<'_> {
     /// What a lock file in `folder` calls the repository.
     pub fn name_from(&self, folder: Option<&Path>) -> String {
-        let real = |path: &Path| Path::new(".").join(path).canonicalize().ok();
-        let relative = || pathdiff::diff_paths(real(&self.base.join(self.url))?, real(folder?)?);
-        let relative = relative()
-            .filter(|_| Path::new(self.url).is_relative())
-            .filter(|path| path != "");
-        relative.map_or_else(
-            || self.repository(),
-            |path| {
-                path.to_string_lossy()
-                    .replace(std::path::MAIN_SEPARATOR, "/")
-            },
-        )
+        match folder.and_then(|folder| self.relative_path_from(folder)) {
+            Some(path) => path
+                .to_string_lossy()
+                .replace(std::path::MAIN_SEPARATOR, "/"),
+            None => self.url_without_credentials(),
+        }
     }
 
-    /// The address without any password or token.
-    fn repository(&self) -> String {
+    /// `None` unless `url` is a relative path to another folder that exists.
+    fn relative_path_from(&self, folder: &Path) -> Option<PathBuf> {
+        if Path::new(self.url).is_absolute() {
+            return None;
+        }
+        // The dot makes an empty path mean the working directory.
+        let real = |path: &Path| Path::new(".").join(path).canonicalize().ok();
+        let repository = real(&self.base.join(self.url))?;
+        pathdiff::diff_paths(repository, real(folder)?).filter(|path| path != "")
+    }
+
+    fn url_without_credentials(&self) -> String {
         self.url.replacen(self.credentials(), "", 1)
     }
 
     /// Up to and with the `@`. The user name of an SSH address is no secret, and is needed.
     fn credentials(&self) -> &str {
-        let (scheme, rest) = self.url.split_once("://").unwrap_or_default();
-        let end = rest
-            .split('/')
-            .next()
-            .and_then(|host| host.rfind('@'))
-            .map_or(0, |at| at + 1);
-        if scheme.starts_with("http") || rest[..end].contains(':') {
-            &rest[..end]
+        let Some((scheme, rest)) = self.url.split_once("://") else {
+            return "";
+        };
+        let authority = rest.split('/').next().unwrap_or_default();
+        let Some(at) = authority.rfind('@') else {
+            return "";
+        };
+        let login = &authority[..=at];
+        if scheme.starts_with("http") || login.contains(':') {
+            login
         } else {
             ""
         }
     }
 
-    /// Returns the commit, and the folder with its files. `checkouts` keeps one folder for each commit.
+    /// Returns the commit, and the folder with its files. `checkouts` keeps one folder for each
+    /// commit.
     pub fn check_out(
         &self,
         checkouts: &Path,
         pinned: Option<&str>,
         network: Network,
     ) -> Result<(String, PathBuf)> {
-        ensure!(
-            ![self.url, self.revision]
-                .iter()
-                .any(|text| text.is_empty() || text.starts_with('-')),
-            "it is not a valid address or revision"
-        );
-        let local = std::path::absolute(self.base.join(self.url))
-            .ok()
-            .filter(|path| path.exists());
-        let address = local.unwrap_or_else(|| self.url.into());
-        let memo = checkouts
-            .join(Digest::of_json(&(address.to_string_lossy(), self.revision))?.to_string());
-        let last_seen = || {
-            std::fs::read_to_string(&memo)
-                .ok()
-                .filter(|_| network == Network::Offline)
-        };
-        let stated = Some(self.revision).filter(|revision| is_commit(revision));
-        let known = pinned
-            .or(stated)
-            .map(str::to_owned)
-            .or_else(last_seen)
-            .filter(|commit| is_commit(commit));
-        if let Some(commit) = known
-            .clone()
-            .filter(|commit| checkouts.join(commit).is_dir())
+        for argument in [self.url, self.revision] {
+            // git would take a leading dash for an option.
+            ensure!(
+                !argument.is_empty() && !argument.starts_with('-'),
+                "it is not a valid address or revision"
+            );
+        }
+        let address = self.address();
+        // This file holds the commit that the revision meant when it was last fetched.
+        let key = Digest::of_json(&(address.to_string_lossy(), self.revision))?;
+        let last_seen = checkouts.join(key.to_string());
+
+        let known_commit = self.known_commit(pinned, network, &last_seen);
+        if let Some(commit) = &known_commit
+            && checkouts.join(commit).is_dir()
         {
             return Ok((commit.clone(), checkouts.join(commit)));
         }
@@ -107,16 +111,56 @@ impl GitSource<'_> {
 
         fs_err::create_dir_all(checkouts)?;
         let work = scratch::folder_in(checkouts)?;
-        let git = |arguments: &[&str]| self.git(work.path(), arguments);
-        let wanted = known.as_deref().unwrap_or(self.revision);
+        let wanted = known_commit.as_deref().unwrap_or(self.revision);
+        let commit = self.fetch(work.path(), &address, wanted)?;
+        self.write_files(work.path(), &commit)?;
+
+        let folder = checkouts.join(&commit);
+        // Another build may have been faster, which is no failure.
+        if let Err(error) = fs_err::rename(work.path(), &folder)
+            && !folder.is_dir()
+        {
+            return Err(error.into());
+        }
+        fs_err::write(last_seen, &commit)?;
+        Ok((commit, folder))
+    }
+
+    /// A local repository's path is made absolute, since git runs in another folder.
+    fn address(&self) -> PathBuf {
+        match std::path::absolute(self.base.join(self.url)) {
+            Ok(path) if path.exists() => path,
+            _ => self.url.into(),
+        }
+    }
+
+    /// The commit to use, if that can be told without asking the repository.
+    fn known_commit(
+        &self,
+        pinned: Option<&str>,
+        network: Network,
+        last_seen: &Path,
+    ) -> Option<String> {
+        let commit = if let Some(pinned) = pinned {
+            pinned.to_owned()
+        } else if is_commit(self.revision) {
+            self.revision.to_owned()
+        } else if network == Network::Offline {
+            std::fs::read_to_string(last_seen).ok()?
+        } else {
+            return None;
+        };
+        is_commit(&commit).then_some(commit)
+    }
+
+    /// Fetches a revision into a new repository in `folder`, and returns its commit.
+    fn fetch(&self, folder: &Path, address: &Path, wanted: &str) -> Result<String> {
+        let git = |arguments: &[&str]| self.git(folder, arguments);
+        let commit_of = |name: &str| git(&["rev-parse", "--verify", &format!("{name}^{{commit}}")]);
+
+        let address = address.to_str().context("its path is not UTF-8")?;
         git(&["init", "--quiet", "--template="])?;
-        git(&[
-            "remote",
-            "add",
-            "origin",
-            address.to_str().context("its path is not UTF-8")?,
-        ])?;
-        let find = |name: &str| git(&["rev-parse", "--verify", &format!("{name}^{{commit}}")]);
+        git(&["remote", "add", "origin", address])?;
         let commit = match git(&[
             "fetch",
             "--quiet",
@@ -125,11 +169,11 @@ impl GitSource<'_> {
             "origin",
             wanted,
         ]) {
-            Ok(_) => find("FETCH_HEAD")?,
+            Ok(_) => commit_of("FETCH_HEAD")?,
             // A server need not hand out a commit by its name, and knows none by a short one.
-            Err(_) if wanted.bytes().all(|byte| byte.is_ascii_hexdigit()) => {
+            Err(_) if is_hexadecimal(wanted) => {
                 git(&["fetch", "--quiet", "--tags", "origin"])?;
-                find(wanted).map_err(|_| {
+                commit_of(wanted).map_err(|_| {
                     anyhow!(
                         "it has no commit {wanted}; if that was pinned, run `qbuild lock --update`"
                     )
@@ -141,51 +185,82 @@ impl GitSource<'_> {
             is_commit(&commit),
             "git calls its commit `{commit}`, and only SHA-1 repositories are supported"
         );
-        // The same bytes on every system, and no link that leads out of the folder.
-        let settings = [
-            "-c",
-            "core.autocrlf=false",
-            "-c",
-            "core.eol=lf",
-            "-c",
-            "core.attributesFile=",
-            "-c",
-            "core.symlinks=false",
-        ];
-        git(&[&settings[..], &["checkout", "--quiet", "--detach", &commit]].concat())?;
-        fs_err::remove_dir_all(work.path().join(".git"))?;
-        let folder = checkouts.join(&commit);
-        // Another build may have been faster.
-        fs_err::rename(work.path(), &folder)
-            .or_else(|error| if folder.is_dir() { Ok(()) } else { Err(error) })?;
-        fs_err::write(memo, &commit)?;
-        Ok((commit, folder))
+        Ok(commit)
     }
 
+    /// Leaves only the commit's files in `folder`.
+    fn write_files(&self, folder: &Path, commit: &str) -> Result<()> {
+        let mut arguments = Vec::new();
+        for setting in CHECKOUT_SETTINGS {
+            arguments.extend(["-c", setting]);
+        }
+        arguments.extend(["checkout", "--quiet", "--detach", commit]);
+        self.git(folder, &arguments)?;
+        Ok(fs_err::remove_dir_all(folder.join(".git"))?)
+    }
+
+    /// Returns what git printed.
     fn git(&self, folder: &Path, arguments: &[&str]) -> Result<String> {
         let mut command = Command::new("git");
-        REPOSITORY_VARIABLES
-            .iter()
-            .for_each(|name| _ = command.env_remove(name));
-        let done = command
+        for name in REPOSITORY_VARIABLES {
+            command.env_remove(name);
+        }
+        let output = command
             .env("GIT_ATTR_NOSYSTEM", "1")
             .args(arguments)
             .current_dir(folder)
             .stdin(Stdio::null())
-            .output();
-        let done = done.context("cannot run `git`; install it, or put it on the PATH")?;
-        let secrets = self
-            .credentials()
-            .split([':', '@'])
-            .filter(|secret| !secret.is_empty());
-        let complaint = String::from_utf8_lossy(&done.stderr).replace(self.url, &self.repository());
-        ensure!(
-            done.status.success(),
-            "git says: {}",
-            secrets
-                .fold(complaint, |text, secret| text.replace(secret, "***"))
-                .trim()
+            .output()
+            .context("cannot run `git`; install it, or put it on the PATH")?;
+        if !output.status.success() {
+            let complaint = self.without_secrets(&String::from_utf8_lossy(&output.stderr));
+            bail!("git says: {}", complaint.trim());
+        }
+        Ok(String::from_utf8_lossy(&output.stdout).trim().to_owned())
+    }
+
+    fn without_secrets(&self, message: &str) -> String {
+        let mut message = message.replace(self.url, &self.url_without_credentials());
+        for secret in self.credentials().split([':', '@']) {
+            if !secret.is_empty() {
+                message = message.replace(secret, "***");
+            }
+        }
+        message
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn source(url: &str) -> GitSource<'_> {
+        GitSource {
+            url,
+            revision: "main",
+            base: Path::new("."),
+        }
+    }
+
+    #[test]
+    fn a_name_keeps_an_ssh_user_and_no_secret() {
+        for (url, name) in [
+            ("https://token@host.test/a.git", "https://host.test/a.git"),
+            ("ssh://me:word@host.test/a.git", "ssh://host.test/a.git"),
+            ("ssh://git@host.test/a.git", "ssh://git@host.test/a.git"),
+            ("https://host.test/a@b.git", "https://host.test/a@b.git"),
+            ("git@host.test:a.git", "git@host.test:a.git"),
+        ] {
+            assert_eq!(source(url).name_from(None), name);
+        }
+    }
+
+    #[test]
+    fn secrets_are_hidden_wherever_git_repeats_them() {
+        let url = "https://alice:hunter2@host.test/a.git";
+        assert_eq!(
+            source(url).without_secrets(&format!("cannot read {url} with hunter2")),
+            "cannot read https://host.test/a.git with ***"
         );
-        Ok(String::from_utf8_lossy(&done.stdout).trim().to_owned())
     }
 }

@@ -1,53 +1,14 @@
-//! The Hugging Face cache, laid out and configured as `huggingface_hub` does it, so that both share downloads.
+//! The Hugging Face cache, laid out as `huggingface_hub` does it, so that both share downloads.
 
-use std::env;
 use std::io;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
-use fs_err as fs;
+use fs_err::{self as fs, File};
 
+use super::hub_settings;
+use super::revision::is_commit;
 use crate::scratch;
-
-pub fn variable(name: &str) -> Option<String> {
-    env::var(name).ok().filter(|value| !value.is_empty())
-}
-
-pub fn flag(name: &str) -> bool {
-    variable(name)
-        .is_some_and(|value| ["1", "on", "yes", "true"].contains(&value.to_lowercase().as_str()))
-}
-
-fn home() -> Option<PathBuf> {
-    let caches = || {
-        variable("XDG_CACHE_HOME")
-            .map(PathBuf::from)
-            .or_else(|| Some(env::home_dir()?.join(".cache")))
-    };
-    variable("HF_HOME")
-        .map(PathBuf::from)
-        .or_else(|| Some(caches()?.join("huggingface")))
-}
-
-pub fn token() -> Option<String> {
-    let saved = || {
-        fs::read_to_string(
-            variable("HF_TOKEN_PATH")
-                .map(PathBuf::from)
-                .or_else(|| Some(home()?.join("token")))?,
-        )
-        .ok()
-    };
-    let token = variable("HF_TOKEN")
-        .or_else(|| variable("HUGGING_FACE_HUB_TOKEN"))
-        .or_else(saved)?;
-    Some(token.trim().to_owned())
-        .filter(|token| !token.is_empty() && !flag("HF_HUB_DISABLE_IMPLICIT_TOKEN"))
-}
-
-pub fn is_commit(revision: &str) -> bool {
-    revision.len() == 40 && revision.bytes().all(|byte| byte.is_ascii_hexdigit())
-}
 
 /// One repository's part of the cache.
 pub struct RepositoryCache {
@@ -57,12 +18,7 @@ pub struct RepositoryCache {
 
 impl RepositoryCache {
     pub fn of(repository: &str) -> Result<Self> {
-        let chosen = variable("HF_HUB_CACHE")
-            .or_else(|| variable("HUGGINGFACE_HUB_CACHE"))
-            .map(PathBuf::from);
-        let root = chosen
-            .or_else(|| Some(home()?.join("hub")))
-            .context("there is no home folder; set HF_HOME")?;
+        let root = hub_settings::cache_folder().context("there is no home folder; set HF_HOME")?;
         let name = format!("models--{}", repository.replace('/', "--"));
         Ok(Self {
             folder: root.join(&name),
@@ -72,42 +28,34 @@ impl RepositoryCache {
 
     /// The commit that a revision stood for when it was last looked up.
     pub fn commit(&self, revision: &str) -> Option<String> {
-        let saved = || {
-            Some(
-                fs::read_to_string(self.folder.join("refs").join(revision))
-                    .ok()?
-                    .trim()
-                    .to_owned(),
-            )
-        };
-        Some(revision.to_owned())
-            .filter(|revision| is_commit(revision))
-            .or_else(saved)
-            .filter(|commit| is_commit(commit))
+        if is_commit(revision) {
+            return Some(revision.to_owned());
+        }
+        let saved = fs::read_to_string(self.ref_file(revision)).ok()?;
+        let commit = saved.trim();
+        is_commit(commit).then(|| commit.to_owned())
     }
 
     pub fn set_commit(&self, revision: &str, commit: &str) -> Result<()> {
-        if self.commit(revision).as_deref() == Some(commit) {
-            return Ok(());
+        if self.commit(revision).as_deref() != Some(commit) {
+            scratch::write_whole(&self.ref_file(revision), commit.as_bytes())?;
         }
-        Ok(scratch::write_whole(
-            &self.folder.join("refs").join(revision),
-            commit.as_bytes(),
-        )?)
+        Ok(())
     }
 
+    /// Where a commit's file is, once it has been downloaded.
     pub fn snapshot(&self, commit: &str, path: &str) -> PathBuf {
         self.folder.join("snapshots").join(commit).join(path)
     }
 
-    /// The empty file which records that a commit has no such path.
-    pub fn absence(&self, commit: &str, path: &str) -> PathBuf {
-        self.folder.join(".no_exist").join(commit).join(path)
+    /// Whether the hub has said before that a commit has no such path.
+    pub fn is_marked_absent(&self, commit: &str, path: &str) -> bool {
+        self.absence_marker(commit, path).exists()
     }
 
     pub fn mark_absent(&self, commit: &str, path: &str) -> Result<()> {
-        let marker = self.absence(commit, path);
-        parent_of(&marker)?;
+        let marker = self.absence_marker(commit, path);
+        create_parent(&marker)?;
         Ok(fs::write(marker, "")?)
     }
 
@@ -117,46 +65,61 @@ impl RepositoryCache {
         commit: &str,
         path: &str,
         etag: &str,
-        download: impl FnOnce(&mut fs::File) -> Result<()>,
+        download: impl FnOnce(&mut File) -> Result<()>,
     ) -> Result<PathBuf> {
-        let (blob, link) = (
-            self.folder.join("blobs").join(etag),
-            self.snapshot(commit, path),
-        );
+        // `huggingface_hub` takes the same lock.
         fs::create_dir_all(&self.locks)?;
-        let lock = fs::File::create(self.locks.join(format!("{etag}.lock")))?;
+        let lock = File::create(self.locks.join(format!("{etag}.lock")))?;
         lock.lock()?;
+
+        let blob = self.folder.join("blobs").join(etag);
         if !blob.exists() {
-            let partial = parent_of(&blob)?.join(format!("{etag}.incomplete"));
-            let mut file = fs::File::create(&partial)?;
-            download(&mut file).inspect_err(|_| _ = fs::remove_file(&partial))?;
-            // Nothing checks these files later, so a power cut must not leave a torn one.
-            file.sync_all()?;
-            fs::rename(partial, &blob)?;
+            write_blob(&blob, download)?;
         }
+        let link = self.snapshot(commit, path);
         if !link.exists() {
-            parent_of(&link)?;
-            let up = "../".repeat(path.split('/').count() + 1);
-            place(&blob, Path::new(&format!("{up}blobs/{etag}")), &link)?;
+            create_parent(&link)?;
+            let up_to_repository = "../".repeat(path.split('/').count() + 1);
+            let relative = format!("{up_to_repository}blobs/{etag}");
+            link_blob(&blob, Path::new(&relative), &link)?;
         }
         Ok(link)
     }
+
+    fn ref_file(&self, revision: &str) -> PathBuf {
+        self.folder.join("refs").join(revision)
+    }
+
+    fn absence_marker(&self, commit: &str, path: &str) -> PathBuf {
+        self.folder.join(".no_exist").join(commit).join(path)
+    }
 }
 
-/// Creates the folder for `path`.
-fn parent_of(path: &Path) -> io::Result<&Path> {
-    let parent = path.parent().unwrap_or(path);
-    fs::create_dir_all(parent).map(|()| parent)
+fn write_blob(blob: &Path, download: impl FnOnce(&mut File) -> Result<()>) -> Result<()> {
+    create_parent(blob)?;
+    let partial = blob.with_added_extension("incomplete");
+    let mut file = File::create(&partial)?;
+    if let Err(error) = download(&mut file) {
+        let _ = fs::remove_file(&partial);
+        return Err(error);
+    }
+    // Nothing checks these files later, so a power cut must not leave a torn one.
+    file.sync_all()?;
+    Ok(fs::rename(partial, blob)?)
+}
+
+fn create_parent(path: &Path) -> io::Result<()> {
+    fs::create_dir_all(path.parent().unwrap_or(path))
 }
 
 #[cfg(unix)]
-fn place(_: &Path, relative: &Path, link: &Path) -> io::Result<()> {
+fn link_blob(_blob: &Path, relative: &Path, link: &Path) -> io::Result<()> {
     // A link whose blob was deleted may be in the way.
     let _ = fs::remove_file(link);
     fs::os::unix::fs::symlink(relative, link)
 }
 
 #[cfg(not(unix))]
-fn place(blob: &Path, _: &Path, link: &Path) -> io::Result<()> {
+fn link_blob(blob: &Path, _relative: &Path, link: &Path) -> io::Result<()> {
     fs::hard_link(blob, link)
 }

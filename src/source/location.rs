@@ -5,11 +5,13 @@ use std::path::{Path, PathBuf};
 
 use percent_encoding::percent_decode_str;
 
+const DEFAULT_REVISION: &str = "main";
+
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub enum Location {
     Local(PathBuf),
     Hub(HubFile),
-    /// An output of a command step.
+    /// A file that a step makes.
     Made {
         step: String,
         path: String,
@@ -28,9 +30,8 @@ impl Location {
     /// A relative path starts at `base`.
     pub fn parse(text: &str, base: &Path) -> Result<Self, String> {
         if let Some(rest) = text.strip_prefix("hf://") {
-            return HubFile::parse(rest)
-                .map(Self::Hub)
-                .ok_or_else(|| "expected hf://OWNER/REPO[@REVISION]/PATH".to_owned());
+            let file = HubFile::parse(rest).ok_or("expected hf://OWNER/REPO[@REVISION]/PATH")?;
+            return Ok(Self::Hub(file));
         }
         if let Some(rest) = text.strip_prefix("step://") {
             let (step, path) = rest.split_once('/').ok_or("expected step://STEP/PATH")?;
@@ -44,96 +45,103 @@ impl Location {
                 "expected a path, hf://OWNER/REPO[@REVISION]/PATH or step://STEP/PATH".to_owned(),
             );
         }
-        let in_home = text
-            .strip_prefix("~/")
-            .and_then(|rest| Some(std::env::home_dir()?.join(rest)));
-        Ok(Self::Local(in_home.unwrap_or_else(|| base.join(text))))
+        if let Some(rest) = text.strip_prefix("~/")
+            && let Some(home) = std::env::home_dir()
+        {
+            return Ok(Self::Local(home.join(rest)));
+        }
+        Ok(Self::Local(base.join(text)))
     }
 
     pub fn local(&self) -> Option<&Path> {
-        if let Self::Local(path) = self {
-            Some(path)
-        } else {
-            None
+        match self {
+            Self::Local(path) => Some(path),
+            _ => None,
         }
     }
 
     pub fn step(&self) -> Option<&str> {
-        if let Self::Made { step, .. } = self {
-            Some(step)
-        } else {
-            None
+        match self {
+            Self::Made { step, .. } => Some(step),
+            _ => None,
         }
     }
 
     /// `relative` is a path from this file's folder, without `..`.
     pub fn sibling(&self, relative: &str) -> Self {
-        let beside = |path: &str| {
-            path.rsplit_once('/')
-                .map_or(relative.to_owned(), |(folder, _)| {
-                    format!("{folder}/{relative}")
-                })
-        };
         match self {
             Self::Local(path) => Self::Local(path.with_file_name(relative)),
-            Self::Hub(file) => Self::Hub(HubFile {
-                path: beside(&file.path),
-                ..file.clone()
-            }),
+            Self::Hub(file) => Self::Hub(file.with_path(sibling_path(&file.path, relative))),
             Self::Made { step, path } => Self::Made {
                 step: step.clone(),
-                path: beside(path),
+                path: sibling_path(path, relative),
             },
         }
     }
 
     /// This file's folder, if it has that name.
     pub fn folder_named(&self, name: &str) -> Option<Self> {
-        let folder = |path: &str| {
-            Some(path.rsplit_once('/')?.0.to_owned()).filter(|path| Path::new(path).ends_with(name))
-        };
         match self {
             Self::Local(path) => {
                 let folder = std::path::absolute(path).ok()?.parent()?.to_owned();
                 folder.ends_with(name).then_some(Self::Local(folder))
             }
-            Self::Hub(file) => Some(Self::Hub(HubFile {
-                path: folder(&file.path)?,
-                ..file.clone()
-            })),
+            Self::Hub(file) => Some(Self::Hub(file.with_path(parent_named(&file.path, name)?))),
             Self::Made { step, path } => Some(Self::Made {
                 step: step.clone(),
-                path: folder(path)?,
+                path: parent_named(path, name)?,
             }),
         }
     }
 }
 
+fn sibling_path(path: &str, relative: &str) -> String {
+    match path.rsplit_once('/') {
+        Some((folder, _)) => format!("{folder}/{relative}"),
+        None => relative.to_owned(),
+    }
+}
+
+fn parent_named(path: &str, name: &str) -> Option<String> {
+    let (folder, _) = path.rsplit_once('/')?;
+    Path::new(folder).ends_with(name).then(|| folder.to_owned())
+}
+
 impl HubFile {
+    /// `text` is what follows `hf://`.
     fn parse(text: &str) -> Option<Self> {
-        let mut parts = text
-            .split('/')
-            .filter(|part| !part.is_empty() && *part != ".");
-        let (owner, name) = (parts.next()?, parts.next()?);
-        let (name, revision) = name.split_once('@').unwrap_or((name, "main"));
+        let mut parts = text.split('/').filter(|part| !matches!(*part, "" | "."));
+        let owner = parts.next()?;
+        let name = parts.next()?;
+        let (name, revision) = name.split_once('@').unwrap_or((name, DEFAULT_REVISION));
         // A revision with slashes is written refs%2Fpr%2F1, as Hugging Face's own tools do.
-        let revision = percent_decode_str(revision)
-            .decode_utf8()
-            .ok()?
-            .into_owned();
+        let revision = percent_decode_str(revision).decode_utf8().ok()?;
         let path = parts.collect::<Vec<_>>().join("/");
         // All of these become folders of the hub cache.
-        let is_plain = |part: &str| !matches!(part, "" | "." | "..") && !part.contains('\\');
-        let is_valid = [owner, name, &revision, &path]
-            .iter()
-            .flat_map(|text| text.split('/'))
-            .all(is_plain);
-        is_valid.then(|| Self {
+        if ![owner, name, &revision, &path]
+            .into_iter()
+            .all(stays_inside)
+        {
+            return None;
+        }
+        Some(Self {
             repository: format!("{owner}/{name}"),
-            revision,
+            revision: revision.into_owned(),
             path,
         })
     }
+
+    fn with_path(&self, path: String) -> Self {
+        Self {
+            path,
+            ..self.clone()
+        }
+    }
+}
+
+/// Whether this path, joined to a folder, names something inside it on every system.
+fn stays_inside(path: &str) -> bool {
+    !path.contains('\\') && path.split('/').all(|part| !matches!(part, "" | "." | ".."))
 }
 
 impl fmt::Display for Location {
@@ -148,15 +156,59 @@ impl fmt::Display for Location {
 
 impl fmt::Display for HubFile {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self.revision.as_str() {
-            "main" => write!(f, "hf://{}/{}", self.repository, self.path),
-            revision => write!(
-                f,
-                "hf://{}@{}/{}",
-                self.repository,
-                revision.replace('/', "%2F"),
-                self.path
-            ),
+        write!(f, "hf://{}", self.repository)?;
+        if self.revision != DEFAULT_REVISION {
+            write!(f, "@{}", self.revision.replace('/', "%2F"))?;
+        }
+        write!(f, "/{}", self.path)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn parse(text: &str) -> Result<Location, String> {
+        Location::parse(text, Path::new("base"))
+    }
+
+    #[test]
+    fn locations_are_shown_in_their_plainest_form() {
+        for (text, shown) in [
+            ("hf://a/b/onnx/m.onnx", "hf://a/b/onnx/m.onnx"),
+            ("hf://a/b@main//./m.onnx", "hf://a/b/m.onnx"),
+            ("hf://a/b@refs%2Fpr%2F1/m", "hf://a/b@refs%2Fpr%2F1/m"),
+            ("step://export/folder/", "step://export/folder"),
+        ] {
+            assert_eq!(parse(text).unwrap().to_string(), shown);
+        }
+        assert_eq!(parse("m").unwrap().local(), Some(Path::new("base/m")));
+    }
+
+    #[test]
+    fn incomplete_locations_and_those_that_leave_the_cache_are_refused() {
+        for text in [
+            "",
+            "ftp://a/b",
+            "step://export",
+            "hf://a/b",
+            "hf://a/b@/m",
+            "hf://a/b/../m",
+            "hf://a/b@..%2Fx/m",
+            "hf://a/b/x\\m",
+        ] {
+            assert!(parse(text).is_err(), "{text}");
+        }
+    }
+
+    #[test]
+    fn siblings_and_folders_keep_the_repository_or_step() {
+        for root in ["hf://a/b@v1", "step://export"] {
+            let at = |path: &str| parse(&format!("{root}/{path}")).unwrap();
+            assert_eq!(at("onnx/m.onnx").sibling("x/data"), at("onnx/x/data"));
+            assert_eq!(at("m.onnx").sibling("data"), at("data"));
+            assert_eq!(at("onnx/m.onnx").folder_named("onnx"), Some(at("onnx")));
+            assert_eq!(at("my_onnx/m.onnx").folder_named("onnx"), None);
         }
     }
 }

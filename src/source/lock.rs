@@ -1,4 +1,5 @@
-//! The lock file: the commit of each git include and hub repository, and the SHA-256 of each file taken from it.
+//! The lock file: the commit of each git include and hub repository, and the SHA-256 of each file
+//! taken from it.
 
 use std::collections::BTreeMap;
 use std::io::ErrorKind;
@@ -7,8 +8,8 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, bail, ensure};
 use serde::{Deserialize, Serialize};
 
-use super::Location;
-use super::hub_cache::is_commit;
+use super::location::Location;
+use super::revision::is_commit;
 use crate::scratch;
 
 const VERSION: i64 = 1;
@@ -37,6 +38,7 @@ pub struct Pin {
     pub repository: String,
     pub revision: String,
     pub commit: String,
+    /// By the file's path in the repository.
     #[serde(default)]
     pub sha256: BTreeMap<String, String>,
 }
@@ -52,22 +54,19 @@ impl LockFile {
         } else {
             recipe.with_added_extension("lock")
         };
-        let pins = match fs_err::read_to_string(&path) {
-            Err(error) if error.kind() == ErrorKind::NotFound => Ok(Pins::default()),
-            text => text.map_err(Into::into).and_then(|text| Pins::parse(&text)),
-        };
-        let advice = || {
+        let pins = Pins::read(&path).with_context(|| {
             format!(
                 "cannot use the lock file {}; mend it, or delete it to pin everything anew",
                 path.display()
             )
-        };
+        })?;
         Ok(Self {
-            pins: pins.with_context(advice)?,
             path: Some(path),
+            pins,
         })
     }
 
+    /// Whether this is a hub file whose checksum is pinned.
     pub fn has(&self, location: &Location) -> bool {
         let Location::Hub(file) = location else {
             return false;
@@ -86,80 +85,79 @@ impl LockFile {
 }
 
 impl Pins {
+    fn read(path: &Path) -> Result<Self> {
+        match fs_err::read_to_string(path) {
+            Ok(text) => Self::parse(&text),
+            Err(error) if error.kind() == ErrorKind::NotFound => Ok(Self::default()),
+            Err(error) => Err(error.into()),
+        }
+    }
+
     fn parse(text: &str) -> Result<Self> {
+        // The version comes first, since a later one may have keys that are unknown here.
         let mut table: toml::Table = text.parse()?;
-        match table
-            .remove("version")
-            .and_then(|version| version.as_integer())
-        {
-            Some(VERSION) => {}
-            Some(later) if later > VERSION => {
+        match table.remove("version") {
+            Some(toml::Value::Integer(VERSION)) => {}
+            Some(toml::Value::Integer(later)) if later > VERSION => {
                 bail!("it has version {later}, which needs a newer qbuild")
             }
             _ => bail!("it lacks `version = {VERSION}`"),
         }
         let pins: Self = table.try_into()?;
-        pins.git.iter().chain(&pins.hub).try_for_each(|pin| {
+        for pin in pins.git.iter().chain(&pins.hub) {
             ensure!(is_commit(&pin.commit), "`{}` is not a commit", pin.commit);
-            Ok(())
-        })?;
+        }
         Ok(pins)
     }
 
     /// Takes in what a build used. Fails if a file has other content at the same commit.
     pub fn absorb(&mut self, used: &Self) -> Result<()> {
-        for (pins, used) in [(&mut self.git, &used.git), (&mut self.hub, &used.hub)] {
-            for new in used {
-                let old = pins
-                    .iter()
-                    .position(|old| old.is_for(&new.repository, &new.revision));
-                let old = old
-                    .map(|index| pins.remove(index))
-                    .filter(|old| old.commit == new.commit);
-                let mut sha256 = old.map(|old| old.sha256).unwrap_or_default();
-                for (file, sum) in &new.sha256 {
-                    ensure!(
-                        sha256.entry(file.clone()).or_insert(sum.clone()) == sum,
-                        "{file} of {} is not the file that the lock pins at {}; \
-                         if its copy in a cache was changed, delete that commit's folder and run qbuild again",
-                        new.repository,
-                        new.commit
-                    );
-                }
-                pins.push(Pin {
-                    sha256,
-                    ..new.clone()
-                });
-            }
-            pins.sort();
-        }
-        Ok(())
+        merge(&mut self.git, &used.git)?;
+        merge(&mut self.hub, &used.hub)
     }
 
     /// One line for each way in which these pins differ from earlier ones.
     pub fn changes_since(&self, earlier: &Self) -> Vec<String> {
-        let mut changes = Vec::new();
-        for (pins, earlier) in [(&self.git, &earlier.git), (&self.hub, &earlier.hub)] {
-            for pin in pins {
-                let change = match Pin::find(earlier, &pin.repository, &pin.revision) {
-                    None => format!("is new, at {:.12}", pin.commit),
-                    Some(old) if old.commit != pin.commit => {
-                        format!("moved from {:.12} to {:.12}", old.commit, pin.commit)
-                    }
-                    Some(old) if old != pin => "has other files".to_owned(),
-                    Some(_) => continue,
-                };
-                changes.push(format!("{}@{} {change}", pin.repository, pin.revision));
-            }
-            let gone = earlier
-                .iter()
-                .filter(|old| Pin::find(pins, &old.repository, &old.revision).is_none());
-            changes.extend(
-                gone.map(|old| format!("{}@{} is no longer used", old.repository, old.revision)),
-            );
-        }
-        changes
+        let mut lines = changes(&earlier.git, &self.git);
+        lines.extend(changes(&earlier.hub, &self.hub));
+        lines
     }
+}
+
+fn merge(pins: &mut Vec<Pin>, used: &[Pin]) -> Result<()> {
+    for new in used {
+        let old = pins
+            .iter_mut()
+            .find(|old| old.is_for(&new.repository, &new.revision));
+        match old {
+            Some(old) if old.commit == new.commit => old.add_files_of(new)?,
+            Some(old) => *old = new.clone(),
+            None => pins.push(new.clone()),
+        }
+    }
+    pins.sort();
+    Ok(())
+}
+
+fn changes(before: &[Pin], after: &[Pin]) -> Vec<String> {
+    let mut lines = Vec::new();
+    for new in after {
+        let change = match Pin::find(before, &new.repository, &new.revision) {
+            None => format!("is new, at {:.12}", new.commit),
+            Some(old) if old.commit != new.commit => {
+                format!("moved from {:.12} to {:.12}", old.commit, new.commit)
+            }
+            Some(old) if old != new => "has other files".to_owned(),
+            Some(_) => continue,
+        };
+        lines.push(format!("{} {change}", new.name()));
+    }
+    for old in before {
+        if Pin::find(after, &old.repository, &old.revision).is_none() {
+            lines.push(format!("{} is no longer used", old.name()));
+        }
+    }
+    lines
 }
 
 impl Pin {
@@ -169,5 +167,105 @@ impl Pin {
 
     fn is_for(&self, repository: &str, revision: &str) -> bool {
         self.repository == repository && self.revision == revision
+    }
+
+    fn name(&self) -> String {
+        format!("{}@{}", self.repository, self.revision)
+    }
+
+    /// `other` is of the same commit.
+    fn add_files_of(&mut self, other: &Self) -> Result<()> {
+        for (file, sum) in &other.sha256 {
+            let pinned = self.sha256.entry(file.clone()).or_insert(sum.clone());
+            ensure!(
+                pinned == sum,
+                "{file} of {} is not the file that the lock pins at {}; if its copy in a cache was \
+                 changed, delete that commit's folder and run qbuild again",
+                other.repository,
+                other.commit
+            );
+        }
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// One file of a hub repository, at the commit that repeats `digit`.
+    fn one_file(repository: &str, digit: &str, file: &str, sum: &str) -> Pins {
+        let pin = Pin {
+            repository: repository.to_owned(),
+            revision: "main".to_owned(),
+            commit: digit.repeat(40),
+            sha256: [(file.to_owned(), sum.to_owned())].into(),
+        };
+        Pins {
+            git: Vec::new(),
+            hub: vec![pin],
+        }
+    }
+
+    #[test]
+    fn what_is_written_beside_a_recipe_is_read_back() {
+        let folder = tempfile::tempdir().unwrap();
+        let recipe = folder.path().join("recipe.toml");
+        let file = Location::parse("hf://a/b/m.onnx", folder.path()).unwrap();
+        let empty = LockFile::beside(&recipe).unwrap();
+        assert_eq!(empty.path, Some(folder.path().join("recipe.lock")));
+        assert!(!empty.has(&file));
+
+        let pins = one_file("a/b", "1", "m.onnx", "aa");
+        empty.write(&pins).unwrap();
+        let lock = LockFile::beside(&recipe).unwrap();
+        assert!(lock.pins == pins && lock.has(&file));
+    }
+
+    #[test]
+    fn bad_lock_files_are_explained() {
+        let branch = "version = 1\ngit = [{repository = 'r', revision = 'v', commit = 'main'}]";
+        for (text, complaint) in [
+            ("", "it lacks `version = 1`"),
+            ("version = 2\nnew = 1", "needs a newer qbuild"),
+            ("version = 1\nnew = 1", "unknown field `new`"),
+            (branch, "`main` is not a commit"),
+        ] {
+            let error = Pins::parse(text).err().unwrap().to_string();
+            assert!(error.contains(complaint), "{error}");
+        }
+    }
+
+    #[test]
+    fn files_add_up_at_one_commit_and_start_anew_at_another() {
+        let mut pins = one_file("a/b", "1", "x", "aa");
+        pins.absorb(&one_file("a/b", "1", "y", "bb")).unwrap();
+        assert_eq!(Vec::from_iter(pins.hub[0].sha256.keys()), ["x", "y"]);
+        assert!(pins.absorb(&one_file("a/b", "1", "x", "cc")).is_err());
+
+        let moved = one_file("a/b", "2", "x", "cc");
+        pins.absorb(&moved).unwrap();
+        assert!(pins == moved);
+    }
+
+    #[test]
+    fn each_kind_of_change_has_its_line() {
+        let before = one_file("a/b", "1", "x", "aa");
+        assert!(before.changes_since(&before).is_empty());
+        assert_eq!(
+            one_file("a/b", "2", "x", "aa").changes_since(&before),
+            ["a/b@main moved from 111111111111 to 222222222222"]
+        );
+        assert_eq!(
+            one_file("a/b", "1", "y", "aa").changes_since(&before),
+            ["a/b@main has other files"]
+        );
+        assert_eq!(
+            one_file("a/c", "1", "x", "aa").changes_since(&before),
+            [
+                "a/c@main is new, at 111111111111",
+                "a/b@main is no longer used"
+            ]
+        );
     }
 }
