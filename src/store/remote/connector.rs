@@ -192,3 +192,77 @@ fn kind_of_io(error: &std::io::Error) -> HttpErrorKind {
         _ => HttpErrorKind::Connect,
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::io::{BufRead, BufReader, Write};
+    use std::net::TcpListener;
+
+    use object_store::ObjectStoreExt;
+    use object_store::aws::AmazonS3Builder;
+
+    use super::*;
+
+    const FOUND: &str = "HTTP/1.1 200 OK\r\nconnection: close\r\ncontent-length: 2\r\n\r\nhi";
+    const HANG_UP: &str = "";
+
+    fn without_body(status: &str) -> String {
+        format!("HTTP/1.1 {status}\r\nconnection: close\r\ncontent-length: 0\r\n\r\n")
+    }
+
+    /// Returns the address of a server that gives these answers, one to each connection.
+    fn serve(answers: Vec<String>) -> String {
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        let address = format!("http://{}", listener.local_addr().unwrap());
+        std::thread::spawn(move || {
+            for answer in answers {
+                let (mut connection, _) = listener.accept().unwrap();
+                for line in BufReader::new(&connection).lines() {
+                    if line.unwrap().is_empty() {
+                        break;
+                    }
+                }
+                connection.write_all(answer.as_bytes()).unwrap();
+            }
+        });
+        address
+    }
+
+    fn download(endpoint: &str) -> object_store::Result<Bytes> {
+        let timeout = Duration::from_secs(60);
+        let bucket = AmazonS3Builder::new()
+            .with_endpoint(endpoint)
+            .with_bucket_name("bucket")
+            .with_allow_http(true)
+            .with_skip_signature(true)
+            // This overrides any proxy in the environment with one that is never used.
+            .with_proxy_url(endpoint)
+            .with_proxy_excludes("*")
+            .with_http_connector(UreqConnector { timeout })
+            .build()?;
+        let tokio = tokio::runtime::Builder::new_current_thread()
+            .enable_time()
+            .build()
+            .unwrap();
+        tokio.block_on(async { bucket.get(&"object".into()).await?.bytes().await })
+    }
+
+    #[test]
+    fn a_hang_up_and_a_busy_server_are_tried_again() {
+        let answers = vec![HANG_UP.into(), without_body("503 Busy"), FOUND.into()];
+        assert_eq!(download(&serve(answers)).unwrap(), "hi");
+    }
+
+    #[test]
+    fn a_download_follows_a_redirect() {
+        let elsewhere = serve(vec![FOUND.into()]);
+        let redirect = without_body(&format!("307 Elsewhere\r\nlocation: {elsewhere}/moved"));
+        assert_eq!(download(&serve(vec![redirect; 2])).unwrap(), "hi");
+    }
+
+    #[test]
+    fn a_redirect_to_nowhere_points_at_the_region() {
+        let error = download(&serve(vec![without_body("301 Moved")])).unwrap_err();
+        assert!(error.to_string().contains("region"), "{error}");
+    }
+}
