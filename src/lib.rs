@@ -27,6 +27,8 @@ mod ops;
 
 mod analysis;
 mod runtime;
+
+mod samples;
 mod source;
 mod store;
 

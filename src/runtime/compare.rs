@@ -4,9 +4,9 @@ use anyhow::{Result, bail, ensure};
 use indexmap::IndexMap;
 use serde::{Deserialize, Serialize};
 
-use super::OutputTensor;
-use super::npy::{Array, Number};
+use super::output::OutputTensor;
 use crate::kernels::distance::{Distance, argmax, kl_divergence};
+use crate::samples::{Array, Number};
 
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Measurement {
@@ -16,7 +16,8 @@ pub struct Measurement {
     pub accuracy_after: Option<f64>,
 }
 
-/// An output whose shape changed, or that became NaN or infinite, has the worst value of every figure.
+/// An output whose shape changed, or that became NaN or infinite, has the worst value of every
+/// figure.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct OutputError {
     pub name: String,
@@ -33,57 +34,12 @@ pub struct OutputError {
 #[derive(Default)]
 pub struct Comparison {
     samples: usize,
-    outputs: IndexMap<String, Sums>,
-    /// How many labels there were, and how many each model got right.
-    labels: [usize; 3],
-}
-
-#[derive(Default)]
-struct Sums {
-    distance: Distance,
-    rows: usize,
-    agreeing_rows: usize,
-    has_classes: bool,
-    kl: Option<f64>,
-}
-
-/// An output as rows of class scores. Whole numbers are classes already.
-struct Rows {
-    values: Vec<f64>,
-    width: usize,
-    is_real: bool,
-}
-
-impl Rows {
-    fn of(output: &OutputTensor) -> Option<Self> {
-        // Convolutional classifiers end in [batch, classes, 1, 1].
-        let shape = output.shape();
-        let classes = shape
-            .iter()
-            .skip(usize::from(shape.len() > 1))
-            .rfind(|size| **size != 1);
-        Some(Self {
-            values: output.numbers()?,
-            width: classes
-                .filter(|_| output.is_real())
-                .map_or(1, |size| (*size).max(1)),
-            is_real: output.is_real(),
-        })
-    }
-
-    fn classes(&self) -> impl Iterator<Item = f64> {
-        self.values.chunks_exact(self.width).map(|row| {
-            if self.is_real {
-                argmax(row) as f64
-            } else {
-                row[0]
-            }
-        })
-    }
+    outputs: IndexMap<String, OutputSums>,
+    labels: LabelCounts,
 }
 
 impl Comparison {
-    /// Labels are compared with the output called `labelled`, or else the first.
+    /// Adds one sample. Labels are compared with the output called `labelled`, or else the first.
     pub fn add(
         &mut self,
         before: &[OutputTensor],
@@ -92,126 +48,302 @@ impl Comparison {
         labelled: Option<&str>,
     ) -> Result<()> {
         self.samples += 1;
-        let mut labels = labels;
+        let mut unused_labels = labels;
         for (old, new) in before.iter().zip(after) {
-            let Some((expected, found)) = Rows::of(old).zip(Rows::of(new)) else {
+            let name = &old.name;
+            let (Some(old), Some(new)) = (Predictions::of(old), Predictions::of(new)) else {
                 continue;
             };
-            if let Some(labels) = labels.take_if(|_| labelled.is_none_or(|name| name == old.name)) {
-                self.score(labels, &old.name, [&expected, &found])?;
+            if let Some(labels) = unused_labels
+                && labelled.is_none_or(|labelled| labelled == name)
+            {
+                let labels = labels.numbers().map(Number::real).collect();
+                self.labels.add(labels, name, &old, &new)?;
+                unused_labels = None;
             }
-            let sums = self.outputs.entry(old.name.clone()).or_default();
-            sums.has_classes |= !expected.is_real || expected.width > 1;
-            if old.shape() != new.shape() {
-                sums.distance.is_broken = true;
-                continue;
-            }
-            sums.distance.add(&expected.values, &found.values);
-            sums.rows += expected.values.len() / expected.width;
-            sums.agreeing_rows += expected
-                .classes()
-                .zip(found.classes())
-                .filter(|(old, new)| old == new)
-                .count();
-            if expected.is_real {
-                let rows = expected
-                    .values
-                    .chunks_exact(expected.width)
-                    .zip(found.values.chunks_exact(found.width));
-                *sums.kl.get_or_insert(0.0) +=
-                    rows.map(|(old, new)| kl_divergence(old, new)).sum::<f64>();
-            }
+            self.outputs
+                .entry(name.clone())
+                .or_default()
+                .add(&old, &new);
         }
         ensure!(
-            labels.is_none(),
+            unused_labels.is_none(),
             "the model has no output of numbers to compare with `labels`"
         );
         Ok(())
     }
 
-    fn score(&mut self, labels: &Array, name: &str, outputs: [&Rows; 2]) -> Result<()> {
-        let (values, width) = (
-            labels.numbers().map(Number::real).collect::<Vec<f64>>(),
-            outputs[0].width,
-        );
-        ensure!(
-            width > 1 || !outputs[0].is_real,
-            "`labels` need an output with a score for each class, and `{name}` has one number"
-        );
-        let rows = outputs[0].values.len() / width;
-        let classes: Vec<f64> = match values.len() {
-            count if count == rows => values,
-            count if count == rows * width => values
-                .chunks_exact(width)
-                .map(|one_hot| argmax(one_hot) as f64)
-                .collect(),
-            count => bail!(
-                "a sample has {count} labels, but the output `{name}` makes {rows} predictions"
-            ),
-        };
-        if let Some(label) = classes
-            .iter()
-            .find(|label| label.fract() != 0.0 || outputs[0].is_real && **label >= width as f64)
-        {
-            bail!("the label {label} is none of the {width} classes of the output `{name}`");
+    pub fn finish(self) -> Measurement {
+        let outputs = self.outputs.into_iter();
+        Measurement {
+            samples: self.samples,
+            outputs: outputs.map(|(name, sums)| sums.finish(name)).collect(),
+            accuracy_before: self.labels.share(self.labels.right_before),
+            accuracy_after: self.labels.share(self.labels.right_after),
         }
-        // A negative label, such as -100, marks a position to pass over.
-        self.labels[0] += classes
-            .iter()
-            .filter(|label| **label >= 0.0 || !outputs[0].is_real)
-            .count();
-        for (right, output) in self.labels[1..].iter_mut().zip(outputs) {
-            *right += output
-                .classes()
-                .zip(&classes)
-                .filter(|(predicted, label)| predicted == *label)
-                .count();
+    }
+}
+
+/// An output as rows of class scores. Whole numbers are classes already, one to a row.
+struct Predictions {
+    shape: Vec<usize>,
+    values: Vec<f64>,
+    is_real: bool,
+    /// The length of a row.
+    width: usize,
+}
+
+impl Predictions {
+    /// `None` for what is not a tensor of numbers.
+    fn of(output: &OutputTensor) -> Option<Self> {
+        Some(Self::new(
+            output.shape(),
+            output.numbers()?,
+            output.is_real(),
+        ))
+    }
+
+    fn new(shape: Vec<usize>, values: Vec<f64>, is_real: bool) -> Self {
+        Self {
+            width: if is_real { class_count(&shape) } else { 1 },
+            shape,
+            values,
+            is_real,
         }
+    }
+
+    fn has_classes(&self) -> bool {
+        !self.is_real || self.width > 1
+    }
+
+    fn rows(&self) -> impl ExactSizeIterator<Item = &[f64]> {
+        self.values.chunks_exact(self.width)
+    }
+
+    fn classes(&self) -> impl Iterator<Item = f64> {
+        self.rows().map(|row| {
+            if self.is_real {
+                argmax(row) as f64
+            } else {
+                row[0]
+            }
+        })
+    }
+
+    /// How many rows predict the class that `classes` has for them.
+    fn count_matches(&self, classes: impl Iterator<Item = f64>) -> usize {
+        self.classes().zip(classes).filter(|(a, b)| a == b).count()
+    }
+}
+
+/// The size of the last axis that is neither the batch nor of size one. Convolutional classifiers
+/// end in [batch, classes, 1, 1].
+fn class_count(shape: &[usize]) -> usize {
+    let without_batch = if shape.len() > 1 { &shape[1..] } else { shape };
+    match without_batch.iter().rfind(|size| **size != 1) {
+        None | Some(0) => 1,
+        Some(size) => *size,
+    }
+}
+
+/// Running sums for one output.
+#[derive(Default)]
+struct OutputSums {
+    distance: Distance,
+    rows: usize,
+    agreeing_rows: usize,
+    has_classes: bool,
+    /// `None` while no real numbers were compared.
+    kl: Option<f64>,
+}
+
+impl OutputSums {
+    fn add(&mut self, old: &Predictions, new: &Predictions) {
+        self.has_classes |= old.has_classes();
+        if old.shape != new.shape {
+            self.distance.is_broken = true;
+            return;
+        }
+        self.distance.add(&old.values, &new.values);
+        self.rows += old.rows().len();
+        self.agreeing_rows += old.count_matches(new.classes());
+        if old.is_real {
+            let pairs = old.rows().zip(new.rows());
+            let kl: f64 = pairs.map(|(old, new)| kl_divergence(old, new)).sum();
+            self.kl = Some(self.kl.unwrap_or(0.0) + kl);
+        }
+    }
+
+    fn finish(self, name: String) -> OutputError {
+        let is_broken = self.distance.is_broken;
+        let mut kl = None;
+        let mut top1_agreement = None;
+        if self.has_classes {
+            kl = self
+                .kl
+                .map(|sum| self.or_worst(sum / self.rows.max(1) as f64));
+            top1_agreement = Some(self.agreement());
+        }
+        OutputError {
+            name,
+            cosine: if is_broken {
+                -1.0
+            } else {
+                self.distance.cosine()
+            },
+            relative_error: self.or_worst(self.distance.relative_error()),
+            max_abs_diff: self.or_worst(self.distance.largest),
+            kl,
+            top1_agreement,
+            is_broken,
+        }
+    }
+
+    /// The worst error is the largest finite number, since JSON has no infinity.
+    fn or_worst(&self, error: f64) -> f64 {
+        if self.distance.is_broken || !error.is_finite() {
+            f64::MAX
+        } else {
+            error
+        }
+    }
+
+    fn agreement(&self) -> f64 {
+        if self.distance.is_broken {
+            0.0
+        } else if self.rows == 0 {
+            1.0
+        } else {
+            self.agreeing_rows as f64 / self.rows as f64
+        }
+    }
+}
+
+/// How many labels there were, and how many each model got right.
+#[derive(Default)]
+struct LabelCounts {
+    total: usize,
+    right_before: usize,
+    right_after: usize,
+}
+
+impl LabelCounts {
+    fn add(
+        &mut self,
+        labels: Vec<f64>,
+        output: &str,
+        old: &Predictions,
+        new: &Predictions,
+    ) -> Result<()> {
+        let classes = labelled_classes(labels, output, old)?;
+        // Against scores, a negative label such as -100 marks a position to pass over.
+        let is_counted = |class: &&f64| **class >= 0.0 || !old.is_real;
+        self.total += classes.iter().filter(is_counted).count();
+        self.right_before += old.count_matches(classes.iter().copied());
+        self.right_after += new.count_matches(classes.iter().copied());
         Ok(())
     }
 
-    pub fn finish(self) -> Measurement {
-        let error = |(name, sums): (String, Sums)| {
-            let is_broken = sums.distance.is_broken;
-            let worst = |value: f64| {
-                if is_broken || !value.is_finite() {
-                    f64::MAX
-                } else {
-                    value
-                }
-            };
-            OutputError {
-                name,
-                cosine: if is_broken {
-                    -1.0
-                } else {
-                    sums.distance.cosine()
-                },
-                relative_error: worst(sums.distance.relative_error()),
-                max_abs_diff: worst(sums.distance.largest),
-                kl: sums
-                    .kl
-                    .filter(|_| sums.has_classes)
-                    .map(|kl| worst(kl / sums.rows.max(1) as f64)),
-                top1_agreement: sums.has_classes.then_some(if is_broken {
-                    0.0
-                } else if sums.rows == 0 {
-                    1.0
-                } else {
-                    sums.agreeing_rows as f64 / sums.rows as f64
-                }),
-                is_broken,
-            }
+    fn share(&self, right: usize) -> Option<f64> {
+        if self.total == 0 {
+            return None;
+        }
+        Some(right as f64 / self.total as f64)
+    }
+}
+
+/// The right class for each row of `predictions`, from labels that are classes or one-hot rows.
+fn labelled_classes(labels: Vec<f64>, output: &str, predictions: &Predictions) -> Result<Vec<f64>> {
+    ensure!(
+        predictions.has_classes(),
+        "`labels` need an output with a score for each class, and `{output}` has one number"
+    );
+    let width = predictions.width;
+    let rows = predictions.rows().len();
+    let classes = if labels.len() == rows {
+        labels
+    } else if labels.len() == rows * width {
+        let one_hot = labels.chunks_exact(width);
+        one_hot.map(|row| argmax(row) as f64).collect()
+    } else {
+        let count = labels.len();
+        bail!("a sample has {count} labels, but the output `{output}` makes {rows} predictions");
+    };
+    for label in &classes {
+        if label.fract() != 0.0 || (predictions.is_real && *label >= width as f64) {
+            bail!("the label {label} is none of the {width} classes of the output `{output}`");
+        }
+    }
+    Ok(classes)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn scores(shape: &[usize], values: &[f64]) -> Predictions {
+        Predictions::new(shape.to_vec(), values.to_vec(), true)
+    }
+
+    fn error_between(old: &Predictions, new: &Predictions) -> OutputError {
+        let mut sums = OutputSums::default();
+        sums.add(old, new);
+        sums.finish("y".to_owned())
+    }
+
+    #[test]
+    fn figures_follow_their_definitions() {
+        let old = scores(&[2, 2, 1, 1], &[4.0, 0.0, 0.0, 3.0]);
+        let new = scores(&[2, 2, 1, 1], &[4.0, 0.0, 3.0, 0.0]);
+        let error = error_between(&old, &new);
+        assert!((error.cosine - 16.0 / 25.0).abs() < 1e-12);
+        assert!((error.relative_error - 18f64.sqrt() / 5.0).abs() < 1e-12);
+        assert_eq!(error.max_abs_diff, 3.0);
+        assert_eq!(error.top1_agreement, Some(0.5));
+        // Swapping two logits that are d apart costs d tanh(d / 2), in one row of the two.
+        assert!((error.kl.unwrap() - 3.0 * 1.5f64.tanh() / 2.0).abs() < 1e-12);
+    }
+
+    #[test]
+    fn a_new_shape_or_a_nan_is_the_worst_in_every_figure() {
+        let old = scores(&[1, 2], &[1.0, 2.0]);
+        for new in [
+            scores(&[2, 1], &[1.0, 2.0]),
+            scores(&[1, 2], &[f64::NAN, 2.0]),
+        ] {
+            let error = error_between(&old, &new);
+            assert!(error.is_broken);
+            assert_eq!(error.cosine, -1.0);
+            assert_eq!(error.relative_error, f64::MAX);
+            assert_eq!(error.top1_agreement, Some(0.0));
+        }
+    }
+
+    #[test]
+    fn class_figures_are_left_out_where_they_mean_nothing() {
+        let single = scores(&[2, 1], &[1.0, 2.0]);
+        let error = error_between(&single, &single);
+        assert_eq!((error.kl, error.top1_agreement), (None, None));
+
+        let ids = |values: [f64; 2]| Predictions::new(vec![1, 2], values.to_vec(), false);
+        let error = error_between(&ids([5.0, 6.0]), &ids([5.0, 7.0]));
+        assert_eq!((error.kl, error.top1_agreement), (None, Some(0.5)));
+    }
+
+    #[test]
+    fn labels_are_classes_or_one_hot_rows() {
+        let old = scores(&[2, 2], &[1.0, 0.0, 0.0, 1.0]);
+        let new = scores(&[2, 2], &[1.0, 0.0, 1.0, 0.0]);
+        let count = |labels: &[f64]| {
+            let mut counts = LabelCounts::default();
+            counts.add(labels.to_vec(), "y", &old, &new).ok()?;
+            Some([counts.total, counts.right_before, counts.right_after])
         };
-        let accuracy =
-            |right: usize| (self.labels[0] > 0).then(|| right as f64 / self.labels[0] as f64);
-        let (accuracy_before, accuracy_after) =
-            (accuracy(self.labels[1]), accuracy(self.labels[2]));
-        Measurement {
-            samples: self.samples,
-            outputs: self.outputs.into_iter().map(error).collect(),
-            accuracy_before,
-            accuracy_after,
+        assert_eq!(count(&[0.0, 1.0]), Some([2, 2, 1]));
+        assert_eq!(count(&[1.0, 0.0, 0.0, 1.0]), Some([2, 2, 1]));
+        assert_eq!(count(&[-100.0, 1.0]), Some([1, 1, 0]));
+        for bad in [&[0.0, 2.0][..], &[0.0, 0.5], &[0.0]] {
+            assert_eq!(count(bad), None);
         }
     }
 }

@@ -1,18 +1,21 @@
-//! Running models: ONNX Runtime, loaded only when a step needs it, and the sample data that feeds it.
+//! Running models: ONNX Runtime, loaded only when a step needs it, and measures of their outputs.
 
 mod compare;
+mod feed;
+mod install;
 mod library;
-mod npy;
-mod samples;
+mod output;
+mod search;
 mod session;
 mod spill;
-mod text;
 
 pub use compare::{Comparison, Measurement, OutputError};
-pub use library::{NotInstalled, Runtime};
-#[cfg(feature = "fuzzing")]
-pub use npy::Header;
-pub use samples::{Sample, SampleFiles, SampleForm};
-pub use session::{LoadedModel, OutputTensor, Purpose};
+pub use install::NotInstalled;
+pub use library::Runtime;
+pub use output::OutputTensor;
+pub use session::{LoadedModel, Purpose};
 pub use spill::SpilledValue;
-pub use text::TextRows;
+
+#[cfg(feature = "fuzzing")]
+pub use crate::samples::Header;
+pub use crate::samples::{Sample, SampleFiles, SampleForm, TextRows};

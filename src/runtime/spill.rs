@@ -2,67 +2,88 @@
 
 use std::fmt::Debug;
 use std::io::Write;
+use std::path::PathBuf;
 
 use anyhow::{Context, Result, bail};
 use bytemuck::Pod;
 use half::f16;
-use ort::value::{DynValue, PrimitiveTensorElementType, Tensor, TensorElementType as Element};
+use ort::value::{DynValue, PrimitiveTensorElementType, Tensor, TensorElementType};
 use tempfile::TempDir;
 
-use super::OutputTensor;
-use super::session::InputSpec;
+use super::output::OutputTensor;
+use crate::samples::InputSpec;
 
 /// One value of a model, with a file for each sample: the rank, the shape, then the elements.
 pub struct SpilledValue(pub TempDir);
 
 impl SpilledValue {
     pub fn put(&self, sample: usize, output: &OutputTensor) -> Result<()> {
-        fn raw<T: PrimitiveTensorElementType + Pod>(value: &DynValue) -> Result<&[u8]> {
-            Ok(bytemuck::cast_slice(value.try_extract_tensor::<T>()?.1))
-        }
-        let (value, shape) = (&output.value, output.shape());
+        let value = &output.value;
         let elements = match value.dtype().tensor_type() {
-            Some(Element::Float32) => raw::<f32>(value)?,
-            Some(Element::Float16) => raw::<f16>(value)?,
-            Some(Element::Int32) => raw::<i32>(value)?,
-            Some(Element::Int64) => raw::<i64>(value)?,
-            _ => bytemuck::cast_slice(value.try_extract_tensor::<bool>()?.1),
+            Some(TensorElementType::Float32) => bytes_of::<f32>(value)?,
+            Some(TensorElementType::Float16) => bytes_of::<f16>(value)?,
+            Some(TensorElementType::Int32) => bytes_of::<i32>(value)?,
+            Some(TensorElementType::Int64) => bytes_of::<i64>(value)?,
+            _ => bytes_of::<bool>(value)?,
         };
-        let mut file = fs_err::File::create(self.0.path().join(sample.to_string()))?;
-        file.write_all(bytemuck::cast_slice(&[&[shape.len()], &shape[..]].concat()))?;
+        let shape = output.shape();
+        let rank_and_shape = [&[shape.len()], &shape[..]].concat();
+        let mut file = fs_err::File::create(self.path_of(sample))?;
+        file.write_all(bytemuck::cast_slice(&rank_and_shape))?;
         Ok(file.write_all(elements)?)
     }
 
-    pub(super) fn get(&self, sample: usize, input: &InputSpec) -> Result<DynValue> {
-        fn tensor<T>(shape: Vec<usize>, elements: &[u8]) -> Result<DynValue>
-        where
-            T: PrimitiveTensorElementType + Pod + Debug,
-        {
-            Ok(
-                Tensor::from_array((shape, bytemuck::pod_collect_to_vec::<u8, T>(elements)))?
-                    .into_dyn(),
-            )
+    /// The sample's tensor, to be fed to `input`.
+    pub(super) fn get(
+        &self,
+        sample: usize,
+        input: &InputSpec,
+        element: Option<TensorElementType>,
+    ) -> Result<DynValue> {
+        let bytes = fs_err::read(self.path_of(sample))?;
+        let mut rest = &bytes[..];
+        let mut shape = Vec::new();
+        for _ in 0..take_size(&mut rest)? {
+            shape.push(take_size(&mut rest)?);
         }
-        let bytes = fs_err::read(self.0.path().join(sample.to_string()))?;
-        let mut words = bytes
-            .as_chunks()
-            .0
-            .iter()
-            .map(|word| usize::from_ne_bytes(*word));
-        let rank = words.next().context("a temporary file is cut short")?;
-        let shape: Vec<usize> = words.take(rank).collect();
-        let elements = &bytes[(1 + shape.len()) * size_of::<usize>()..];
-        match input.element {
-            Some(Element::Float32) => tensor::<f32>(shape, elements),
-            Some(Element::Float16) => tensor::<f16>(shape, elements),
-            Some(Element::Int32) => tensor::<i32>(shape, elements),
-            Some(Element::Int64) => tensor::<i64>(shape, elements),
-            Some(Element::Bool) => Ok(Tensor::from_array((
-                shape,
-                Vec::from_iter(elements.iter().map(|flag| *flag != 0)),
-            ))?
-            .into_dyn()),
+        match element {
+            Some(TensorElementType::Float32) => tensor_of::<f32>(shape, rest),
+            Some(TensorElementType::Float16) => tensor_of::<f16>(shape, rest),
+            Some(TensorElementType::Int32) => tensor_of::<i32>(shape, rest),
+            Some(TensorElementType::Int64) => tensor_of::<i64>(shape, rest),
+            Some(TensorElementType::Bool) => {
+                let flags: Vec<bool> = rest.iter().map(|byte| *byte != 0).collect();
+                Ok(Tensor::from_array((shape, flags))?.into_dyn())
+            }
             _ => bail!("the value {input} cannot wait on disk"),
         }
     }
+
+    fn path_of(&self, sample: usize) -> PathBuf {
+        self.0.path().join(sample.to_string())
+    }
+}
+
+fn take_size(bytes: &mut &[u8]) -> Result<usize> {
+    let (size, rest) = bytes
+        .split_first_chunk()
+        .context("a temporary file is cut short")?;
+    *bytes = rest;
+    Ok(usize::from_ne_bytes(*size))
+}
+
+fn bytes_of<T>(tensor: &DynValue) -> Result<&[u8]>
+where
+    T: PrimitiveTensorElementType + bytemuck::NoUninit,
+{
+    let (_, elements) = tensor.try_extract_tensor::<T>()?;
+    Ok(bytemuck::cast_slice(elements))
+}
+
+fn tensor_of<T>(shape: Vec<usize>, bytes: &[u8]) -> Result<DynValue>
+where
+    T: PrimitiveTensorElementType + Pod + Debug,
+{
+    let elements: Vec<T> = bytemuck::pod_collect_to_vec(bytes);
+    Ok(Tensor::from_array((shape, elements))?.into_dyn())
 }

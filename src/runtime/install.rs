@@ -1,0 +1,76 @@
+//! Installs ONNX Runtime's library from its official wheel, with the user's own pip or uv.
+
+use std::env::consts;
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+
+use anyhow::{Result, bail};
+
+use super::search::{FOLDER_IN_WHEEL, library_in};
+use crate::scratch;
+
+pub const PINNED_VERSION: &str = "1.32.0";
+
+/// Tried in this order.
+const INSTALLERS: [&[&str]; 4] = [
+    &["python3", "-m", "pip"],
+    &["uv", "pip"],
+    &["python", "-m", "pip"],
+    &["pip"],
+];
+
+#[derive(Clone, Debug, thiserror::Error)]
+#[error(
+    "this step runs the model, which needs ONNX Runtime, and {0}; \
+     run `pip install onnxruntime`, or set ORT_DYLIB_PATH to its library"
+)]
+pub struct NotInstalled(pub String);
+
+/// The folder, among qbuild's own copies, for the pinned version on this platform.
+pub fn pinned_folder(runtimes: &Path) -> PathBuf {
+    runtimes.join(format!("{PINNED_VERSION}-{}-{}", consts::OS, consts::ARCH))
+}
+
+/// Puts the library into `folder`, whole or not at all, and returns its absolute path.
+pub fn install_library(folder: &Path, scratch: &Path) -> Result<PathBuf> {
+    let unpacked = scratch::folder_in(scratch)?;
+    unpack_wheel(unpacked.path())?;
+    let Some(library) = library_in(&unpacked.path().join(FOLDER_IN_WHEEL)) else {
+        let reason = "the wheel for this platform has no library";
+        bail!(NotInstalled(reason.to_owned()));
+    };
+    let target = folder.join(library.file_name().unwrap_or_default());
+    fs_err::File::open(&library)?.sync_all()?;
+    fs_err::create_dir_all(folder)?;
+    fs_err::rename(library, &target)?;
+    Ok(std::path::absolute(target)?)
+}
+
+fn unpack_wheel(target: &Path) -> Result<(), NotInstalled> {
+    let mut first_failure = None;
+    for installer in INSTALLERS {
+        let output = Command::new(installer[0])
+            .args(&installer[1..])
+            .args(["install", "--quiet", "--no-deps", "--only-binary", ":all:"])
+            .arg("--target")
+            .arg(target)
+            .arg(format!("onnxruntime=={PINNED_VERSION}"))
+            .stdin(Stdio::null())
+            .output();
+        let Ok(output) = output else {
+            continue;
+        };
+        if output.status.success() {
+            return Ok(());
+        }
+        if first_failure.is_none() {
+            let stderr = String::from_utf8_lossy(&output.stderr);
+            let last_line = stderr.lines().last().unwrap_or_default();
+            let installer = installer.join(" ");
+            first_failure = Some(format!("`{installer} install` failed ({last_line})"));
+        }
+    }
+    let reason =
+        first_failure.unwrap_or_else(|| "neither pip nor uv is there to install it".to_owned());
+    Err(NotInstalled(reason))
+}
