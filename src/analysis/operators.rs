@@ -4,9 +4,10 @@
 //! A few rows fit an operator's name better than its work, such as `GemmaRotaryEmbedding` among the layers.
 
 use super::property::Property::*;
+use super::property::QdqRule::*;
 use crate::onnx::{FlowNode, Graph, Node};
 
-pub use super::property::Property;
+pub use super::property::{Property, QdqRule};
 
 const STANDARD: &str = "ai.onnx";
 const ML: &str = "ai.onnx.ml";
@@ -59,6 +60,14 @@ impl<'a> Operator<'a> {
     pub fn has_any(self, properties: &[Property]) -> bool {
         properties.iter().any(|property| self.has(*property))
     }
+
+    /// `None` if static quantization leaves the operator in float.
+    pub fn qdq_rule(self) -> Option<QdqRule> {
+        self.row?.iter().find_map(|property| match property {
+            Qdq(rule) => Some(*rule),
+            _ => None,
+        })
+    }
 }
 
 /// Vendors name their fused operators after the standard ones, so the name tells roughly what one does.
@@ -89,30 +98,37 @@ fn guess_for_unknown_operator(name: &str, property: Property) -> bool {
 
 fn standard_row(name: &str) -> Option<&'static [Property]> {
     let row: &[Property] = match name {
-        "Compress" | "Concat" | "ConstantOfShape" | "DepthToSpace" | "Dropout" | "Flatten"
-        | "GatherElements" | "GatherND" | "Pad" | "ReverseSequence" | "SpaceToDepth" | "Split"
-        | "Trilu" | "Where" => &[Moves],
+        "Compress" | "ConstantOfShape" | "DepthToSpace" | "Dropout" | "GatherND"
+        | "ReverseSequence" | "SpaceToDepth" | "Trilu" => &[Moves],
+        "Concat" => &[Moves, Qdq(OwnRanges)],
+        "Flatten" | "GatherElements" => &[Moves, Qdq(KeepsRange)],
+        "Pad" | "Split" | "Where" => &[Moves, Qdq(Special)],
         "CastLike" => &[Moves, Casts],
         "Cast" => &[Moves, Casts, PassesWeight],
         "Tile" => &[Moves, TakesShape],
-        "Expand" | "Reshape" | "Slice" => &[Moves, TakesShape, KeepsMagnitude],
-        "Gather" => &[Moves, WeightAt(0)],
-        "Identity" | "Transpose" => &[Moves, PassesWeight, KeepsMagnitude],
-        "Squeeze" | "Unsqueeze" => &[Moves, KeepsMagnitude],
+        "Expand" => &[Moves, TakesShape, KeepsMagnitude],
+        "Reshape" | "Slice" => &[Moves, TakesShape, KeepsMagnitude, Qdq(KeepsRange)],
+        "Gather" => &[Moves, WeightAt(0), Qdq(KeepsRange)],
+        "Identity" => &[Moves, PassesWeight, KeepsMagnitude],
+        "Transpose" => &[Moves, PassesWeight, KeepsMagnitude, Qdq(KeepsRange)],
+        "Squeeze" | "Unsqueeze" => &[Moves, KeepsMagnitude, Qdq(KeepsRange)],
         "Shape" | "Size" => &[ReadsOnlyShape],
         "Abs" | "Mean" | "ReduceMax" | "ReduceMin" => &[Arithmetic],
-        "Add" | "Sub" | "Sum" => &[Arithmetic, Adds, Adjusts],
-        "Clip" | "Max" | "Min" | "Mul" => &[Arithmetic, Adjusts],
+        "Sub" | "Sum" => &[Arithmetic, Adds, Adjusts],
+        "Add" => &[Arithmetic, Adds, Adjusts, Qdq(OwnRanges)],
+        "Max" | "Min" => &[Arithmetic, Adjusts],
+        "Clip" => &[Arithmetic, Adjusts, Qdq(Special)],
+        "Mul" => &[Arithmetic, Adjusts, Qdq(OwnRanges)],
         "Div" => &[Arithmetic, Adjusts, InfiniteAtZero(1), NeedsRange],
         "Mod" => &[Arithmetic, AmplifiesErrors],
         "Reciprocal" => &[Arithmetic, InfiniteAtZero(0), NeedsRange],
         "Neg" => &[Arithmetic, KeepsMagnitude],
         "ReduceProd" | "ReduceSum" => &[Arithmetic, Grows],
-        "CumSum" => &[Arithmetic, Grows, NeedsFloat32],
+        "CumSum" => &[Arithmetic, Grows, NeedsFloat32, Qdq(OwnRanges)],
         "ReduceMean" => &[Arithmetic, NeedsRange],
         "Equal" | "Greater" | "GreaterOrEqual" | "Less" | "LessOrEqual" => &[Compares],
         "LogSoftmax" => &[TakesScores],
-        "Softmax" => &[TakesScores, Bounds],
+        "Softmax" => &[TakesScores, Bounds, Qdq(OwnRanges)],
         "DynamicQuantizeLinear" => &[GivesCounts],
         "Ceil" | "Floor" | "Round" => &[GivesCounts, AmplifiesErrors],
         "Range" => &[GivesCounts, AmplifiesErrors, NeedsFloat32],
@@ -125,35 +141,39 @@ fn standard_row(name: &str) -> Option<&'static [Property]> {
         | "MatMulInteger"
         | "QLinearConv"
         | "QLinearMatMul" => &[Layer],
-        "Gemm" | "MatMul" => &[Layer, WeightAt(0), WeightAt(1)],
-        "Conv" | "ConvTranspose" => &[Layer, WeightAt(1)],
+        "Gemm" | "MatMul" => &[Layer, WeightAt(0), WeightAt(1), Qdq(Weighted)],
+        "Conv" | "ConvTranspose" => &[Layer, WeightAt(1), Qdq(Weighted)],
         "GRU" | "LSTM" | "RNN" => &[Layer, WeightAt(1), WeightAt(2), Bounds],
         "Attention" | "DisentangledAttention_TRT" | "LinearAttention" => &[Layer, Bounds],
         "Tan" => &[AmplifiesErrors],
         "Cos" | "Sin" => &[AmplifiesErrors, Bounds],
         "OneHot" => &[AmplifiesErrors, NeedsFloat32],
-        "Resize" | "Upsample" => &[ExactParameters],
+        "Upsample" => &[ExactParameters],
+        "Resize" => &[ExactParameters, Qdq(KeepsRange)],
         "DequantizeLinear" | "GridSample" | "QuantizeLinear" | "RoiAlign" => {
             &[ExactParameters, NeedsFloat32]
         }
         "Log" => &[InfiniteAtZero(0), Bounds],
         "Atan"
-        | "BatchNormalization"
         | "GroupNormalization"
         | "HardSigmoid"
         | "Hardmax"
-        | "InstanceNormalization"
-        | "LayerNormalization"
         | "RMSNormalization"
         | "RandomNormal"
         | "Sign"
         | "SimplifiedLayerNormalization"
         | "Softsign"
         | "StringNormalizer" => &[Bounds],
-        "Erf" | "Sigmoid" | "Tanh" => &[Bounds, Saturates],
+        "BatchNormalization" | "InstanceNormalization" | "LayerNormalization" => {
+            &[Bounds, Qdq(Weighted)]
+        }
+        "Erf" | "Tanh" => &[Bounds, Saturates],
+        "Sigmoid" => &[Bounds, Saturates, Qdq(OwnRanges)],
         "LpNormalization" | "MeanVarianceNormalization" => &[Bounds, NeedsFloat32],
         "RandomNormalLike" => &[Bounds, InheritsType],
-        "AveragePool" | "GlobalAveragePool" | "Relu" => &[CarriesRange],
+        "AveragePool" => &[CarriesRange, Qdq(KeepsRange)],
+        "GlobalAveragePool" => &[CarriesRange, Qdq(OwnRanges)],
+        "Relu" => &[CarriesRange, Qdq(Special)],
         "Pow" | "Sqrt" => &[CarriesRange, NeedsRange],
         "Exp" | "ReduceL1" | "ReduceSumSquare" => &[Grows],
         "CumProd" | "ReduceL2" => &[Grows, NeedsFloat32],
@@ -161,6 +181,8 @@ fn standard_row(name: &str) -> Option<&'static [Property]> {
         | "ReduceLogSumExp" | "STFT" => &[NeedsFloat32],
         "Scatter" | "ScatterElements" | "ScatterND" => &[ReducesOnlyFloat32],
         "Bernoulli" | "EyeLike" | "RandomUniformLike" => &[InheritsType],
+        "ArgMax" | "LeakyRelu" => &[Qdq(OwnRanges)],
+        "MaxPool" | "TopK" => &[Qdq(KeepsRange)],
         _ => return None,
     };
     Some(row)

@@ -62,4 +62,21 @@ pub enum Property {
     ReducesOnlyFloat32,
     /// Without a `dtype`, the result has the input's type, although the signature does not say so.
     InheritsType,
+
+    // Static quantization.
+    /// It can stand between DequantizeLinear and QuantizeLinear nodes, which are placed by this rule.
+    Qdq(QdqRule),
+}
+
+/// Which of an operator's values static quantization turns to codes, and with which ranges.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum QdqRule {
+    /// Its input, its weight, any bias and its output.
+    Weighted,
+    /// Each float input and output has a range of its own.
+    OwnRanges,
+    /// The output has the range of the input, if that is quantized.
+    KeepsRange,
+    /// The pass has a rule for this operator alone.
+    Special,
 }

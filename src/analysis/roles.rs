@@ -14,11 +14,6 @@ pub const FILTER_BANK: &str = "a filter bank before a logarithm";
 /// An additive constant this large before a Softmax is a mask.
 pub const MASK_MAGNITUDE: f32 = 1000.0;
 
-/// Whether a standard operator picks or rearranges values without computing.
-pub fn only_moves(op: &str) -> bool {
-    Operator::standard(op).has(Property::Moves)
-}
-
 /// Whether a unit sums products of its inputs, as layers with weights do.
 pub fn is_layer(graph: &Graph, unit: &FlowNode) -> bool {
     Operator::of_unit(graph, unit).has(Property::Layer)

@@ -45,7 +45,6 @@ pub use read::{Extent, SourceModel, data_locations, read_outline};
 pub use shape::{Dim, Shapes};
 pub use signature::{Rule, Signature};
 pub use types::Type;
-#[allow(unused_imports, reason = "for passes that match patterns")]
 pub use uses::Uses;
 pub use visit::{map_tensors, pieces_of, stored_pieces};
 pub use weight::Weight;

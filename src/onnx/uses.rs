@@ -9,7 +9,6 @@ pub struct Uses(Lists<Slot>);
 
 impl Uses {
     /// The inputs of nodes in the order of the nodes, then the outputs of scopes.
-    #[allow(dead_code, reason = "for passes that match patterns")]
     pub fn of(&self, value: ValueId) -> &[Slot] {
         self.0.get(value.0)
     }
@@ -17,7 +16,6 @@ impl Uses {
 
 impl Graph {
     /// Who reads each value. A node that has been replaced does not count as a reader.
-    #[allow(dead_code, reason = "for passes that match patterns")]
     pub fn uses(&self) -> Uses {
         let is_current = |slot: &Slot| match slot {
             Slot::Input(node, _) => self.is_current(*node),

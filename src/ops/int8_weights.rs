@@ -7,13 +7,28 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::op::{Context, Converted, Op};
-use super::shared::codes::Encoding;
+use super::shared::codes::{
+    Granularity, Int8Encoder, Int8Form, ScaleAndZeroPoint, first_axis_as_rows,
+};
 use super::shared::pass::{LARGE_ELEMENTS, Pass, is_any_float};
 use super::shared::selection::{Globs, Selection};
-use crate::kernels::int8::weight_only_scale;
-use crate::kernels::range::Channels;
-use crate::onnx::{DataType, Node, Opset, Slot, ValueId};
-use crate::tensors::MatrixView;
+use crate::kernels::int8::{Scheme, weight_only_scale};
+use crate::onnx::{DataType, Node, Opset, Slot, TensorProto, ValueId};
+
+const SCHEME: Scheme = Scheme {
+    signed: true,
+    symmetric: true,
+    reduced: false,
+};
+
+const ENCODER: Int8Encoder = Int8Encoder {
+    suffixes: ["_q", "_scale", "_zp"],
+    view: first_axis_as_rows,
+    fit: |_, range| ScaleAndZeroPoint {
+        scale: weight_only_scale(range.low, range.high),
+        zero_point: 0,
+    },
+};
 
 #[derive(Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
@@ -44,104 +59,173 @@ impl Op for Int8Weights {
 
     fn apply(&self, model: &[u8], context: &Context) -> Result<Converted> {
         let mut pass = Pass::new(model, context, &self.exclude, &self.only)?;
-        let mut weights = Vec::new();
-        for (source, axis) in self.axes(&pass) {
-            match axis {
-                Ok(axis) => weights.push((source, axis)),
-                Err(reason) => pass.leave(source, &reason),
-            }
-        }
-        if !weights.is_empty() {
+        let forms = self.plan(&mut pass);
+        if !forms.is_empty() {
             pass.graph.require_opset(Opset::V13)?;
         }
-        let encode = |(source, axis): &(ValueId, usize)| {
-            let tensor = pass
-                .graph
-                .constant(*source)
-                .expect("only constants have an axis");
-            let shape = tensor.shape();
-            let channels = if *axis == 0 {
-                Channels::Rows
-            } else {
-                Channels::Columns
-            };
-            let matrices = vec![MatrixView::new(tensor, shape[0])];
-            let encoding = Encoding {
-                tensor,
-                matrices,
-                channels,
-                group: 1,
-                signed: true,
-                scale_shape: vec![shape[*axis]],
-                shape,
-            };
-            encoding.run(pass.tensors, |_, low, high| {
-                (weight_only_scale(low, high), 0)
-            })
-        };
-        for ((source, axis), tensors) in
-            pass.convert_each(weights, |(source, _)| *source, encode)?
-        {
-            pass.count_converted(source);
-            let coded = tensors.add_to(&mut pass.graph, source, ["_q", "_scale", "_zp"]);
-            let name = format!("{}_dq", pass.graph[source].name);
-            pass.graph.add_node(
-                Node::new("DequantizeLinear", coded.inputs())
-                    .named(name)
-                    .with_int("axis", axis as i64),
-                [source],
-            );
+        // The DequantizeLinear takes the constant's place, so its readers stay as they are.
+        for (form, quantized) in ENCODER.store(&mut pass, forms)? {
+            let constant = form.weight.source;
+            let name = format!("{}_dq", pass.graph[constant].name);
+            let mut dequantize = Node::new("DequantizeLinear", quantized.values()).named(name);
+            if let Some(axis) = form.granularity.axis() {
+                dequantize.set_int("axis", axis as i64);
+            }
+            pass.graph.add_node(dequantize, [constant]);
         }
         pass.finish(is_any_float)
     }
 }
 
+/// The axis of a weight's output channels, or the reason to leave it in float.
+type AxisOrReason = Result<usize, String>;
+
 impl Int8Weights {
-    /// For each constant, the axis of its output channels if all readers agree on one, or else why not.
-    fn axes(&self, pass: &Pass) -> BTreeMap<ValueId, Result<usize, String>> {
+    fn plan(&self, pass: &mut Pass) -> Vec<Int8Form> {
+        let mut forms = Vec::new();
+        for (constant, axis) in self.agreed_axes(pass) {
+            let Some(weight) = pass.graph.weight(constant) else {
+                continue;
+            };
+            match axis {
+                Ok(axis) => forms.push(Int8Form {
+                    weight,
+                    scheme: SCHEME,
+                    granularity: Granularity::PerChannel { axis },
+                }),
+                Err(reason) => pass.leave(constant, &reason),
+            }
+        }
+        forms
+    }
+
+    /// For each constant, the axis that all its readers want, or else the first reason against one.
+    fn agreed_axes(&self, pass: &Pass) -> BTreeMap<ValueId, AxisOrReason> {
         let graph = &pass.graph;
-        let mut axes = BTreeMap::new();
+        let mut axes: BTreeMap<ValueId, AxisOrReason> = BTreeMap::new();
         for (slot, value) in graph.slots() {
             let Some(weight) = graph.weight(value) else {
                 continue;
             };
-            let tensor = weight.tensor(graph);
-            let axis = match slot {
-                Slot::Output(..) => Err("a graph output".to_owned()),
-                Slot::Input(node, index) => {
-                    match (
-                        graph[node].standard_op(),
-                        index,
-                        tensor.dims.len(),
-                        pass.veto(node),
-                    ) {
-                        ("Identity", ..) => continue,
-                        (.., Some(veto)) => Err(veto.to_owned()),
-                        _ if tensor.element() != DataType::Float => Err("not float32".to_owned()),
-                        _ if tensor.element_count() < self.min_elements.max(1) => {
-                            Err("below `min_elements`".to_owned())
-                        }
-                        ("Conv", 1, 4, _) => Ok(0),
-                        ("MatMul", 1, 2, _) => Ok(1),
-                        ("Gemm", 1, 2, _) => {
-                            Ok(usize::from(graph[node].int("transB").unwrap_or(0) == 0))
-                        }
-                        (op @ ("Conv" | "MatMul"), 1, rank, _) => {
-                            Err(format!("{op} weight of {rank} dimensions"))
-                        }
-                        _ => Err(format!("read by {}", graph[node].op_type())),
-                    }
-                }
-            };
-            let agreed = match (axes.remove(&weight.source), axis) {
-                (Some(Err(reason)), _) => Err(reason),
-                (Some(Ok(first)), Ok(second)) if first != second => {
+            // The readers of an Identity's result speak for it.
+            if matches!(slot, Slot::Input(node, _) if graph[node].standard_op() == "Identity") {
+                continue;
+            }
+            let wanted = self.wanted_axis(pass, slot, weight.tensor(graph));
+            let agreed = match (axes.get(&weight.source), wanted) {
+                (Some(Err(_)), _) => continue,
+                (Some(Ok(earlier)), Ok(axis)) if *earlier != axis => {
                     Err("read along both axes".to_owned())
                 }
-                (_, axis) => axis,
+                (_, wanted) => wanted,
             };
             axes.insert(weight.source, agreed);
         }
         axes
+    }
+
+    fn wanted_axis(&self, pass: &Pass, slot: Slot, tensor: &TensorProto) -> AxisOrReason {
+        let Slot::Input(reader, index) = slot else {
+            return Err("a graph output".to_owned());
+        };
+        if let Some(reason) = pass.veto(reader) {
+            return Err(reason.to_owned());
+        }
+        if tensor.element() != DataType::Float {
+            return Err("not float32".to_owned());
+        }
+        if tensor.element_count() < self.min_elements.max(1) {
+            return Err("below `min_elements`".to_owned());
+        }
+        let node = &pass.graph[reader];
+        let op = node.op_type();
+        let rank = tensor.dims.len();
+        match (node.standard_op(), index) {
+            ("Conv", 1) if rank == 4 => Ok(0),
+            ("MatMul", 1) if rank == 2 => Ok(1),
+            ("Gemm", 1) if rank == 2 => match node.int("transB") {
+                None | Some(0) => Ok(1),
+                Some(_) => Ok(0),
+            },
+            ("Conv" | "MatMul", 1) => Err(format!("{op} weight of {rank} dimensions")),
+            _ => Err(format!("read by {op}")),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::Int8Weights;
+    use crate::onnx::DataType::{Float, Int8};
+    use crate::onnx::builder::GraphBuilder;
+    use crate::ops::shared::trial::{Trial, two_layers};
+
+    #[test]
+    fn a_dequantize_takes_each_weights_place_and_no_codes_are_stored() {
+        let trial = Trial::of::<Int8Weights>(&two_layers(), json!({}));
+        assert_eq!(
+            trial.ops(),
+            "DequantizeLinear DequantizeLinear MatMul Relu MatMul"
+        );
+        assert_eq!(trial.inputs_for("w1"), ["w1_q", "w1_scale", "w1_zp"]);
+        assert_eq!(trial.element("w1_q"), Int8);
+        assert!(trial.tensor("w1_q").expression.is_some());
+        assert_eq!(trial.bytes_stored, 0);
+        assert_eq!(trial.coverage.converted, 2);
+    }
+
+    #[test]
+    fn each_output_channel_reaches_127() {
+        let cases = [
+            (0, 1, [2.0, 1.0], [64, 127, 127, -127]),
+            (1, 0, [1.0, 2.0], [127, 127, 127, -64]),
+        ];
+        for (transposes, axis, scales, codes) in cases {
+            let mut builder = GraphBuilder::new();
+            builder.input("x", Float, "1, 2").output("y", Float, "1, 2");
+            builder.floats("w", &[2, 2], &[127.0, 127.0, 254.0, -127.0]);
+            let gemm = builder.node("Gemm", &["x", "w"], &["y"]);
+            gemm.int("transB", transposes);
+            let trial = Trial::of::<Int8Weights>(&builder, json!({"min_elements": 1}));
+            assert_eq!(trial.producer("w").int("axis"), Some(axis));
+            assert_eq!(trial.tensor("w_scale").small_values().unwrap(), scales);
+            let bytes = codes.map(i8::cast_unsigned).to_vec();
+            assert_eq!(trial.tensor("w_q").raw_data, Some(bytes));
+        }
+    }
+
+    #[test]
+    fn one_reader_that_cannot_take_the_codes_keeps_a_weight_in_float() {
+        let mut other_axis = two_layers();
+        let gemm = other_axis.node("Gemm", &["b", "w1"], &["z"]);
+        gemm.int("transB", 1);
+        other_axis.output("z", Float, "*");
+        let mut other_operator = two_layers();
+        other_operator.node("Abs", &["w1"], &["z"]);
+        other_operator.output("z", Float, "*");
+        let mut output = two_layers();
+        output.output("w1", Float, "*");
+
+        let cases = [
+            (other_axis, "read along both axes"),
+            (other_operator, "read by Abs"),
+            (output, "a graph output"),
+        ];
+        for (builder, reason) in cases {
+            let trial = Trial::of::<Int8Weights>(&builder, json!({}));
+            assert_eq!(trial.reason("w1"), Some(reason));
+            assert_eq!(trial.count("DequantizeLinear"), 1);
+        }
+    }
+
+    #[test]
+    fn a_model_with_only_small_weights_keeps_its_opset() {
+        let mut builder = two_layers();
+        builder.opset(11);
+        let trial = Trial::of::<Int8Weights>(&builder, json!({"min_elements": 20000}));
+        assert_eq!(trial.reason("w1"), Some("below `min_elements`"));
+        assert_eq!(trial.graph.opset("ai.onnx"), Some(11));
     }
 }

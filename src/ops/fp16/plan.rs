@@ -1,340 +1,207 @@
 //! Decides the precision of every value, and of every place that reads one.
 
-use std::collections::{HashMap, HashSet};
-
-use super::narrow::Constants;
+use super::constants::{ConstantUses, SMALL_ELEMENTS};
+use super::precision::{HalfAnalysis, Precision};
+use super::slot_set::SlotSet;
+use crate::analysis::operators::{Operator, Property};
 use crate::onnx::{Flow, FlowNode, Graph, Rule, ScopeId, Signature, Slot, Type, ValueId};
-use crate::ops::shared::hazards::{Hazards, is_out_of_range};
 use crate::ops::shared::pass::LARGE_ELEMENTS;
-use crate::ops::shared::roles::{is_layer, only_moves};
 
-/// A smaller constant that is read in float32 is stored so. A larger one is stored in half and widened.
-const SMALL_ELEMENTS: usize = 1024;
-/// Above this size a constant is a weight, whatever it feeds.
-const MAX_EXACT_ELEMENTS: usize = 1 << 18;
-
-/// Operators that accept float16 on paper, but lose too much in it or have no such kernel anywhere.
-const FLOAT_OPS: &[&str] = &[
-    "AffineGrid",
-    "BitCast",
-    "CumProd",
-    "CumSum",
-    "DFT",
-    "DequantizeLinear",
-    "Det",
-    "GridSample",
-    "LpNormalization",
-    "MeanVarianceNormalization",
-    "Multinomial",
-    "OneHot",
-    "QuantizeLinear",
-    "Range",
-    "ReduceL2",
-    "ReduceLogSum",
-    "ReduceLogSumExp",
-    "RoiAlign",
-    "STFT",
-    "TreeEnsemble",
-];
-
-#[derive(Clone, Copy, PartialEq)]
-enum Mode {
-    Half,
-    /// Only moves values, so it takes the precision that needs fewer Casts.
-    Either,
-    Float,
-    /// Float32, and its constants too.
-    Untouched(&'static str),
-}
-
-#[derive(Default)]
-pub struct Plan {
+/// Each list of booleans has one entry for each value of the graph.
+pub struct HalfPlan {
     /// The float32 values that become half.
-    pub half_values: HashSet<ValueId>,
-    /// The places that read half. Other places read float32, but for those in `indifferent`.
-    pub half_slots: HashSet<Slot>,
-    pub indifferent: HashSet<Slot>,
-    /// Why constants stay float32.
-    pub reasons: HashMap<ValueId, &'static str>,
+    pub is_half: Vec<bool>,
+    /// The places that read half.
+    pub half_slots: SlotSet,
+    /// The constants that stay in float32, each with the reason.
+    pub kept: Vec<(ValueId, &'static str)>,
+    /// Those of them that a reader of half gets as a second constant, and not through a Cast.
+    pub is_copied: Vec<bool>,
 }
 
-impl Plan {
-    pub fn new(
-        graph: &Graph,
-        flow: &Flow,
-        constants: &Constants,
-        hazards: &Hazards,
-        vetoes: &[Option<&'static str>],
-        keep_io: bool,
-    ) -> Self {
-        let mode = |(index, unit): (usize, &FlowNode)| match vetoes[index]
-            .or_else(|| obstacle(graph, unit))
-        {
-            Some(reason) => Mode::Untouched(reason),
-            None if hazards.risky[index] || needs_float(graph, unit) => Mode::Float,
-            None if only_moves(unit.op(graph)) => Mode::Either,
-            None => Mode::Half,
+impl HalfPlan {
+    pub fn new(analysis: &HalfAnalysis, keep_io_types: bool) -> Self {
+        let graph = analysis.graph;
+        let flow = analysis.flow;
+        let mut plan = Self {
+            is_half: vec![false; graph.value_ids().len()],
+            half_slots: SlotSet::empty(graph),
+            kept: Vec::new(),
+            is_copied: vec![false; graph.value_ids().len()],
         };
-        let mut modes: Vec<Mode> = flow.units.iter().enumerate().map(mode).collect();
-        let mut plan = Self::default();
-        if !keep_io {
-            let main = &graph[ScopeId::MAIN];
-            let inputs = main
-                .inputs
-                .iter()
-                .filter(|input| graph.constant(**input).is_none());
-            plan.half_values
-                .extend(inputs.filter(|input| graph[**input].ty == Type::FLOAT));
-            plan.half_slots
-                .extend((0..main.outputs.len()).map(|index| Slot::Output(ScopeId::MAIN, index)));
+        if !keep_io_types {
+            plan.add_inputs_and_outputs(graph);
         }
-        for unit in flow
-            .units
-            .iter()
-            .filter(|unit| matches!(unit.op(graph), "Cast" | "Shape" | "Size"))
-        {
-            plan.indifferent
-                .extend(unit.reads.iter().map(|(slot, _)| *slot));
+        let precisions: Vec<Precision> = (0..flow.units.len())
+            .map(|unit| analysis.precision_of(unit))
+            .collect();
+        for (unit, precision) in flow.units.iter().zip(&precisions) {
+            if *precision == Precision::Half {
+                plan.add_unit(graph, unit);
+            }
         }
-        plan.add_half_units(graph, flow, &modes);
-        plan.settle_movers(graph, flow, &mut modes);
-        plan.add_half_units(graph, flow, &modes);
-        plan.place_constants(graph, flow, constants, &modes, hazards);
+        plan.add_movers(graph, flow, &precisions);
+        plan.add_constants(analysis, &precisions);
         plan
     }
 
-    fn add_half_units(&mut self, graph: &Graph, flow: &Flow, modes: &[Mode]) {
-        for (unit, _) in flow
-            .units
-            .iter()
-            .zip(modes)
-            .filter(|(_, mode)| **mode == Mode::Half)
-        {
-            let node = &graph[unit.node];
-            let signature = Signature::of(graph, node).filter(|_| !unit.is_link);
-            let switches = |rule: Option<Rule>| !matches!(rule, Some(Rule::Fixed(_)));
-            for ((slot, _), (index, _)) in unit.reads.iter().zip(unit.indexed_inputs()) {
-                let is_region = unit.op(graph) == "Resize" && index > 0;
-                if switches(signature.map(|signature| signature.input(index))) && !is_region {
-                    self.half_slots.insert(*slot);
+    fn add_inputs_and_outputs(&mut self, graph: &Graph) {
+        let main = &graph[ScopeId::MAIN];
+        for &input in &main.inputs {
+            if graph[input].ty == Type::FLOAT && graph.constant(input).is_none() {
+                self.is_half[input.0] = true;
+            }
+        }
+        for index in 0..main.outputs.len() {
+            self.half_slots.insert(Slot::Output(ScopeId::MAIN, index));
+        }
+    }
+
+    /// Has a unit read and write half, wherever its operator does not fix the type.
+    fn add_unit(&mut self, graph: &Graph, unit: &FlowNode) {
+        let node = &graph[unit.node];
+        let signature = match Signature::of(graph, node) {
+            Some(signature) if !unit.is_link => signature,
+            _ => return self.add_link(graph, unit),
+        };
+        for (index, input) in node.inputs.iter().enumerate() {
+            // A Resize's region may be half by its type rules, but it holds coordinates.
+            let is_coordinate = node.standard_op() == "Resize" && index > 0;
+            let is_fixed = matches!(signature.input(index), Rule::Fixed(_));
+            if input.is_some() && !is_fixed && !is_coordinate {
+                self.half_slots.insert(Slot::Input(unit.node, index));
+            }
+        }
+        for (index, output) in node.outputs.iter().enumerate() {
+            let is_fixed = matches!(signature.output(index), Rule::Fixed(_));
+            if let Some(output) = *output
+                && graph[output].ty == Type::FLOAT
+                && !is_fixed
+            {
+                self.is_half[output.0] = true;
+            }
+        }
+    }
+
+    fn add_link(&mut self, graph: &Graph, link: &FlowNode) {
+        for (slot, _) in &link.reads {
+            self.half_slots.insert(*slot);
+        }
+        for &output in &link.writes {
+            if graph[output].ty == Type::FLOAT {
+                self.is_half[output.0] = true;
+            }
+        }
+    }
+
+    /// A mover is a unit that only moves values. It works in half, unless its values come in
+    /// float32 and are wanted in float32 further on, where half would only add two Casts.
+    fn add_movers(&mut self, graph: &Graph, flow: &Flow, precisions: &[Precision]) {
+        let mut movers = Vec::new();
+        let mut is_moved_float = vec![false; self.is_half.len()];
+        for (unit, precision) in flow.units.iter().zip(precisions) {
+            if *precision == Precision::Either {
+                movers.push(unit);
+                for &output in &unit.writes {
+                    is_moved_float[output.0] = graph[output].ty == Type::FLOAT;
                 }
             }
-            for value in unit
+        }
+        let comes_in_half = self.comes_in_half(graph, flow, &is_moved_float);
+        let is_wanted = self.wanted_in_float32(graph, flow, &is_moved_float);
+        for mover in movers {
+            let stays_float32 = mover
                 .writes
                 .iter()
-                .filter(|value| graph[**value].ty == Type::FLOAT)
+                .any(|output| is_wanted[output.0] && !comes_in_half[output.0]);
+            if !stays_float32 {
+                self.add_unit(graph, mover);
+            }
+        }
+    }
+
+    /// The values that are half so far, the weights, and all that movers make of either.
+    fn comes_in_half(&self, graph: &Graph, flow: &Flow, is_moved_float: &[bool]) -> Vec<bool> {
+        let mut sources = self.is_half.clone();
+        for value in graph.value_ids() {
+            if let Some(tensor) = graph.constant(value)
+                && graph[value].ty == Type::FLOAT
+                && tensor.element_count() >= SMALL_ELEMENTS
             {
-                let index = node
-                    .outputs
-                    .iter()
-                    .position(|output| *output == Some(*value));
-                if switches(
-                    signature
-                        .zip(index)
-                        .map(|(signature, index)| signature.output(index)),
-                ) {
-                    self.half_values.insert(*value);
+                sources[value.0] = true;
+            }
+        }
+        flow.mark_forward(sources, |unit, comes_in_half| {
+            writes_any(unit, is_moved_float)
+                && unit
+                    .inputs()
+                    .any(|input| comes_in_half[input.0] && graph[input].ty == Type::FLOAT)
+        })
+    }
+
+    /// The values that reach a reader of float32, directly or through movers.
+    fn wanted_in_float32(&self, graph: &Graph, flow: &Flow, is_moved_float: &[bool]) -> Vec<bool> {
+        let mut undecided = SlotSet::empty(graph);
+        for unit in &flow.units {
+            if writes_any(unit, is_moved_float) {
+                for (slot, _) in &unit.reads {
+                    undecided.insert(*slot);
                 }
             }
         }
-    }
-
-    /// A unit that only moves values stays float32 if they come as such and are wanted as such further on.
-    fn settle_movers(&self, graph: &Graph, flow: &Flow, modes: &mut [Mode]) {
-        let is_mover = |value: &ValueId| {
-            flow.writer(*value)
-                .is_some_and(|unit| modes[unit] == Mode::Either)
-        };
-        let moves = |unit: &FlowNode| {
-            unit.writes
-                .iter()
-                .any(|value| is_mover(value) && graph[*value].ty == Type::FLOAT)
-        };
-        let is_half = |value: ValueId| {
-            let is_weight = graph
-                .constant(value)
-                .is_some_and(|tensor| tensor.element_count() >= SMALL_ELEMENTS);
-            self.half_values.contains(&value) || is_weight && graph[value].ty == Type::FLOAT
-        };
-        let comes_half =
-            flow.mark_forward(graph.value_ids().map(is_half).collect(), |unit, half| {
-                moves(unit)
-                    && unit
-                        .inputs()
-                        .any(|value| half[value.0] && graph[value].ty == Type::FLOAT)
-            });
-        let moved: HashSet<Slot> = flow
-            .units
-            .iter()
-            .filter(|unit| moves(unit))
-            .flat_map(|unit| &unit.reads)
-            .map(|(slot, _)| *slot)
-            .collect();
-        let reads_float = |slot: &Slot| {
-            !self.half_slots.contains(slot) && !moved.contains(slot) && !self.ignores(graph, *slot)
-        };
-        let wanted = graph
-            .slots()
-            .into_iter()
-            .filter(|(slot, _)| reads_float(slot))
-            .map(|(_, value)| value);
-        let is_wanted = flow.mark_backward(wanted, |unit, _, _| moves(unit));
-        let stays_float = |unit: &FlowNode| {
-            unit.writes
-                .iter()
-                .any(|value| is_wanted[value.0] && !comes_half[value.0])
-        };
-        let settled: Vec<bool> = flow.units.iter().map(stays_float).collect();
-        for (mode, stays_float) in modes
-            .iter_mut()
-            .zip(settled)
-            .filter(|(mode, _)| **mode == Mode::Either)
-        {
-            *mode = if stays_float { Mode::Float } else { Mode::Half };
-        }
-    }
-
-    /// Whether a place needs no precision at all.
-    fn ignores(&self, graph: &Graph, slot: Slot) -> bool {
-        matches!(slot, Slot::Input(node, _) if matches!(graph[node].standard_op(), "Shape" | "Size"))
-    }
-
-    fn place_constants(
-        &mut self,
-        graph: &Graph,
-        flow: &Flow,
-        constants: &Constants,
-        modes: &[Mode],
-        hazards: &Hazards,
-    ) {
-        let float_reads = graph
-            .slots()
-            .into_iter()
-            .filter(|(slot, _)| !self.half_slots.contains(slot) && !self.ignores(graph, *slot));
-        let read_in_float: HashSet<ValueId> = float_reads.map(|(_, value)| value).collect();
-        // What an untouched node reads keeps its bits, also when it arrives through an Identity or a Transpose.
-        let mut pinned = HashMap::new();
-        for (unit, mode) in flow.units.iter().zip(modes) {
-            if let Mode::Untouched(reason) = mode {
-                pinned.extend(
-                    unit.inputs()
-                        .filter_map(|input| Some((graph.weight(input)?.source, *reason))),
-                );
+        let mut wanted = Vec::new();
+        for (slot, value) in graph.slots() {
+            if self.reads_float32(graph, slot) && !undecided.contains(slot) {
+                wanted.push(value);
             }
         }
-        let layers = flow
-            .units
-            .iter()
-            .filter(|unit| is_layer(graph, unit) || unit.op(graph) == "Gather");
-        let weights: HashSet<ValueId> = layers
-            .flat_map(FlowNode::inputs)
-            .filter_map(|input| Some(graph.weight(input)?.source))
-            .collect();
-        for (value, narrowed) in constants {
-            let count = graph
-                .constant(*value)
-                .map_or(0, |tensor| tensor.element_count());
-            let is_output =
-                graph[graph[*value].scope].outputs.contains(value) && read_in_float.contains(value);
-            let reason = match pinned.get(value) {
-                Some(reason) => Some(*reason),
-                None if is_out_of_range(narrowed.magnitude.largest)
-                    || hazards.wide[value.0] && count < SMALL_ELEMENTS =>
-                {
-                    Some("outside the range of fp16")
-                }
-                None if hazards.roles.exact[value.0] && count <= MAX_EXACT_ELEMENTS => {
-                    Some("feeds lengths, positions or scales")
-                }
-                None if graph.is_overridable(*value)
-                    && (count < LARGE_ELEMENTS || !weights.contains(value)) =>
-                {
-                    Some("the default of an input")
-                }
-                None if is_output || narrowed.half.is_none() => Some("a graph output"),
-                None if read_in_float.contains(value)
-                    && (count < SMALL_ELEMENTS || hazards.wide[value.0]) =>
-                {
-                    Some("read in float32")
-                }
-                None => None,
+        flow.mark_backward(wanted, |unit, _, _| writes_any(unit, is_moved_float))
+    }
+
+    fn add_constants(&mut self, analysis: &HalfAnalysis, precisions: &[Precision]) {
+        let graph = analysis.graph;
+        let mut is_read_in_float32 = vec![false; self.is_half.len()];
+        for (slot, value) in graph.slots() {
+            if self.reads_float32(graph, slot) {
+                is_read_in_float32[value.0] = true;
+            }
+        }
+        let uses = ConstantUses::new(analysis, precisions, is_read_in_float32);
+        for &constant in analysis.magnitudes.keys() {
+            let Some(tensor) = graph.constant(constant) else {
+                continue;
             };
-            match reason {
-                Some(reason) => _ = self.reasons.insert(*value, reason),
-                None => _ = self.half_values.insert(*value),
-            }
+            let size = tensor.element_count();
+            let Some(reason) = uses.reason_to_keep(constant, size) else {
+                self.is_half[constant.0] = true;
+                continue;
+            };
+            self.kept.push((constant, reason));
+            // A copy of an input's default would not follow what the caller feeds.
+            self.is_copied[constant.0] = size < LARGE_ELEMENTS
+                && !graph.is_overridable(constant)
+                && analysis.has_selected_reader(constant);
         }
     }
-}
 
-/// Why the operator's rules rule out half precision.
-fn obstacle(graph: &Graph, unit: &FlowNode) -> Option<&'static str> {
-    if unit
-        .inputs()
-        .chain(unit.writes.iter().copied())
-        .any(|value| graph[value].ty.element().is_none())
-    {
-        return Some("read beside a sequence or a value of unknown type");
+    fn reads_float32(&self, graph: &Graph, slot: Slot) -> bool {
+        !self.half_slots.contains(slot) && !reads_only_shape(graph, slot)
     }
-    let node = &graph[unit.node];
-    let Some(signature) = Signature::of(graph, node) else {
-        return Some("read by an unknown operator");
-    };
-    let inputs = node
-        .inputs
-        .iter()
-        .enumerate()
-        .map(|(index, value)| (signature.input(index), *value));
-    let outputs = node
-        .outputs
-        .iter()
-        .enumerate()
-        .map(|(index, value)| (signature.output(index), *value));
-    let floats: Vec<Rule> = inputs
-        .chain(outputs)
-        .filter(|(_, v)| v.is_some_and(|v| graph[v].ty == Type::FLOAT))
-        .map(|(rule, _)| rule)
-        .collect();
-    let refuses = floats.iter().any(|rule| {
-        matches!(
-            rule,
-            Rule::Any
-                | Rule::Variable {
-                    allows_half: false,
-                    ..
-                }
-        )
-    }) || !floats.is_empty()
-        && floats.iter().all(|rule| matches!(rule, Rule::Fixed(_)));
-    (refuses && !unit.is_link).then_some("read by an operator without fp16")
 }
 
-fn needs_float(graph: &Graph, unit: &FlowNode) -> bool {
-    let node = &graph[unit.node];
-    let Some(signature) = Signature::of(graph, node).filter(|_| !unit.is_link) else {
-        return false;
-    };
-    // Where an attribute or a default sets a result's type, it stays. The plan retargets only these two.
-    let is_retargeted = matches!(node.standard_op(), "Cast" | "ConstantOfShape");
-    let is_bound = |rule: Rule| {
-        unit.indexed_inputs()
-            .any(|(index, _)| signature.input(index) == rule)
-    };
-    let sets_own_type = node.outputs.iter().enumerate().any(|(index, output)| {
-        let rule = signature.output(index);
-        output.is_some_and(|output| graph[output].ty == Type::FLOAT)
-            && matches!(rule, Rule::Variable { .. })
-            && !is_bound(rule)
-    });
-    // ONNX Runtime has fp16 kernels for these, which throw when asked to reduce.
-    let scatters_sums = node.op_type().starts_with("Scatter")
-        && node.text("reduction").is_some_and(|kind| kind != b"none");
-    let inherits_type = matches!(
-        node.standard_op(),
-        "RandomNormalLike" | "RandomUniformLike" | "EyeLike" | "Bernoulli"
-    );
-    sets_own_type && !is_retargeted
-        || scatters_sums
-        || inherits_type
-        || FLOAT_OPS.contains(&node.op_type())
+/// Whether a place takes either precision as it comes, and so never needs a Cast before it.
+pub fn takes_any_precision(graph: &Graph, slot: Slot) -> bool {
+    let is_cast = matches!(slot, Slot::Input(node, _) if graph[node].standard_op() == "Cast");
+    is_cast || reads_only_shape(graph, slot)
+}
+
+fn reads_only_shape(graph: &Graph, slot: Slot) -> bool {
+    match slot {
+        Slot::Input(node, _) => Operator::of(&graph[node]).has(Property::ReadsOnlyShape),
+        Slot::Output(..) => false,
+    }
+}
+
+fn writes_any(unit: &FlowNode, marks: &[bool]) -> bool {
+    unit.writes.iter().any(|output| marks[output.0])
 }

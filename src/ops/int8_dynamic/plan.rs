@@ -1,31 +1,30 @@
 //! Decides which nodes are quantized, and in which form each needs its weights.
 
-use std::collections::{BTreeSet, HashMap, HashSet};
+use std::collections::{HashMap, HashSet};
 
 use anyhow::Result;
 
-use super::request::{Layout, Request};
-use super::{Int8Dynamic, Target};
+use super::options::{DynamicOperator, Int8Dynamic};
+use super::replacement::{DynamicReplacement, WeightInput};
+use crate::analysis::roles::{self, Roles};
 use crate::kernels::int8::Scheme;
-use crate::onnx::{DataType, Flow, Graph, NodeId, ValueId, Weight};
+use crate::onnx::{DataType, Flow, NodeId, ValueId, Weight};
+use crate::ops::shared::codes::{Granularity, Int8Form};
 use crate::ops::shared::pass::Pass;
 use crate::ops::shared::products;
-use crate::ops::shared::roles::{self, Roles};
 use crate::ops::shared::tables::Tables;
 
-pub struct Site {
-    pub node: NodeId,
-    pub target: Target,
-    pub output: ValueId,
-    pub element: DataType,
-    /// By the position of the input.
-    pub weights: Vec<(usize, Request)>,
+/// Why a node stays in float.
+enum StaysFloat {
+    /// The report gives this reason for the node's weights.
+    Because(&'static str),
+    /// It has no weight of its own to report.
+    MultipliesActivations,
 }
 
-/// The weights that a node needs, or why it stays in float.
-type Verdict = Result<Vec<(usize, Request)>, &'static str>;
+type WeightInputs = Result<Vec<WeightInput>, StaysFloat>;
 
-struct Planner<'a> {
+struct DynamicPlanner<'a> {
     pass: &'a Pass<'a>,
     options: &'a Int8Dynamic,
     weight_scheme: Scheme,
@@ -35,257 +34,276 @@ struct Planner<'a> {
     tables: Tables<'a>,
     feeds_log: Vec<bool>,
     embeddings: HashSet<ValueId>,
-    from_gemm: BTreeSet<NodeId>,
+    /// The MatMuls that were split from a Gemm.
+    from_gemm: HashSet<NodeId>,
 }
 
-/// Sites are in the order in which to emit them: those that pass codes on come first.
-pub fn plan(pass: &mut Pass, options: &Int8Dynamic) -> Result<Vec<Site>> {
-    let wanted = |graph: &Graph, node: NodeId| {
-        target_of(graph, node).is_some_and(|target| options.ops.contains(&target))
-    };
-    let mut nodes = pass.select(wanted);
-    let splits = |pass: &Pass, node| {
-        options.ops.contains(&Target::Gemm)
-            && (options.activation_matmuls || products::has_weight(pass, node))
-    };
-    let from_gemm: Vec<NodeId> = products::split_gemms(pass, splits)
-        .into_iter()
-        .map(|(_, matmul)| matmul)
-        .collect();
+/// The replacements, in the order in which to emit them.
+pub fn plan(pass: &mut Pass, options: &Int8Dynamic) -> Result<Vec<DynamicReplacement>> {
+    let mut nodes = pass.select(|graph, node| {
+        DynamicOperator::of(&graph[node]).is_some_and(|operator| options.quantizes(operator))
+    });
+    let from_gemm = split_gemms(pass, options);
     nodes.extend(&from_gemm);
 
-    let graph = &pass.graph;
-    let (flow, signed) = (Flow::of(graph), options.is_signed(graph));
-    let roles = Roles::of(graph, &flow);
-    let weight_scheme = options.scheme(signed);
-    let planner = Planner {
-        pass,
-        options,
-        weight_scheme,
-        table_scheme: Scheme {
-            signed: false,
-            symmetric: !signed && weight_scheme.symmetric,
-            reduced: false,
-        },
-        tables: Tables::new(pass, &flow, &roles),
-        roles: &roles,
-        feeds_log: roles::feeds_log(graph, &flow),
-        embeddings: products::embeddings(graph, &HashSet::new()),
-        from_gemm: from_gemm.into_iter().collect(),
-    };
-    let (mut sites, mut refusals) = (Vec::new(), Vec::new());
+    let flow = Flow::of(&pass.graph);
+    let roles = Roles::of(&pass.graph, &flow);
+    let planner = DynamicPlanner::new(pass, options, &flow, &roles, &from_gemm);
+    let mut replacements = Vec::new();
+    let mut reasons = Vec::new();
     for node in nodes {
-        let Some((target, output)) =
-            target_of(graph, node).zip(graph[node].outputs.iter().find_map(|output| *output))
-        else {
+        let Some(mut replacement) = planner.without_weights(node) else {
             continue;
         };
-        let Some(element) = graph[output]
-            .ty
-            .element()
-            .filter(|element| element.widens_to_float())
-        else {
-            continue;
-        };
-        match planner.judge(node, target, output, element)? {
-            Ok(weights) => sites.push(Site {
-                node,
-                target,
-                output,
-                element,
-                weights,
-            }),
-            Err(reason) => refusals.push((node, reason)),
+        match planner.weights_for(&replacement)? {
+            Ok(weights) => {
+                replacement.weights = weights;
+                replacements.push(replacement);
+            }
+            Err(StaysFloat::Because(reason)) => reasons.push((node, reason)),
+            Err(StaysFloat::MultipliesActivations) => {}
         }
     }
-    refusals
-        .into_iter()
-        .filter(|(_, reason)| !reason.is_empty())
-        .for_each(|(node, reason)| pass.leave_node(node, reason));
-    share_first_forms(&mut sites);
-    sites.sort_by_key(|site| {
-        (
-            site.target != Target::Gather,
-            site.target != Target::Transpose,
-        )
-    });
-    if sites.iter().all(|site| site.target == Target::Transpose) {
-        sites.clear();
+    for (node, reason) in reasons {
+        pass.leave_node(node, reason);
     }
-    Ok(sites)
+
+    // A Transpose only passes on the codes of others.
+    if replacements
+        .iter()
+        .all(|node| node.operator == DynamicOperator::Transpose)
+    {
+        return Ok(Vec::new());
+    }
+    share_first_forms(&mut replacements);
+    // Nodes that pass codes on come before those that may read them.
+    replacements.sort_by_key(|node| match node.operator {
+        DynamicOperator::Gather => 0,
+        DynamicOperator::Transpose => 1,
+        _ => 2,
+    });
+    Ok(replacements)
 }
 
-fn target_of(graph: &Graph, node: NodeId) -> Option<Target> {
-    Some(
-        match (graph[node].standard_op(), graph[node].microsoft_op()) {
-            ("MatMul", _) => Target::MatMul,
-            ("Conv", _) => Target::Conv,
-            ("Gather", _) => Target::Gather,
-            ("Transpose", _) => Target::Transpose,
-            ("LSTM", _) => Target::Lstm,
-            (_, "Attention") => Target::Attention,
-            (_, "EmbedLayerNormalization") => Target::EmbedLayerNormalization,
-            _ => return None,
-        },
-    )
+/// Splits each Gemm that is to be quantized, and returns the new MatMuls.
+fn split_gemms(pass: &mut Pass, options: &Int8Dynamic) -> Vec<NodeId> {
+    let splits = products::split_gemms(pass, |pass, gemm| {
+        options.quantizes(DynamicOperator::Gemm)
+            && (options.activation_matmuls || products::has_weight(pass, gemm))
+    });
+    splits.into_iter().map(|(_, matmul)| matmul).collect()
 }
 
 /// Stores a shared weight once, in the form of its first reader, wherever later readers can use that.
-fn share_first_forms(sites: &mut [Site]) {
-    let mut first_forms: HashMap<Weight, Request> = HashMap::new();
-    for site in sites {
-        for (index, request) in &mut site.weights {
-            let first = *first_forms.entry(request.weight).or_insert(*request);
-            let fits = match (site.target, *index) {
-                (Target::MatMul, 1) => {
-                    matches!(first.layout, Layout::PerTensor | Layout::PerColumn)
-                }
-                (Target::Gather | Target::Conv, _) => first.layout == Layout::PerTensor,
-                _ => false,
-            };
-            if fits {
-                *request = first;
+fn share_first_forms(replacements: &mut [DynamicReplacement]) {
+    let mut first_forms: HashMap<Weight, Int8Form> = HashMap::new();
+    for replacement in replacements {
+        for input in &mut replacement.weights {
+            let first = *first_forms.entry(input.form.weight).or_insert(input.form);
+            if can_read(replacement.operator, input.index, first.granularity) {
+                input.form = first;
             }
         }
     }
 }
 
-impl Planner<'_> {
-    fn judge(
-        &self,
-        node: NodeId,
-        target: Target,
-        output: ValueId,
-        element: DataType,
-    ) -> Result<Verdict> {
-        Ok(match target {
-            _ if self.roles.exact[output.0] => Err(roles::EXACT),
-            Target::Gather => self.tables.of(node)?.map(|weight| {
-                vec![(
-                    0,
-                    Request {
-                        weight,
-                        scheme: self.table_scheme,
-                        layout: Layout::PerTensor,
-                    },
-                )]
-            }),
-            Target::Transpose => Ok(Vec::new()),
-            Target::MatMul | Target::Gemm => self.matmul(node, output),
-            Target::Conv => self
-                .weight(node, 1, self.weight_scheme)
-                .map(|request| vec![(1, request)]),
-            _ if element != DataType::Float => Err("its 8-bit operator needs float32"),
-            Target::Lstm => self.lstm(node),
-            Target::Attention => self.attention(node),
-            Target::EmbedLayerNormalization => self.embed_layer_norm(node),
+/// Whether an input takes codes of any scheme, given this granularity.
+fn can_read(operator: DynamicOperator, index: usize, granularity: Granularity) -> bool {
+    let is_right_operand = operator == DynamicOperator::MatMul && index == 1;
+    match granularity {
+        Granularity::WholeTensor => {
+            is_right_operand || matches!(operator, DynamicOperator::Gather | DynamicOperator::Conv)
+        }
+        Granularity::PerChannel { .. } => is_right_operand,
+        Granularity::PerDirection { .. } => false,
+    }
+}
+
+fn per_tensor(index: usize, weight: Weight, scheme: Scheme) -> WeightInput {
+    let form = Int8Form {
+        weight,
+        scheme,
+        granularity: Granularity::WholeTensor,
+    };
+    WeightInput { index, form }
+}
+
+impl<'a> DynamicPlanner<'a> {
+    fn new(
+        pass: &'a Pass<'a>,
+        options: &'a Int8Dynamic,
+        flow: &Flow,
+        roles: &'a Roles,
+        from_gemm: &[NodeId],
+    ) -> Self {
+        let weight_scheme = options.weight_scheme(&pass.graph);
+        Self {
+            pass,
+            options,
+            weight_scheme,
+            table_scheme: Scheme {
+                signed: false,
+                symmetric: !weight_scheme.signed && weight_scheme.symmetric,
+                reduced: false,
+            },
+            roles,
+            tables: Tables::new(pass, flow, roles),
+            feeds_log: roles::feeds_log(&pass.graph, flow),
+            embeddings: products::embeddings(&pass.graph, &HashSet::new()),
+            from_gemm: from_gemm.iter().copied().collect(),
+        }
+    }
+
+    /// `None` unless the node computes floats.
+    fn without_weights(&self, node: NodeId) -> Option<DynamicReplacement> {
+        let graph = &self.pass.graph;
+        let output = *graph[node].outputs.iter().flatten().next()?;
+        let element = graph[output].ty.element()?;
+        if !element.widens_to_float() {
+            return None;
+        }
+        Some(DynamicReplacement {
+            node,
+            operator: DynamicOperator::of(&graph[node])?,
+            output,
+            element,
+            weights: Vec::new(),
         })
     }
 
-    fn weight(&self, node: NodeId, index: usize, scheme: Scheme) -> Result<Request, &'static str> {
-        let weight = self
-            .pass
-            .float_weight(node, index)
-            .ok_or(roles::NOT_CONSTANT)?;
-        Ok(Request {
-            weight,
-            scheme,
-            layout: Layout::PerTensor,
+    /// Fails only if a tensor cannot be read.
+    fn weights_for(&self, replacement: &DynamicReplacement) -> Result<WeightInputs> {
+        let node = replacement.node;
+        if self.roles.exact[replacement.output.0] {
+            return Ok(Err(StaysFloat::Because(roles::EXACT)));
+        }
+        Ok(match replacement.operator {
+            DynamicOperator::Gather => match self.tables.of(node)? {
+                Ok(table) => Ok(vec![per_tensor(0, table, self.table_scheme)]),
+                Err(reason) => Err(StaysFloat::Because(reason)),
+            },
+            DynamicOperator::Transpose => Ok(Vec::new()),
+            DynamicOperator::MatMul | DynamicOperator::Gemm => {
+                self.matmul(node, replacement.output)
+            }
+            DynamicOperator::Conv => self.conv(node),
+            _ if replacement.element != DataType::Float => {
+                Err(StaysFloat::Because("its 8-bit operator needs float32"))
+            }
+            DynamicOperator::Lstm => self.lstm(node),
+            DynamicOperator::Attention => self.attention(node),
+            DynamicOperator::EmbedLayerNormalization => self.embed_layer_norm(node),
         })
+    }
+
+    fn required_weight(&self, node: NodeId, index: usize) -> Result<Weight, StaysFloat> {
+        let weight = self.pass.float_weight(node, index);
+        weight.ok_or(StaysFloat::Because(roles::NOT_CONSTANT))
     }
 
     /// The right operand of a product. The runtime takes scales for columns only from a plain matrix.
-    fn right_weight(&self, node: NodeId) -> Result<Request, &'static str> {
-        let request = self.weight(node, 1, self.weight_scheme)?;
-        let per_column =
-            self.options.per_channel && request.weight.shape(&self.pass.graph).len() == 2;
-        Ok(if per_column {
-            Request {
-                layout: Layout::PerColumn,
-                ..request
+    fn right_operand(&self, weight: Weight) -> WeightInput {
+        let mut input = per_tensor(1, weight, self.weight_scheme);
+        if self.options.per_channel && weight.shape(&self.pass.graph).len() == 2 {
+            input.form.granularity = Granularity::PerChannel { axis: 1 };
+        }
+        input
+    }
+
+    fn matmul(&self, node: NodeId, output: ValueId) -> WeightInputs {
+        if let Some(weight) = self.pass.float_weight(node, 1) {
+            if !self.is_tied_to_embedding(node, weight) {
+                return Ok(vec![self.right_operand(weight)]);
             }
+        } else if let Some(weight) = products::left_weight(self.pass, node) {
+            if self.feeds_log[output.0] {
+                return Err(StaysFloat::Because(roles::FILTER_BANK));
+            }
+            return Ok(vec![per_tensor(0, weight, self.table_scheme)]);
+        }
+        if self.options.activation_matmuls {
+            Ok(Vec::new())
         } else {
-            request
-        })
-    }
-
-    fn matmul(&self, node: NodeId, output: ValueId) -> Verdict {
-        let is_tied = |weight: Weight| {
-            weight.transposed
-                && self.embeddings.contains(&weight.source)
-                && [Target::Gather, Target::Transpose]
-                    .iter()
-                    .all(|target| self.options.ops.contains(target))
-                && !self.from_gemm.contains(&node)
-        };
-        match (
-            self.right_weight(node),
-            products::left_weight(self.pass, node),
-        ) {
-            // A tied output layer reads the embedding's codes through its Transpose, like an activation.
-            (Ok(request), _) if !is_tied(request.weight) => Ok(vec![(1, request)]),
-            (Err(_), Some(_)) if self.feeds_log[output.0] => Err(roles::FILTER_BANK),
-            (Err(_), Some(weight)) => Ok(vec![(
-                0,
-                Request {
-                    weight,
-                    scheme: self.table_scheme,
-                    layout: Layout::PerTensor,
-                },
-            )]),
-            _ if self.options.activation_matmuls => Ok(Vec::new()),
-            _ => Err(""),
+            Err(StaysFloat::MultipliesActivations)
         }
     }
 
-    fn lstm(&self, id: NodeId) -> Verdict {
-        let (graph, node) = (&self.pass.graph, &self.pass.graph[id]);
+    /// A tied output layer reads the embedding's codes through its Transpose, like an activation.
+    fn is_tied_to_embedding(&self, matmul: NodeId, weight: Weight) -> bool {
+        weight.transposed
+            && self.embeddings.contains(&weight.source)
+            && self.options.quantizes(DynamicOperator::Gather)
+            && self.options.quantizes(DynamicOperator::Transpose)
+            && !self.from_gemm.contains(&matmul)
+    }
+
+    fn conv(&self, node: NodeId) -> WeightInputs {
+        let kernel = self.required_weight(node, 1)?;
+        Ok(vec![per_tensor(1, kernel, self.weight_scheme)])
+    }
+
+    fn lstm(&self, id: NodeId) -> WeightInputs {
+        let graph = &self.pass.graph;
+        let node = &graph[id];
         if node.int("layout").unwrap_or(0) != 0 || node.int("hidden_size").is_none() {
-            return Err("DynamicQuantizeLSTM needs the default layout and a hidden_size");
+            return Err(StaysFloat::Because(
+                "DynamicQuantizeLSTM needs the default layout and a hidden_size",
+            ));
         }
+        let per_channel = self.options.per_channel;
         // The runtime's kernel wants one zero point for all channels.
         let scheme = Scheme {
             signed: true,
-            symmetric: self.weight_scheme.symmetric || self.options.per_channel,
-            ..self.weight_scheme
+            symmetric: self.weight_scheme.symmetric || per_channel,
+            reduced: self.weight_scheme.reduced,
         };
-        let layout = Layout::Recurrent {
-            per_channel: self.options.per_channel,
-        };
-        let gates = |index| {
-            let request = self.weight(id, index, scheme)?;
-            if request.weight.shape(graph).len() == 3 {
-                Ok((index, Request { layout, ..request }))
-            } else {
-                Err("a malformed LSTM")
+        let mut inputs = Vec::new();
+        for index in [1, 2] {
+            let weight = self.required_weight(id, index)?;
+            if weight.shape(graph).len() != 3 {
+                return Err(StaysFloat::Because("a malformed LSTM"));
             }
-        };
-        [1, 2].into_iter().map(gates).collect()
-    }
-
-    fn attention(&self, id: NodeId) -> Verdict {
-        let node = &self.pass.graph[id];
-        let has_more = node.inputs.iter().skip(5).any(Option::is_some)
-            || ["qkv_hidden_sizes", "rotary_embedding_dim"]
-                .iter()
-                .any(|name| node.attribute(name).is_some())
-            || ["do_rotary", "past_present_share_buffer"]
-                .iter()
-                .any(|name| node.int(name).unwrap_or(0) != 0);
-        if has_more || node.input(2).is_none() {
-            return Err("QAttention lacks a feature of this Attention");
+            let form = Int8Form {
+                weight,
+                scheme,
+                granularity: Granularity::PerDirection { per_channel },
+            };
+            inputs.push(WeightInput { index, form });
         }
-        Ok(vec![(1, self.right_weight(id)?)])
+        Ok(inputs)
     }
 
-    fn embed_layer_norm(&self, id: NodeId) -> Verdict {
+    fn attention(&self, id: NodeId) -> WeightInputs {
+        let node = &self.pass.graph[id];
+        let has_bias = node.input(2).is_some();
+        let has_later_inputs = node.inputs.iter().skip(5).any(Option::is_some);
+        let has_later_attributes = node.attribute("qkv_hidden_sizes").is_some()
+            || node.attribute("rotary_embedding_dim").is_some()
+            || node.int("do_rotary").unwrap_or(0) != 0
+            || node.int("past_present_share_buffer").unwrap_or(0) != 0;
+        if !has_bias || has_later_inputs || has_later_attributes {
+            return Err(StaysFloat::Because(
+                "QAttention lacks a feature of this Attention",
+            ));
+        }
+        Ok(vec![self.right_operand(self.required_weight(id, 1)?)])
+    }
+
+    fn embed_layer_norm(&self, id: NodeId) -> WeightInputs {
         let node = &self.pass.graph[id];
         if node.input(8).is_some() || node.output(2).is_some() {
-            return Err("QEmbedLayerNormalization takes no positions and returns no sum");
+            return Err(StaysFloat::Because(
+                "QEmbedLayerNormalization takes no positions and returns no sum",
+            ));
         }
-        let present = (2..=6).filter(|index| node.input(*index).is_some());
-        present
-            .map(|index| Ok((index, self.weight(id, index, self.table_scheme)?)))
-            .collect()
+        // These are the tables of words, positions and segments, then gamma and beta.
+        let mut inputs = Vec::new();
+        for index in 2..=6 {
+            if node.input(index).is_some() {
+                let weight = self.required_weight(id, index)?;
+                inputs.push(per_tensor(index, weight, self.table_scheme));
+            }
+        }
+        Ok(inputs)
     }
 }

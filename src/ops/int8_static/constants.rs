@@ -4,174 +4,194 @@ use std::collections::BTreeMap;
 
 use anyhow::{Context, Result};
 
-use super::marks::{Bias, Form, Marks, Owner};
-use crate::kernels::range::Channels;
-use crate::onnx::{DataType, Graph, Node, TensorProto, ValueId};
-use crate::ops::shared::codes::{Coded, Encoding};
-use crate::ops::shared::pass::{Pass, matrix_view, require_finite};
-use crate::tensors::MatrixView;
+use super::emit::add_dequantize;
+use super::marks::{MarkedBias, QdqMarks, ScaleSource};
+use crate::onnx::{DataType, TensorProto, Weight};
+use crate::ops::shared::codes::{
+    Int8Encoder, Int8Form, ORT_SUFFIXES, QuantizedValue, ScaleAndZeroPoint, first_axis_as_rows,
+};
+use crate::ops::shared::pass::{Pass, require_finite};
 
-/// The bias of a layer that reads a weight, with the scale of that layer's input and the bias's values.
-type Reader<'a> = (&'a Bias, f32, Vec<f32>);
+const ENCODER: Int8Encoder = Int8Encoder {
+    suffixes: ORT_SUFFIXES,
+    view: first_axis_as_rows,
+    fit: ScaleAndZeroPoint::fit,
+};
 
-pub fn store(pass: &mut Pass, marks: &Marks) -> Result<BTreeMap<Form, Coded<ValueId>>> {
-    // A table's scale is not known yet, so a layer that reads one directly keeps its bias in float.
-    let input_scale = |bias: &Bias| match marks.activations.get(&bias.input)? {
-        Owner::Activation(owner) => Some(marks.parameters[owner].0),
-        Owner::Table(_) => None,
-    };
-    let mut biases: BTreeMap<Form, Vec<Reader>> = BTreeMap::new();
-    for (bias, scale) in marks
-        .biases
-        .iter()
-        .filter_map(|bias| Some((bias, input_scale(bias)?)))
-    {
-        let values = pass.tensors.read_floats(bias.bias.tensor(&pass.graph))?;
-        let name = &pass.graph[bias.bias.source].name;
-        require_finite(values.iter().all(|value| value.is_finite()))
-            .with_context(|| format!("weight `{name}`"))?;
-        biases
-            .entry(bias.weight)
-            .or_default()
-            .push((bias, scale, values));
-    }
-    let forms = marks.constants.iter().map(|(_, form)| *form);
-    let encoded = pass.convert_each(
-        forms,
+/// A bias with all that decides its codes, but for the scales of its layer's weight.
+struct LoadedBias<'a> {
+    marked: &'a MarkedBias,
+    input_scale: f32,
+    values: Vec<f32>,
+}
+
+/// One constant to store. The order decides which gets the plain name when a constant is stored twice.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+struct StoredConstant {
+    form: Int8Form,
+    part: LayerPart,
+}
+
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+enum LayerPart {
+    /// The position among the biases of the layers that read the form.
+    Bias(usize),
+    Weight,
+}
+
+/// The biases of the layers that read each form.
+struct LayerBiases<'a>(BTreeMap<Int8Form, Vec<LoadedBias<'a>>>);
+
+/// Has each marked place read its constant from codes. Returns the tensors of the 8-bit ones.
+pub fn store(pass: &mut Pass, marks: &QdqMarks) -> Result<BTreeMap<Int8Form, QuantizedValue>> {
+    let biases = LayerBiases::load(pass, marks)?;
+    let scales = pass.convert_each(
+        marks.constants.iter().map(|constant| constant.form),
         |form| form.weight.source,
-        |form| encode(pass, form, biases.get(form).map_or(&[], Vec::as_slice)),
+        |form| fit_with_biases(pass, form, biases.of(form)),
     )?;
 
-    let (mut stored, mut dequantized) = (BTreeMap::new(), BTreeMap::new());
-    for (form, tensors) in encoded {
-        for (bias, input_scale, values) in biases.get(&form).into_iter().flatten() {
-            let scales: Vec<f32> = pass
-                .tensors
-                .read_floats(&tensors.scale)?
-                .iter()
-                .map(|scale| scale * input_scale)
-                .collect();
-            store_bias(pass, bias, values, &scales)?;
+    let mut constants = Vec::new();
+    for &form in scales.keys() {
+        let parts = (0..biases.of(&form).len()).map(LayerPart::Bias);
+        for part in parts.chain([LayerPart::Weight]) {
+            constants.push(StoredConstant { form, part });
         }
-        if tensors.codes.dims.len() >= 2 {
-            pass.count_converted(form.weight.source);
-        }
-        let suffixes =
-            ["_quantized", "_scale", "_zero_point"].map(|suffix| form.weight.suffix(suffix));
-        let coded = tensors.add_to(&mut pass.graph, form.weight.source, suffixes);
-        dequantized.insert(
-            form,
-            dequantize(&mut pass.graph, coded, form.weight.source, form.axis),
-        );
-        stored.insert(form, coded);
     }
-    marks
-        .constants
-        .iter()
-        .for_each(|(slot, form)| pass.graph.redirect(*slot, dequantized[form]));
-    Ok(stored)
+    let stored = pass.convert_uncounted(
+        constants,
+        |constant| biases.source_of(constant),
+        |pass, StoredConstant { form, part }| match *part {
+            LayerPart::Bias(index) => encode_bias(pass, &biases.of(form)[index], &scales[form]),
+            LayerPart::Weight => ENCODER.encode(pass, form, &scales[form]),
+        },
+    )?;
+
+    let mut weights = BTreeMap::new();
+    let mut dequantized = BTreeMap::new();
+    for (constant, values) in stored {
+        let quantized = QuantizedValue::from_slice(&values);
+        let source = biases.source_of(&constant).source;
+        let form = constant.form;
+        let axis = form.granularity.axis();
+        match constant.part {
+            LayerPart::Bias(index) => {
+                // A bias has only one axis.
+                let floats = add_dequantize(&mut pass.graph, quantized, source, axis.map(|_| 0));
+                let slot = biases.of(&form)[index].marked.slot;
+                pass.graph.redirect(slot, floats);
+            }
+            LayerPart::Weight => {
+                // Scalars and vectors are stored as codes too, but no report calls them weights.
+                if form.weight.shape(&pass.graph).len() >= 2 {
+                    pass.count_converted(source);
+                }
+                let floats = add_dequantize(&mut pass.graph, quantized, source, axis);
+                dequantized.insert(form, floats);
+                weights.insert(form, quantized);
+            }
+        }
+    }
+    for constant in &marks.constants {
+        let floats = dequantized[&constant.form];
+        pass.graph.redirect(constant.slot, floats);
+    }
+    Ok(weights)
 }
 
-fn encode(pass: &Pass, form: &Form, biases: &[Reader]) -> Result<Coded<TensorProto>> {
-    let (graph, store) = (&pass.graph, pass.tensors);
-    let shape = form.weight.shape(graph);
-    let matrix = if shape.len() > 2 {
-        MatrixView::new(form.weight.tensor(graph), shape[0])
-    } else {
-        matrix_view(graph, form.weight)
-    };
-    let (channels, group) = match form.axis {
-        None => (Channels::Whole, 1),
-        Some(0) => (Channels::Rows, 1),
-        Some(_) => (Channels::Columns, shape[2..].iter().product()),
-    };
-    let scale_shape = form.axis.map(|axis| shape[axis]).into_iter().collect();
-    let encoding = Encoding {
-        tensor: form.weight.tensor(graph),
-        matrices: vec![matrix],
-        channels,
-        group,
-        signed: form.scheme.signed,
-        shape,
-        scale_shape,
-    };
-    encoding.run(store, |channel, low, high| {
-        let (scale, zero_point) = form.scheme.fit(low, high);
-        let widen = |scale, (_, input_scale, values): &Reader| {
-            let values = if form.axis.is_some() {
-                &values[channel..=channel]
-            } else {
-                &values[..]
+impl<'a> LayerBiases<'a> {
+    fn load(pass: &Pass, marks: &'a QdqMarks) -> Result<Self> {
+        let mut biases: BTreeMap<Int8Form, Vec<LoadedBias>> = BTreeMap::new();
+        for marked in &marks.biases {
+            // A table's scale is not known yet, so a layer that reads one directly keeps its bias in float.
+            let Some(ScaleSource::Activation(input)) = marks.activations.get(&marked.input) else {
+                continue;
             };
-            fit_bias(
-                scale,
-                *input_scale,
-                values
-                    .iter()
-                    .fold(0.0, |largest, value| value.abs().max(largest)),
-            )
-        };
-        (biases.iter().fold(scale, widen), zero_point)
-    })
+            let values = pass.tensors.read_floats(marked.bias.tensor(&pass.graph))?;
+            require_finite(values.iter().all(|value| value.is_finite()))
+                .with_context(|| format!("weight `{}`", pass.graph[marked.bias.source].name))?;
+            biases.entry(marked.weight).or_default().push(LoadedBias {
+                marked,
+                input_scale: marks.scales[input].scale,
+                values,
+            });
+        }
+        Ok(Self(biases))
+    }
+
+    fn of(&self, form: &Int8Form) -> &[LoadedBias<'a>] {
+        self.0.get(form).map_or(&[], Vec::as_slice)
+    }
+
+    fn source_of(&self, constant: &StoredConstant) -> Weight {
+        match constant.part {
+            LayerPart::Bias(index) => self.of(&constant.form)[index].marked.bias,
+            LayerPart::Weight => constant.form.weight,
+        }
+    }
 }
 
-/// Widens a weight's scale until the bias, whose scale follows from it, fits 32 bits.
-fn fit_bias(weight_scale: f32, input_scale: f32, largest_bias: f32) -> f32 {
+/// The scales of a weight, widened until the biases, whose scales follow from them, fit 32 bits.
+fn fit_with_biases(
+    pass: &Pass,
+    form: &Int8Form,
+    biases: &[LoadedBias],
+) -> Result<Vec<ScaleAndZeroPoint>> {
+    let mut channels = ENCODER.fit_channels(pass, form)?;
+    for bias in biases {
+        // With one scale for the whole weight, the whole bias is one channel.
+        let values_per_channel = bias.values.len() / channels.len();
+        let groups = bias.values.chunks(values_per_channel);
+        for (channel, values) in channels.iter_mut().zip(groups) {
+            let largest = values.iter().map(|value| value.abs()).fold(0.0, f32::max);
+            channel.scale = widen_for_bias(channel.scale, bias.input_scale, largest);
+        }
+    }
+    Ok(channels)
+}
+
+fn widen_for_bias(weight_scale: f32, input_scale: f32, largest_bias: f32) -> f32 {
+    // The margin and the order of operations are ONNX Runtime's.
     let needed = 1.0001 * (2.0 * f64::from(largest_bias)) / f64::from(u32::MAX - 1);
-    let product = f64::from(input_scale) * f64::from(weight_scale);
-    if product < needed {
-        (f64::from(weight_scale) * (needed / product)) as f32
+    let bias_scale = f64::from(input_scale) * f64::from(weight_scale);
+    if bias_scale < needed {
+        (f64::from(weight_scale) * (needed / bias_scale)) as f32
     } else {
         weight_scale
     }
 }
 
-fn store_bias(pass: &mut Pass, bias: &Bias, values: &[f32], scales: &[f32]) -> Result<()> {
-    let code = |(value, scale): (&f32, &f32)| {
-        ((f64::from(*value) / f64::from(*scale)).round_ties_even() as i32).to_le_bytes()
-    };
-    let codes: Vec<u8> = values
+/// The codes, scales and zero points of a bias, each after the end of its name.
+fn encode_bias(
+    pass: &Pass,
+    bias: &LoadedBias,
+    weight_channels: &[ScaleAndZeroPoint],
+) -> Result<Vec<(&'static str, TensorProto)>> {
+    let scales: Vec<f32> = weight_channels
         .iter()
-        .zip(scales.iter().cycle())
-        .flat_map(code)
+        .map(|channel| channel.scale * bias.input_scale)
         .collect();
-    let axis = bias.weight.axis.map(|_| 0);
-    let zero_shape: Vec<usize> = axis.map(|_| scales.len()).into_iter().collect();
-    let tensor = |element, shape: &[usize], bytes: &[u8]| pass.tensors.store(element, shape, bytes);
-    let tensors = Coded {
-        codes: tensor(DataType::Int32, &bias.bias.shape(&pass.graph), &codes)?,
-        scale: tensor(
-            DataType::Float,
-            &[scales.len()],
-            &DataType::Float.encode(scales),
-        )?,
-        zero_point: tensor(DataType::Int32, &zero_shape, &vec![0; 4 * scales.len()])?,
-    };
-    let (graph, source) = (&mut pass.graph, bias.bias.source);
-    let coded = tensors.add_to(
-        graph,
-        source,
-        ["_quantized", "_quantized_scale", "_quantized_zero_point"],
-    );
-    let value = dequantize(graph, coded, source, axis);
-    graph.redirect(bias.slot, value);
-    Ok(())
-}
+    let mut code_bytes = Vec::with_capacity(4 * bias.values.len());
+    for (value, scale) in bias.values.iter().zip(scales.iter().cycle()) {
+        let code = (f64::from(*value) / f64::from(*scale)).round_ties_even() as i32;
+        code_bytes.extend(code.to_le_bytes());
+    }
+    let scale_bytes = DataType::Float.encode(&scales);
+    let zero_point_bytes = vec![0; 4 * scales.len()];
 
-pub fn dequantize(
-    graph: &mut Graph,
-    coded: Coded<ValueId>,
-    original: ValueId,
-    axis: Option<usize>,
-) -> ValueId {
-    let name = format!("{}_DequantizeLinear", graph[original].name);
-    let mut node = Node::new("DequantizeLinear", coded.inputs()).named(&name);
-    axis.into_iter()
-        .for_each(|axis| node.set_int("axis", axis as i64));
-    graph.emit(
-        graph[original].scope,
-        node,
-        &format!("{name}_Output"),
-        DataType::Float,
-    )
+    // ONNX Runtime writes a single scale as a list of one, and a single zero point as a scalar.
+    let shape = bias.marked.bias.shape(&pass.graph);
+    let zero_point_shape = match bias.marked.weight.granularity.axis() {
+        Some(_) => vec![scales.len()],
+        None => Vec::new(),
+    };
+    let tensors = pass.tensors;
+    let codes = tensors.store(DataType::Int32, &shape, &code_bytes)?;
+    let scale = tensors.store(DataType::Float, &[scales.len()], &scale_bytes)?;
+    let zero_point = tensors.store(DataType::Int32, &zero_point_shape, &zero_point_bytes)?;
+    Ok(vec![
+        ("_quantized", codes),
+        ("_quantized_scale", scale),
+        ("_quantized_zero_point", zero_point),
+    ])
 }

@@ -4,87 +4,119 @@ use std::collections::BTreeMap;
 
 use anyhow::Result;
 
-use crate::onnx::{Flow, Type, ValueId};
-use crate::ops::shared::hazards::Hazards;
-use crate::ops::shared::observe::Extremes;
+use crate::analysis::Extremes;
+use crate::analysis::hazards::Hazards;
+use crate::analysis::operators::{Operator, Property};
+use crate::analysis::roles;
+use crate::kernels::range::Magnitude;
+use crate::onnx::{Flow, Graph, ValueId};
+use crate::ops::shared::observe;
 use crate::ops::shared::pass::Pass;
-use crate::ops::shared::roles;
 
 /// No activation gets this large: it is a stand-in for infinity.
 const SENTINEL: f32 = 1e9;
 
-pub struct Protection {
+/// Each list of booleans has one entry for each value of the graph.
+pub struct ProtectedValues {
     /// Never quantized.
     pub always: Vec<bool>,
     /// Made from whole numbers or flags. Quantized only as the data of a layer, as pixels are.
     pub discrete: Vec<bool>,
     /// Activations that were infinite or NaN on the samples, though they are no masks.
-    pub unbounded: Vec<ValueId>,
+    unbounded: Vec<ValueId>,
 }
 
-impl Protection {
+impl ProtectedValues {
     pub fn find(pass: &Pass, extremes: &BTreeMap<ValueId, Extremes>) -> Result<Self> {
-        let (graph, flow) = (&pass.graph, Flow::of(&pass.graph));
-        let floats = graph
-            .value_ids()
-            .filter(|value| graph[*value].ty == Type::FLOAT && graph.constant(*value).is_some());
-        let magnitudes =
-            pass.convert_each(floats, |value| *value, |value| pass.magnitude(*value))?;
+        let graph = &pass.graph;
+        let flow = Flow::of(graph);
+        let magnitudes = observe::constant_magnitudes(pass)?;
+        // An activation that is too large for half precision is no hazard to codes, which have a scale.
         let hazards = Hazards::find(graph, &flow, &magnitudes, &BTreeMap::new());
-
-        let reaches = |value: ValueId, limit: f32| match (extremes.get(&value), graph.weight(value))
-        {
-            (Some(extremes), _) => extremes.has_non_finite || extremes.reach() >= limit,
-            (_, Some(weight)) => magnitudes
-                .get(&weight.source)
-                .is_some_and(|size| size.has_non_finite || size.largest >= limit),
-            _ => false,
+        let sizes = MeasuredSizes {
+            graph,
+            activations: extremes,
+            constants: &magnitudes,
         };
-        // A mask that hid nothing in the samples will hide something later, so structure counts as well as size.
-        let mut masked: Vec<bool> = graph
-            .value_ids()
-            .map(|v| hazards.roles.scores[v.0] && reaches(v, roles::MASK_MAGNITUDE))
-            .collect();
-        hazards
-            .masks
-            .iter()
-            .for_each(|(_, mask)| masked[mask.0] = true);
-        let masked = flow.mark_forward(masked, |unit, masked| {
-            unit.writes
-                .iter()
-                .any(|value| hazards.roles.scores[value.0])
-                && unit.inputs().any(|value| masked[value.0])
-        });
+        let is_masked = find_masked_scores(&flow, &hazards, &sizes);
         // Small values round to zero, which a logarithm or a division turns into infinity.
         let needs_nonzero = roles::feeds(graph, &flow, |op, index| {
-            matches!((op, index), ("Log" | "Reciprocal", 0) | ("Div", 1))
+            Operator::standard(op).has(Property::InfiniteAtZero(index))
         });
-        let is_weight = |value: ValueId| {
-            flow.readers(value)
-                .iter()
-                .any(|unit| roles::is_layer(graph, &flow.units[*unit]))
-                && graph.weight(value).is_some()
+
+        let mut protected = Self {
+            always: Vec::new(),
+            discrete: Vec::new(),
+            unbounded: Vec::new(),
         };
-        let always = |value: ValueId| {
-            let by_role = hazards.roles.exact[value.0]
-                || hazards.in_mask[value.0]
-                || masked[value.0]
-                || needs_nonzero[value.0];
+        for value in graph.value_ids() {
+            let is_mask = is_masked[value.0] || hazards.in_mask[value.0];
+            let by_role = is_mask || hazards.roles.exact[value.0] || needs_nonzero[value.0];
             // A broken weight is left for the quantizer to name.
-            by_role || !is_weight(value) && (hazards.guarded[value.0] || reaches(value, SENTINEL))
-        };
-        let is_surprise = |value: &ValueId| {
-            extremes[value].has_non_finite && !masked[value.0] && !hazards.in_mask[value.0]
-        };
-        let unbounded = extremes.keys().copied().filter(is_surprise).collect();
-        let discrete = graph
-            .value_ids()
-            .map(|value| hazards.counts[value.0] || hazards.flags[value.0])
-            .collect();
-        Ok(Self {
-            always: graph.value_ids().map(always).collect(),
-            discrete,
-            unbounded,
-        })
+            let by_range = (hazards.guarded[value.0] || sizes.reaches(value, SENTINEL))
+                && !is_layer_weight(graph, &flow, value);
+            protected.always.push(by_role || by_range);
+
+            let is_discrete = hazards.counts[value.0] || hazards.flags[value.0];
+            protected.discrete.push(is_discrete);
+            if !is_mask && extremes.get(&value).is_some_and(|seen| seen.has_non_finite) {
+                protected.unbounded.push(value);
+            }
+        }
+        Ok(protected)
     }
+
+    pub fn warn_of_unbounded(&self, pass: &mut Pass) {
+        let Some(first) = self.unbounded.first() else {
+            return;
+        };
+        let name = &pass.graph[*first].name;
+        let count = self.unbounded.len();
+        pass.warn(format!(
+            "`{name}` is infinite or NaN on the calibration data, so it stays in float \
+             (in all, {count} activations do)"
+        ));
+    }
+}
+
+struct MeasuredSizes<'a> {
+    graph: &'a Graph,
+    activations: &'a BTreeMap<ValueId, Extremes>,
+    constants: &'a BTreeMap<ValueId, Magnitude>,
+}
+
+impl MeasuredSizes<'_> {
+    /// Whether a value is known to get as large as `limit`, or not to stay finite.
+    fn reaches(&self, value: ValueId, limit: f32) -> bool {
+        if let Some(seen) = self.activations.get(&value) {
+            return seen.has_non_finite || seen.reach() >= limit;
+        }
+        let Some(weight) = self.graph.weight(value) else {
+            return false;
+        };
+        let magnitude = self.constants.get(&weight.source);
+        magnitude.is_some_and(|size| size.has_non_finite || size.largest >= limit)
+    }
+}
+
+/// Masks, and the scores between them and their Softmax.
+fn find_masked_scores(flow: &Flow, hazards: &Hazards, sizes: &MeasuredSizes) -> Vec<bool> {
+    let is_score = &hazards.roles.scores;
+    let values = sizes.graph.value_ids();
+    let mut is_masked: Vec<bool> = values
+        .map(|value| is_score[value.0] && sizes.reaches(value, roles::MASK_MAGNITUDE))
+        .collect();
+    // A mask that hid nothing in the samples will hide something later, so structure counts as well as size.
+    for (_, mask) in &hazards.masks {
+        is_masked[mask.0] = true;
+    }
+    flow.mark_forward(is_masked, |unit, is_masked| {
+        unit.writes.iter().any(|output| is_score[output.0])
+            && unit.inputs().any(|input| is_masked[input.0])
+    })
+}
+
+fn is_layer_weight(graph: &Graph, flow: &Flow, value: ValueId) -> bool {
+    let mut readers = flow.readers(value).iter();
+    graph.weight(value).is_some() && readers.any(|unit| roles::is_layer(graph, &flow.units[*unit]))
 }

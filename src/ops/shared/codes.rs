@@ -1,91 +1,212 @@
-//! 8-bit codes with their scales and zero points, for every op that stores such codes.
+//! Stores a weight as 8-bit codes with their scales and zero points, for all three int8 ops.
 
-use anyhow::{Result, ensure};
+use std::collections::BTreeMap;
 
+use anyhow::Result;
+
+use super::pass::{Pass, matrix_view, require_finite};
+use crate::kernels::int8::Scheme;
 use crate::kernels::range::Channels;
-use crate::onnx::{DataType, Graph, TensorProto, ValueId};
-use crate::tensors::{Evaluator, Function, Int8Codes, MatrixView, NOT_FINITE, ValueRange};
+use crate::onnx::{DataType, Graph, TensorProto, ValueId, Weight};
+use crate::tensors::{Function, Int8Codes, MatrixView, ValueRange};
 
-/// 8-bit codes with their scale and zero point: first as tensors, then as values of the graph.
+/// The ends of names that ONNX Runtime's quantizer gives to codes, scales and zero points.
+pub const ORT_SUFFIXES: [&str; 3] = ["_quantized", "_scale", "_zero_point"];
+
+/// One way to store a weight. Readers that want the same form share its tensors.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Int8Form {
+    pub weight: Weight,
+    pub scheme: Scheme,
+    pub granularity: Granularity,
+}
+
+/// Which values of a weight share a scale.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Granularity {
+    WholeTensor,
+    /// The axis is 0 or 1.
+    PerChannel {
+        axis: usize,
+    },
+    /// An LSTM's weight has a matrix for each direction, and each is stored transposed.
+    PerDirection {
+        per_channel: bool,
+    },
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct ScaleAndZeroPoint {
+    pub scale: f32,
+    pub zero_point: i32,
+}
+
+/// The three values of a graph that together stand for one float value.
 #[derive(Clone, Copy)]
-pub struct Coded<T> {
-    pub codes: T,
-    pub scale: T,
-    pub zero_point: T,
+pub struct QuantizedValue {
+    pub codes: ValueId,
+    pub scale: ValueId,
+    pub zero_point: ValueId,
 }
 
-pub struct Encoding<'a> {
-    pub tensor: &'a TensorProto,
-    /// Their codes follow each other, as do their channels.
-    pub matrices: Vec<MatrixView>,
-    pub channels: Channels,
-    /// How many neighbouring channels share a scale. Only columns are ever grouped.
-    pub group: usize,
-    pub signed: bool,
-    pub shape: Vec<usize>,
-    pub scale_shape: Vec<usize>,
+/// All that differs between the ops in how they store a weight.
+pub struct Int8Encoder {
+    /// For the codes, the scales and the zero points.
+    pub suffixes: [&'static str; 3],
+    /// The weight as a matrix. It also decides where the codes are cut into parts, and so cache keys.
+    pub view: fn(&Graph, Weight) -> MatrixView,
+    pub fit: fn(Scheme, ValueRange) -> ScaleAndZeroPoint,
 }
 
-impl Encoding<'_> {
-    /// `fit` gives the scale and zero point for a channel's index and range.
-    pub fn run(
-        self,
-        tensors: Evaluator,
-        fit: impl Fn(usize, f32, f32) -> (f32, i32),
-    ) -> Result<Coded<TensorProto>> {
-        let mut scales = Vec::new();
-        let mut zero_points = Vec::new();
-        for matrix in &self.matrices {
-            let ranges = tensors.channel_ranges(self.tensor, *matrix, self.channels)?;
-            for (channel, group) in ranges.chunks(self.group).enumerate() {
+/// The shapes of a form's tensors, and how the values of its weight get there.
+struct Int8Layout {
+    codes: Int8Codes,
+    scale_shape: Vec<usize>,
+}
+
+impl Int8Encoder {
+    /// Adds the tensors of each distinct form beside its weight, and counts the weight as converted.
+    pub fn store(
+        &self,
+        pass: &mut Pass,
+        forms: impl IntoIterator<Item = Int8Form>,
+    ) -> Result<BTreeMap<Int8Form, QuantizedValue>> {
+        let stored = pass.convert_weights(
+            forms,
+            |form| form.weight,
+            |pass, form| self.encode(pass, form, &self.fit_channels(pass, form)?),
+        )?;
+        Ok(stored
+            .into_iter()
+            .map(|(form, values)| (form, QuantizedValue::from_slice(&values)))
+            .collect())
+    }
+
+    /// Measures a weight, and gives each channel its scale and zero point.
+    pub fn fit_channels(&self, pass: &Pass, form: &Int8Form) -> Result<Vec<ScaleAndZeroPoint>> {
+        let tensor = form.weight.tensor(&pass.graph);
+        let codes = self.layout(&pass.graph, form).codes;
+        let mut channels = Vec::new();
+        for matrix in codes.matrices {
+            let ranges = pass
+                .tensors
+                .channel_ranges(tensor, matrix, codes.channels)?;
+            for group in ranges.chunks(codes.group) {
                 let range = group
                     .iter()
                     .copied()
                     .fold(ValueRange::default(), ValueRange::union);
-                ensure!(range.is_finite(), NOT_FINITE);
-                let (scale, zero_point) = fit(channel, range.low, range.high);
-                scales.extend(scale.to_le_bytes());
-                zero_points.push(zero_point as u8);
+                require_finite(range.is_finite())?;
+                channels.push((self.fit)(form.scheme, range));
             }
         }
-        let codes = Int8Codes {
-            matrices: self.matrices,
-            channels: self.channels,
-            group: self.group,
-            signed: self.signed,
-            shape: self.shape,
+        Ok(channels)
+    }
+
+    /// The codes, scales and zero points, each after the end of its name. Large codes are an
+    /// expression, for which nothing is read.
+    pub fn encode(
+        &self,
+        pass: &Pass,
+        form: &Int8Form,
+        channels: &[ScaleAndZeroPoint],
+    ) -> Result<Vec<(&'static str, TensorProto)>> {
+        let Int8Layout { codes, scale_shape } = self.layout(&pass.graph, form);
+        let mut scale_bytes = Vec::with_capacity(4 * channels.len());
+        let mut zero_point_bytes = Vec::with_capacity(channels.len());
+        for channel in channels {
+            scale_bytes.extend(channel.scale.to_le_bytes());
+            zero_point_bytes.push(channel.zero_point as u8);
+        }
+        let tensors = pass.tensors;
+        let scales = tensors.store(DataType::Float, &scale_shape, &scale_bytes)?;
+        let zero_points = tensors.store(codes.element(), &scale_shape, &zero_point_bytes)?;
+        let operands = [form.weight.tensor(&pass.graph), &scales, &zero_points];
+        let codes = tensors.derive(&Function::Int8(codes), &operands)?.remove(0);
+
+        let encoded = [codes, scales, zero_points];
+        Ok(self.suffixes.into_iter().zip(encoded).collect())
+    }
+
+    fn layout(&self, graph: &Graph, form: &Int8Form) -> Int8Layout {
+        let shape = form.weight.shape(graph);
+        let mut codes = Int8Codes {
+            matrices: vec![(self.view)(graph, form.weight)],
+            channels: Channels::Whole,
+            group: 1,
+            signed: form.scheme.signed,
+            shape: shape.clone(),
         };
-        let scale = tensors.store(DataType::Float, &self.scale_shape, &scales)?;
-        let zero_point = tensors.store(codes.element(), &self.scale_shape, &zero_points)?;
-        let mut results =
-            tensors.derive(&Function::Int8(codes), &[self.tensor, &scale, &zero_point])?;
-        Ok(Coded {
-            codes: results.remove(0),
-            scale,
-            zero_point,
-        })
+        let mut scale_shape = Vec::new();
+        match form.granularity {
+            Granularity::WholeTensor => {}
+            Granularity::PerChannel { axis: 0 } => {
+                codes.channels = Channels::Rows;
+                scale_shape.push(shape[0]);
+            }
+            Granularity::PerChannel { .. } => {
+                // The matrix has a column for each element of each channel's kernel.
+                codes.channels = Channels::Columns;
+                codes.group = shape[2..].iter().product();
+                scale_shape.push(shape[1]);
+            }
+            Granularity::PerDirection { per_channel } => {
+                let tensor = form.weight.tensor(graph);
+                codes.matrices = (0..shape[0])
+                    .map(|direction| MatrixView::of_batch(tensor, direction).transposed())
+                    .collect();
+                codes.shape.swap(1, 2);
+                scale_shape.push(shape[0]);
+                if per_channel {
+                    codes.channels = Channels::Columns;
+                    scale_shape.push(shape[1]);
+                }
+            }
+        }
+        Int8Layout { codes, scale_shape }
     }
 }
 
-impl Coded<TensorProto> {
-    /// Adds the three tensors beside `source`, named by these suffixes.
-    pub fn add_to(
-        self,
-        graph: &mut Graph,
-        source: ValueId,
-        suffixes: [impl AsRef<str>; 3],
-    ) -> Coded<ValueId> {
-        Coded {
-            codes: graph.derive_initializer(source, suffixes[0].as_ref(), self.codes),
-            scale: graph.derive_initializer(source, suffixes[1].as_ref(), self.scale),
-            zero_point: graph.derive_initializer(source, suffixes[2].as_ref(), self.zero_point),
+/// A weight as a matrix with its first axis as rows, which is how a kernel has its channels.
+pub fn first_axis_as_rows(graph: &Graph, weight: Weight) -> MatrixView {
+    let shape = weight.shape(graph);
+    if shape.len() > 2 {
+        MatrixView::new(weight.tensor(graph), shape[0])
+    } else {
+        matrix_view(graph, weight)
+    }
+}
+
+impl Granularity {
+    /// The `axis` of the DequantizeLinear that reads the codes.
+    pub fn axis(self) -> Option<usize> {
+        match self {
+            Self::PerChannel { axis } => Some(axis),
+            Self::WholeTensor | Self::PerDirection { .. } => None,
         }
     }
 }
 
-impl Coded<ValueId> {
-    /// The inputs of a DequantizeLinear.
-    pub fn inputs(self) -> [ValueId; 3] {
+impl ScaleAndZeroPoint {
+    /// Spreads the scheme's codes over a range.
+    pub fn fit(scheme: Scheme, range: ValueRange) -> Self {
+        let (scale, zero_point) = scheme.fit(range.low, range.high);
+        Self { scale, zero_point }
+    }
+}
+
+impl QuantizedValue {
+    /// Takes the values in the order of [`Int8Encoder::encode`].
+    pub fn from_slice(values: &[ValueId]) -> Self {
+        Self {
+            codes: values[0],
+            scale: values[1],
+            zero_point: values[2],
+        }
+    }
+
+    /// The inputs of a DequantizeLinear, and the outputs of a DynamicQuantizeLinear.
+    pub fn values(self) -> [ValueId; 3] {
         [self.codes, self.scale, self.zero_point]
     }
 }

@@ -10,5 +10,7 @@ pub mod products;
 pub mod selection;
 pub mod stages;
 pub mod tables;
+#[cfg(test)]
+pub mod trial;
 
-pub use crate::analysis::{hazards, roles};
+pub use crate::analysis::roles;

@@ -1,107 +1,136 @@
-//! Statistics of a model's activations on sample data. They stream, and they are cached apart from any op's options.
+//! Statistics of a model's values. Those of activations stream from runs on sample data, and are
+//! cached apart from any op's options.
 
 use std::collections::BTreeMap;
 
-use anyhow::{Context as _, Result};
+use anyhow::{Context, Result};
 use rayon::prelude::*;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::pass::Pass;
 use super::stages::Stages;
-pub use crate::analysis::Extremes;
+use crate::analysis::Extremes;
 use crate::kernels::histogram;
-use crate::onnx::{ScopeId, TensorProto, Type, ValueId};
+use crate::kernels::range::Magnitude;
+use crate::onnx::{Graph, ScopeId, TensorProto, Type, ValueId};
+use crate::ops::runner::ModelRunner;
 
 /// All watched values of a sample are in memory at once, so a model is watched in parts of about this size.
 const WEIGHT_BYTES_PER_PART: u64 = 512 << 20;
 
-/// Of each float32 activation of the main graph. Values inside subgraphs cannot be watched.
-pub fn extremes(pass: &Pass) -> Result<BTreeMap<ValueId, Extremes>> {
-    let graph = &pass.graph;
-    let is_activation = |value: &ValueId| {
-        graph[*value].ty == Type::FLOAT
-            && graph[*value].scope == ScopeId::MAIN
-            && graph.weight(*value).is_none()
-    };
-    let is_there = |value: &ValueId| {
-        graph
-            .producer(*value)
-            .is_some_and(|node| node.standard_op() != "Constant")
-            || graph[*value].is_input
-    };
-    let states = graph
-        .value_ids()
-        .filter(is_activation)
-        .filter(is_there)
-        .map(|value| (value, Extremes::default()));
-    watch(
-        pass,
-        "extremes 1",
-        states.collect(),
-        |_, extremes, values| extremes.add(values),
-    )
+/// What has been seen of one activation so far.
+struct Watched<Statistic> {
+    value: ValueId,
+    statistic: Statistic,
 }
 
-/// A second pass, with bins that fit each value's extremes, so that neither order nor count of samples matters.
+/// The magnitude of each float32 constant.
+pub fn constant_magnitudes(pass: &Pass) -> Result<BTreeMap<ValueId, Magnitude>> {
+    let graph = &pass.graph;
+    let constants = graph
+        .value_ids()
+        .filter(|value| graph[*value].ty == Type::FLOAT && graph.constant(*value).is_some());
+    pass.convert_each(constants, |value| *value, |value| pass.magnitude(*value))
+}
+
+/// The extremes of each float32 activation of the main graph. Values inside subgraphs cannot be watched.
+pub fn extremes(pass: &Pass) -> Result<BTreeMap<ValueId, Extremes>> {
+    let mut watched = Vec::new();
+    for value in pass.graph.value_ids() {
+        if can_watch(&pass.graph, value) {
+            let statistic = Extremes::default();
+            watched.push(Watched { value, statistic });
+        }
+    }
+    watch(pass, "extremes 1", watched, |_, extremes, values| {
+        extremes.add(values);
+    })
+}
+
+/// A second run, with bins that fit each value's extremes, so that neither order nor count of samples matters.
 pub fn histograms(
     pass: &Pass,
     extremes: &BTreeMap<ValueId, Extremes>,
 ) -> Result<BTreeMap<ValueId, Vec<u64>>> {
-    let bounded = extremes
-        .iter()
-        .filter(|(_, extremes)| !extremes.has_non_finite && extremes.reach() > 0.0);
-    let states = bounded
-        .map(|(value, _)| (*value, vec![0; histogram::BINS]))
-        .collect();
-    watch(pass, "histograms 1", states, |value, counts, values| {
-        histogram::add(counts, extremes[&value].reach(), values)
+    let mut watched = Vec::new();
+    for (&value, seen) in extremes {
+        if !seen.has_non_finite && seen.reach() > 0.0 {
+            let statistic = vec![0; histogram::BINS];
+            watched.push(Watched { value, statistic });
+        }
+    }
+    watch(pass, "histograms 1", watched, |value, counts, values| {
+        histogram::add(counts, extremes[&value].reach(), values);
     })
 }
 
-fn watch<S: Send + Serialize + DeserializeOwned>(
+fn can_watch(graph: &Graph, value: ValueId) -> bool {
+    let is_computed = graph
+        .producer(value)
+        .is_some_and(|node| node.standard_op() != "Constant");
+    (is_computed || graph[value].is_input)
+        && graph[value].ty == Type::FLOAT
+        && graph[value].scope == ScopeId::MAIN
+        && graph.weight(value).is_none()
+}
+
+/// The statistics from the cache, or else from a run. `update` adds one sample's values to one statistic.
+fn watch<Statistic: Send + Serialize + DeserializeOwned>(
     pass: &Pass,
     question: &str,
-    mut states: Vec<(ValueId, S)>,
-    update: impl Fn(ValueId, &mut S, &[f32]) + Sync,
-) -> Result<BTreeMap<ValueId, S>> {
-    let (graph, runner) = (
-        &pass.graph,
-        pass.runner.context("the step has no `calibration`")?,
-    );
-    let weight_bytes: u64 = graph
-        .value_ids()
-        .filter_map(|value| graph.constant(value))
-        .map(TensorProto::byte_length)
-        .sum();
-    let group_size = states
-        .len()
-        .div_ceil(weight_bytes.div_ceil(WEIGHT_BYTES_PER_PART).max(1) as usize)
-        .max(1);
+    mut watched: Vec<Watched<Statistic>>,
+    update: impl Fn(ValueId, &mut Statistic, &[f32]) + Sync,
+) -> Result<BTreeMap<ValueId, Statistic>> {
+    let graph = &pass.graph;
+    let runner = pass.runner.context("the step has no `calibration`")?;
+    // A value's number depends on how qbuild reads the graph, so the cache knows it by name.
     let answers = runner.remember(&[question.to_owned()], &mut |_| {
-        let (mut stages, values) = (
-            Stages::new(graph, runner),
-            Vec::from_iter(states.iter().map(|(value, _)| *value)),
-        );
-        for (index, group) in states.chunks_mut(group_size).enumerate() {
-            let (wanted, later) = values[index * group_size..].split_at(group.len());
-            stages.run(wanted, later, |outputs| {
-                let watched = group.par_iter_mut().zip(outputs);
-                pass.tensors.pool.install(|| {
-                    watched
-                        .for_each(|((value, state), output)| update(*value, state, output.floats()))
-                });
-            })?;
-        }
-        let named: BTreeMap<&str, &S> = states
+        run_in_parts(pass, runner, &mut watched, &update)?;
+        let by_name: BTreeMap<&str, &Statistic> = watched
             .iter()
-            .map(|(value, state)| (graph[*value].name.as_str(), state))
+            .map(|entry| (graph[entry.value].name.as_str(), &entry.statistic))
             .collect();
-        Ok(vec![serde_json::to_vec(&named)?])
+        Ok(vec![serde_json::to_vec(&by_name)?])
     })?;
-    let mut named: BTreeMap<String, S> = serde_json::from_slice(&answers[0])?;
-    Ok(states
-        .into_iter()
-        .filter_map(|(value, _)| Some((value, named.remove(&graph[value].name)?)))
-        .collect())
+
+    let mut by_name: BTreeMap<String, Statistic> = serde_json::from_slice(&answers[0])?;
+    let mut statistics = BTreeMap::new();
+    for Watched { value, .. } in watched {
+        if let Some(statistic) = by_name.remove(&graph[value].name) {
+            statistics.insert(value, statistic);
+        }
+    }
+    Ok(statistics)
+}
+
+fn run_in_parts<Statistic: Send>(
+    pass: &Pass,
+    runner: &dyn ModelRunner,
+    watched: &mut [Watched<Statistic>],
+    update: &(impl Fn(ValueId, &mut Statistic, &[f32]) + Sync),
+) -> Result<()> {
+    let values: Vec<ValueId> = watched.iter().map(|entry| entry.value).collect();
+    let values_per_part = values.len().div_ceil(part_count(&pass.graph)).max(1);
+    let mut stages = Stages::new(&pass.graph, runner);
+    let mut remaining = &values[..];
+    for part in watched.chunks_mut(values_per_part) {
+        let (wanted, later) = remaining.split_at(part.len());
+        stages.run(wanted, later, |outputs| {
+            pass.tensors.pool.install(|| {
+                let pairs = part.par_iter_mut().zip(outputs);
+                pairs.for_each(|(entry, output)| {
+                    update(entry.value, &mut entry.statistic, output.floats());
+                });
+            });
+        })?;
+        remaining = later;
+    }
+    Ok(())
+}
+
+fn part_count(graph: &Graph) -> usize {
+    let constants = graph.value_ids().filter_map(|value| graph.constant(value));
+    let weight_bytes: u64 = constants.map(TensorProto::byte_length).sum();
+    weight_bytes.div_ceil(WEIGHT_BYTES_PER_PART).max(1) as usize
 }
