@@ -1,13 +1,25 @@
-//! Compiles the ONNX schema into prost types, and into the field table that `onnx::wire` walks files with.
+//! Compiles the ONNX schema into prost types, and into the field table of `onnx::schema`.
 
 use std::error::Error;
 use std::fmt::Write;
 use std::path::PathBuf;
 use std::{env, fs};
 
-use prost_types::DescriptorProto;
+use prost_types::field_descriptor_proto::Type;
+use prost_types::{DescriptorProto, FieldDescriptorProto, FileDescriptorProto};
 
-fn main() -> Result<(), Box<dyn Error>> {
+type Result<T> = std::result::Result<T, Box<dyn Error>>;
+
+/// Large fields that are mostly absent. Inline, they would make every attribute and tensor several times larger.
+const BOXED_FIELDS: &[&str] = &[
+    ".onnx.AttributeProto.t",
+    ".onnx.AttributeProto.g",
+    ".onnx.AttributeProto.sparse_tensor",
+    ".onnx.AttributeProto.tp",
+    ".onnx.TensorProto.expression",
+];
+
+fn main() -> Result<()> {
     println!("cargo::rerun-if-changed=proto");
     let mut files = protox::compile(["onnx-ml.proto", "storage.proto"], ["proto"])?;
     let [onnx, storage] = &mut files.file[..] else {
@@ -17,52 +29,63 @@ fn main() -> Result<(), Box<dyn Error>> {
     // Written first, so that a user's file cannot carry the private fields added below.
     let out_dir = PathBuf::from(env::var("OUT_DIR")?);
     fs::write(out_dir.join("fields.rs"), field_table(&onnx.message_type)?)?;
+    add_storage_fields(onnx, storage)?;
 
-    let private = storage.message_type.pop().ok_or("storage.proto is empty")?;
-    let tensor = onnx
-        .message_type
-        .iter_mut()
-        .find(|message| message.name() == "TensorProto");
-    tensor
-        .ok_or("the schema has no TensorProto")?
-        .field
-        .extend(private.field);
-
+    // The schema's comments would become doc comments, and their examples doc tests.
     onnx.source_code_info = None;
     storage.source_code_info = None;
     let mut config = prost_build::Config::new();
-    for field in ["t", "g", "sparse_tensor", "tp"] {
-        config.boxed(format!(".onnx.AttributeProto.{field}"));
+    for field in BOXED_FIELDS {
+        config.boxed(field);
     }
-    config.boxed(".onnx.TensorProto.expression");
     config.compile_fds(files)?;
     Ok(())
 }
 
+/// Moves the fields of the last message of `storage.proto` into TensorProto.
+fn add_storage_fields(
+    onnx: &mut FileDescriptorProto,
+    storage: &mut FileDescriptorProto,
+) -> Result<()> {
+    let private = storage.message_type.pop().ok_or("storage.proto is empty")?;
+    let mut messages = onnx.message_type.iter_mut();
+    let tensor = messages
+        .find(|message| message.name() == "TensorProto")
+        .ok_or("the schema has no TensorProto")?;
+    tensor.field.extend(private.field);
+    Ok(())
+}
+
 /// An enum of all messages, with a function from a field number to what that field holds.
-fn field_table(top_level: &[DescriptorProto]) -> Result<String, Box<dyn Error>> {
-    let mut messages: Vec<&DescriptorProto> = top_level.iter().collect();
-    messages.extend(top_level.iter().flat_map(|message| &message.nested_type));
-    let (mut variants, mut arms) = (String::new(), String::new());
-    for message in messages {
+fn field_table(top_level: &[DescriptorProto]) -> Result<String> {
+    let nested = top_level.iter().flat_map(|message| &message.nested_type);
+    let mut variants = String::new();
+    let mut arms = String::new();
+    for message in top_level.iter().chain(nested) {
         let name = message.name();
         writeln!(variants, "{name},")?;
         for field in &message.field {
-            let holds = match field.type_name().rsplit_once('.') {
-                Some((_, inner))
-                    if field.r#type() == prost_types::field_descriptor_proto::Type::Message =>
-                {
-                    format!("Field::Message(Self::{inner})")
-                }
-                _ => "Field::Plain".to_owned(),
-            };
-            writeln!(arms, "(Self::{name}, {}) => Some({holds}),", field.number())?;
+            let kind = field_kind(field);
+            writeln!(arms, "(Self::{name}, {}) => Some({kind}),", field.number())?;
         }
     }
     Ok(format!(
-        "#[derive(Clone, Copy, Debug, PartialEq)] pub enum Message {{ {variants} }}
-         impl Message {{
-             pub fn field(self, number: u64) -> Option<Field> {{ match (self, number) {{ {arms} _ => None }} }}
+        "#[derive(Clone, Copy, Debug, PartialEq)]
+         pub enum MessageKind {{ {variants} }}
+
+         impl MessageKind {{
+             pub fn field(self, number: u64) -> Option<FieldKind> {{
+                 match (self, number) {{ {arms} _ => None }}
+             }}
          }}"
     ))
+}
+
+fn field_kind(field: &FieldDescriptorProto) -> String {
+    match field.type_name().rsplit_once('.') {
+        Some((_, message)) if field.r#type() == Type::Message => {
+            format!("FieldKind::Message(Self::{message})")
+        }
+        _ => "FieldKind::Plain".to_owned(),
+    }
 }

@@ -120,8 +120,7 @@ impl GraphBuilder {
 
     /// An int64 scalar initializer.
     pub fn int(&mut self, name: &str, value: i64) -> &mut Self {
-        let bytes = value.to_le_bytes().to_vec();
-        self.initializer(name, TensorProto::inline(DataType::Int64, &[], bytes))
+        self.initializer(name, TensorProto::from_int(value))
     }
 
     /// Adds an unnamed standard node. An empty name leaves an optional input or output out.

@@ -1,5 +1,7 @@
 //! Recognises the files that people mistake for ONNX models or their data.
 
+use std::io::{self, Read};
+
 const LFS_POINTER: &[u8] = b"version https://git-lfs";
 
 /// What a file that starts with `head` really is, and what to do about it.
@@ -38,4 +40,11 @@ pub fn mistaken_file(head: &[u8]) -> Option<&'static str> {
 
 pub fn is_lfs_pointer(head: &[u8]) -> bool {
     head.starts_with(LFS_POINTER)
+}
+
+/// As much of a file's start as it takes to recognise it.
+pub fn head_of(file: impl Read) -> io::Result<Vec<u8>> {
+    let mut head = Vec::new();
+    file.take(64).read_to_end(&mut head)?;
+    Ok(head)
 }

@@ -3,23 +3,36 @@
 use std::collections::VecDeque;
 
 use super::graph::Graph;
-use super::ids::{NodeId, Slot, ValueId};
+use super::ids::{NodeId, ScopeId, Slot, ValueId};
+use super::lists::Lists;
+use super::node::STANDARD;
 
 /// An ordinary node, or a link: one of the paths by which If, Loop or Scan pass a value on unchanged.
 pub struct FlowNode {
     pub node: NodeId,
     pub is_link: bool,
-    pub reads: Vec<(Slot, ValueId)>,
-    pub writes: Vec<ValueId>,
-}
-
-pub struct Flow {
-    pub units: Vec<FlowNode>,
-    writers: Vec<Option<usize>>,
-    readers: Vec<Vec<usize>>,
+    pub reads: Box<[(Slot, ValueId)]>,
+    pub writes: Box<[ValueId]>,
 }
 
 impl FlowNode {
+    fn new(graph: &Graph, node: NodeId, is_link: bool, ends: FlowEnds) -> Self {
+        let mut reads = Vec::with_capacity(ends.from.len());
+        for slot in ends.from {
+            if let Some(value) = graph.read_by(slot) {
+                reads.push((slot, value));
+            }
+        }
+        let mut writes = Vec::with_capacity(ends.to.len());
+        writes.extend(ends.to.into_iter().flatten());
+        Self {
+            node,
+            is_link,
+            reads: reads.into(),
+            writes: writes.into(),
+        }
+    }
+
     /// The standard operator, with links counting as Identity.
     pub fn op<'a>(&self, graph: &'a Graph) -> &'a str {
         if self.is_link {
@@ -42,42 +55,39 @@ impl FlowNode {
     }
 }
 
+pub struct Flow {
+    pub units: Vec<FlowNode>,
+    /// For each value, positions in `units`.
+    writers: Vec<Option<usize>>,
+    readers: Lists<usize>,
+}
+
 impl Flow {
     pub fn of(graph: &Graph) -> Self {
-        let mut units = Vec::new();
-        for id in graph.node_ids() {
-            let mut add = |is_link, slots: Vec<Slot>, writes: Vec<Option<ValueId>>| {
-                let reads = slots
-                    .into_iter()
-                    .filter_map(|slot| Some((slot, graph.read_by(slot)?)))
-                    .collect();
-                units.push(FlowNode {
-                    node: id,
-                    is_link,
-                    reads,
-                    writes: writes.into_iter().flatten().collect(),
-                });
-            };
-            match links(graph, id) {
-                Some(links) => links
-                    .into_iter()
-                    .for_each(|(slots, writes)| add(true, slots, writes)),
-                None => {
-                    let slots = (0..graph[id].inputs.len()).map(|index| Slot::Input(id, index));
-                    add(false, slots.collect(), graph[id].outputs.clone());
+        let mut units = Vec::with_capacity(graph.nodes.len());
+        for node in graph.node_ids() {
+            if let Some(links) = links(graph, node) {
+                for link in links {
+                    units.push(FlowNode::new(graph, node, true, link));
                 }
+            } else {
+                let ends = FlowEnds {
+                    from: graph.input_slots(node).collect(),
+                    to: graph[node].outputs.clone(),
+                };
+                units.push(FlowNode::new(graph, node, false, ends));
             }
         }
-        let (mut writers, mut readers) = (
-            vec![None; graph.values.len()],
-            vec![Vec::new(); graph.values.len()],
-        );
+        let mut writers = vec![None; graph.values.len()];
         for (index, unit) in units.iter().enumerate() {
-            unit.writes
-                .iter()
-                .for_each(|value| writers[value.0] = Some(index));
-            unit.inputs().for_each(|value| readers[value.0].push(index));
+            for value in &unit.writes {
+                writers[value.0] = Some(index);
+            }
         }
+        let readers = Lists::group(graph.values.len(), || {
+            let numbered = units.iter().enumerate();
+            numbered.flat_map(|(index, unit)| unit.inputs().map(move |value| (value.0, index)))
+        });
         Self {
             units,
             writers,
@@ -90,24 +100,20 @@ impl Flow {
     }
 
     pub fn readers(&self, value: ValueId) -> &[usize] {
-        &self.readers[value.0]
+        self.readers.get(value.0)
     }
 
     /// Visits all units, and again the neighbours of each value that a visit reports as changed, until none does.
     pub fn settle(&self, mut visit: impl FnMut(usize, &FlowNode) -> Vec<ValueId>) {
         let mut queue: VecDeque<usize> = (0..self.units.len()).collect();
-        let mut queued = vec![true; self.units.len()];
+        let mut is_queued = vec![true; self.units.len()];
         while let Some(index) = queue.pop_front() {
-            queued[index] = false;
+            is_queued[index] = false;
             for value in visit(index, &self.units[index]) {
-                for neighbour in self
-                    .readers(value)
-                    .iter()
-                    .copied()
-                    .chain(self.writer(value))
-                {
-                    if !std::mem::replace(&mut queued[neighbour], true) {
-                        queue.push_back(neighbour);
+                for neighbour in self.readers(value).iter().chain(&self.writer(value)) {
+                    if !is_queued[*neighbour] {
+                        is_queued[*neighbour] = true;
+                        queue.push_back(*neighbour);
                     }
                 }
             }
@@ -121,13 +127,15 @@ impl Flow {
         spreads: impl Fn(&FlowNode, &[bool]) -> bool,
     ) -> Vec<bool> {
         self.settle(|_, unit| {
-            let unmarked = unit.writes.iter().copied().filter(|value| !marks[value.0]);
-            let changed: Vec<ValueId> = if spreads(unit, &marks) {
-                unmarked.collect()
-            } else {
-                Vec::new()
-            };
-            changed.iter().for_each(|value| marks[value.0] = true);
+            let mut changed = Vec::new();
+            if spreads(unit, &marks) {
+                for value in &unit.writes {
+                    if !marks[value.0] {
+                        marks[value.0] = true;
+                        changed.push(*value);
+                    }
+                }
+            }
             changed
         });
         marks
@@ -142,73 +150,116 @@ impl Flow {
         let mut marks = vec![false; self.writers.len()];
         let mut stack: Vec<ValueId> = seeds.into_iter().collect();
         while let Some(value) = stack.pop() {
-            if let (false, Some(writer)) = (
-                std::mem::replace(&mut marks[value.0], true),
-                self.writer(value),
-            ) {
-                let unit = &self.units[writer];
-                stack.extend(
-                    unit.indexed_inputs()
-                        .filter(|(index, input)| passes(unit, *index, *input))
-                        .map(|(_, v)| v),
-                );
+            if marks[value.0] {
+                continue;
+            }
+            marks[value.0] = true;
+            let Some(writer) = self.writer(value) else {
+                continue;
+            };
+            let unit = &self.units[writer];
+            for (index, input) in unit.indexed_inputs() {
+                if passes(unit, index, input) {
+                    stack.push(input);
+                }
             }
         }
         marks
     }
 }
 
-type Link = (Vec<Slot>, Vec<Option<ValueId>>);
+/// What a unit reads and writes, with the slots that are empty or missing still among them.
+struct FlowEnds {
+    from: Vec<Slot>,
+    to: Vec<Option<ValueId>>,
+}
+
+/// Where the values that a Loop or Scan carries from one round to the next stand.
+struct CarriedValues {
+    count: usize,
+    /// Among the node's inputs.
+    first_input: usize,
+    /// Among the body's inputs.
+    first_parameter: usize,
+    /// Among the body's outputs.
+    first_result: usize,
+}
 
 /// The links of a control-flow node, or `None` for any other node.
-fn links(graph: &Graph, id: NodeId) -> Option<Vec<Link>> {
-    let node = &graph[id];
-    let body = *node.bodies.first()?;
-    let parameter = |index: usize| graph[body].inputs.get(index).copied();
-    // A loop's carried values come in from outside and from the last round, and go to the next round and out.
-    let looped =
-        |carried: usize, first_input: usize, first_parameter: usize, first_result: usize| {
-            let link = |index: usize| {
-                let (mut reads, mut writes) = (
-                    vec![Slot::Output(body, first_result + index)],
-                    vec![node.output(index)],
-                );
-                if index < carried {
-                    reads.push(Slot::Input(id, first_input + index));
-                    writes.push(parameter(first_parameter + index));
-                }
-                (reads, writes)
+fn links(graph: &Graph, node: NodeId) -> Option<Vec<FlowEnds>> {
+    let body = *graph[node].bodies.first()?;
+    match graph[node].standard_op() {
+        "If" => Some(if_links(graph, node)),
+        "Loop" => {
+            // The trip count and the condition come first.
+            let carried = CarriedValues {
+                count: graph[node].inputs.len().saturating_sub(2),
+                first_input: 2,
+                first_parameter: 2,
+                first_result: 1,
             };
-            (0..node.outputs.len().max(carried))
-                .map(link)
-                .collect::<Vec<Link>>()
-        };
-    match node.standard_op() {
-        "If" => {
-            let results = |index| {
-                node.bodies
-                    .iter()
-                    .map(|branch| Slot::Output(*branch, index))
-                    .collect()
-            };
-            Some(
-                (0..node.outputs.len())
-                    .map(|index| (results(index), vec![node.output(index)]))
-                    .collect(),
-            )
+            Some(loop_links(graph, node, body, &carried))
         }
-        "Loop" => Some(looped(node.inputs.len().saturating_sub(2), 2, 2, 1)),
-        "Scan" => {
-            let first_input = usize::from(graph.opset("ai.onnx")? < 9);
-            let parameters = node.inputs.len().checked_sub(first_input)?;
-            let carried = parameters.checked_sub(node.int("num_scan_inputs")?.try_into().ok()?)?;
-            let mut links = looped(carried, first_input, 0, 0);
-            links.extend(
-                (carried..parameters)
-                    .map(|i| (vec![Slot::Input(id, first_input + i)], vec![parameter(i)])),
-            );
-            Some(links)
-        }
+        "Scan" => scan_links(graph, node, body),
         _ => None,
     }
+}
+
+fn if_links(graph: &Graph, node: NodeId) -> Vec<FlowEnds> {
+    let mut links = Vec::new();
+    for (index, output) in graph[node].outputs.iter().enumerate() {
+        let branches = graph[node].bodies.iter();
+        links.push(FlowEnds {
+            from: branches
+                .map(|branch| Slot::Output(*branch, index))
+                .collect(),
+            to: vec![*output],
+        });
+    }
+    links
+}
+
+/// Each result of the body goes out. A carried one also comes in from outside, and goes on to the next round.
+fn loop_links(
+    graph: &Graph,
+    node: NodeId,
+    body: ScopeId,
+    carried: &CarriedValues,
+) -> Vec<FlowEnds> {
+    let mut links = Vec::new();
+    for index in 0..graph[node].outputs.len().max(carried.count) {
+        let mut link = FlowEnds {
+            from: vec![Slot::Output(body, carried.first_result + index)],
+            to: vec![graph[node].output(index)],
+        };
+        if index < carried.count {
+            let parameter = graph[body].inputs.get(carried.first_parameter + index);
+            link.from
+                .push(Slot::Input(node, carried.first_input + index));
+            link.to.push(parameter.copied());
+        }
+        links.push(link);
+    }
+    links
+}
+
+fn scan_links(graph: &Graph, node: NodeId, body: ScopeId) -> Option<Vec<FlowEnds>> {
+    // Before opset 9 the lengths of the sequences came first.
+    let first_input = if graph.opset(STANDARD)? < 9 { 1 } else { 0 };
+    let parameters = graph[node].inputs.len().checked_sub(first_input)?;
+    let scanned = usize::try_from(graph[node].int("num_scan_inputs")?).ok()?;
+    let carried = CarriedValues {
+        count: parameters.checked_sub(scanned)?,
+        first_input,
+        first_parameter: 0,
+        first_result: 0,
+    };
+    let mut links = loop_links(graph, node, body, &carried);
+    for index in carried.count..parameters {
+        links.push(FlowEnds {
+            from: vec![Slot::Input(node, first_input + index)],
+            to: vec![graph[body].inputs.get(index).copied()],
+        });
+    }
+    Some(links)
 }

@@ -1,19 +1,100 @@
 //! The editable form of a model. Nodes and values of all scopes are numbered in one space, so an op loops over
 //! nodes and never resolves a name. It replaces a node by adding another that produces the same value:
-//! `into_model` then drops what nothing reads, and puts the rest in order.
+//! writing the graph then drops what nothing reads, and puts the rest in order.
 
 use std::collections::{HashMap, HashSet};
 use std::ops::{Index, IndexMut};
 
-use super::ids::{NodeId, ScopeId, ValueId};
-use super::node::canonical_domain;
-use super::proto::{GraphProto, ValueInfoProto};
-use super::{DataType, ModelProto, Node, TensorProto, Type};
+use prost::Message;
 
-macro_rules! id {
-    ($id:ident, $field:ident, $item:ty) => {
+use super::constant::CompactTensor;
+use super::ids::{NodeId, ScopeId, ValueId};
+use super::names::Names;
+use super::node::{Node, OperationPool, canonical_domain};
+use super::proto::{DataType, GraphProto, ModelProto, TensorProto, ValueInfoProto};
+use super::types::Type;
+
+/// The first IR version in which an initializer need not be listed as an input.
+pub const UNLISTED_INITIALIZERS: i64 = 4;
+
+#[derive(Clone, Default)]
+pub struct Graph {
+    /// The model without its graph and functions.
+    pub(super) model: ModelProto,
+    pub(super) scopes: Vec<Scope>,
+    pub(super) nodes: Vec<Node>,
+    pub(super) values: Vec<Value>,
+    /// What the file says of inputs and inner values, each as an encoded `ValueInfoProto`.
+    /// It is written back, but only an input's is believed.
+    declarations: HashMap<ValueId, Box<[u8]>>,
+    /// Nodes that nothing read even before editing. They stay.
+    pub(super) unread: HashSet<NodeId>,
+    /// Likewise the optional inputs that nothing read.
+    pub(super) idle_inputs: Vec<ValueId>,
+    pub(super) value_names: Names,
+    pub(super) node_names: Names,
+    operations: OperationPool,
+}
+
+/// The main graph or a subgraph.
+#[derive(Clone, Default)]
+pub struct Scope {
+    /// The fields of the graph that editing leaves alone.
+    pub(super) proto: GraphProto,
+    pub inputs: Vec<ValueId>,
+    pub outputs: Vec<ValueId>,
+    pub(super) declared_outputs: Vec<ValueInfoProto>,
+    pub(super) initializers: Vec<Initializer>,
+    /// The nodes that the file had, in its order.
+    pub(super) nodes: Vec<NodeId>,
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct Initializer {
+    pub value: ValueId,
+    /// The value whose place in the file it takes: the one that it was made from, or else itself.
+    pub place: ValueId,
+}
+
+#[derive(Clone, Default)]
+pub struct Value {
+    pub name: String,
+    pub ty: Type,
+    pub scope: ScopeId,
+    pub producer: Option<NodeId>,
+    /// The tensor of an initializer or a Constant node.
+    constant: Option<Box<CompactTensor>>,
+    pub is_input: bool,
+}
+
+impl Value {
+    pub(super) fn new(name: String, scope: ScopeId) -> Self {
+        Self {
+            name,
+            scope,
+            ..Self::default()
+        }
+    }
+
+    /// Cheaper than `Graph::constant`, which has to decode the tensor.
+    pub fn is_constant(&self) -> bool {
+        self.constant.is_some()
+    }
+
+    pub(super) fn set_constant(&mut self, tensor: TensorProto) {
+        self.constant = Some(Box::new(CompactTensor::new(tensor)));
+    }
+
+    pub(super) fn take_constant(&mut self) -> Option<TensorProto> {
+        Some(self.constant.take()?.into_tensor())
+    }
+}
+
+macro_rules! index_by {
+    ($id:ty, $field:ident, $item:ty) => {
         impl Index<$id> for Graph {
             type Output = $item;
+
             fn index(&self, id: $id) -> &$item {
                 &self.$field[id.0]
             }
@@ -27,53 +108,11 @@ macro_rules! id {
     };
 }
 
-id!(ScopeId, scopes, Scope);
-id!(NodeId, nodes, Node);
-id!(ValueId, values, Value);
+index_by!(ScopeId, scopes, Scope);
+index_by!(NodeId, nodes, Node);
+index_by!(ValueId, values, Value);
 
-/// The main graph or a subgraph.
-#[derive(Clone, Default)]
-pub struct Scope {
-    /// The fields of the graph that editing leaves alone.
-    pub(super) proto: GraphProto,
-    pub inputs: Vec<ValueId>,
-    pub outputs: Vec<ValueId>,
-    pub(super) declared_outputs: Vec<ValueInfoProto>,
-    pub(super) initializers: Vec<ValueId>,
-    /// The nodes that the file had, in its order.
-    pub(super) nodes: Vec<NodeId>,
-}
-
-#[derive(Clone, Default)]
-pub struct Value {
-    pub name: String,
-    pub ty: Type,
-    pub scope: ScopeId,
-    pub producer: Option<NodeId>,
-    /// The tensor of an initializer or a Constant node.
-    pub(super) constant: Option<TensorProto>,
-    pub is_input: bool,
-    /// The value that a new initializer was made from, whose place in the file it takes.
-    pub(super) origin: Option<ValueId>,
-    /// What the file says of an input or inner value. It is written back, but only an input's is believed.
-    pub(super) declared: Option<ValueInfoProto>,
-}
-
-#[derive(Clone, Default)]
-pub struct Graph {
-    /// The model without its graph and functions.
-    pub(super) model: ModelProto,
-    pub(super) scopes: Vec<Scope>,
-    pub(super) nodes: Vec<Node>,
-    pub(super) values: Vec<Value>,
-    /// Nodes that nothing read even before editing. They stay.
-    pub(super) unread: HashSet<NodeId>,
-    /// Likewise the optional inputs that nothing read.
-    pub(super) idle_inputs: Vec<ValueId>,
-    pub(super) value_names: Names,
-    pub(super) node_names: Names,
-}
-
+/// Looking at the graph.
 impl Graph {
     pub fn node_ids(&self) -> impl Iterator<Item = NodeId> + use<> {
         (0..self.nodes.len()).map(NodeId)
@@ -97,13 +136,7 @@ impl Graph {
 
     /// The tensor of an initializer or a Constant node.
     pub fn constant(&self, value: ValueId) -> Option<&TensorProto> {
-        self[value].constant.as_ref()
-    }
-
-    /// Gives an initializer or a Constant node another tensor. It is no longer an input's default.
-    pub fn replace_constant(&mut self, value: ValueId, tensor: TensorProto) {
-        self[value].constant = Some(tensor);
-        self[value].is_input = false;
+        Some(self[value].constant.as_ref()?.get())
     }
 
     /// The tensor of a constant that no caller can override.
@@ -114,8 +147,10 @@ impl Graph {
         self.constant(value)
     }
 
-    pub(super) fn declaration(&self, value: ValueId) -> Option<ValueInfoProto> {
-        self[value].declared.clone()
+    /// Whether a caller can feed another value in place of this initializer.
+    pub fn is_overridable(&self, value: ValueId) -> bool {
+        let is_listed = self[value].is_input && self[value].is_constant();
+        is_listed && self.model.ir_version() >= UNLISTED_INITIALIZERS
     }
 
     pub fn producer(&self, value: ValueId) -> Option<&Node> {
@@ -130,22 +165,30 @@ impl Graph {
         }
     }
 
+    /// Whether a node still produces its outputs, and has not been replaced.
+    pub fn is_current(&self, node: NodeId) -> bool {
+        let mut outputs = self[node].outputs.iter().flatten();
+        outputs.all(|output| self[*output].producer == Some(node))
+    }
+
+    pub(super) fn declaration(&self, value: ValueId) -> Option<ValueInfoProto> {
+        ValueInfoProto::decode(&**self.declarations.get(&value)?).ok()
+    }
+}
+
+/// Editing the graph.
+impl Graph {
     /// A new tensor value called `name`, or the nearest free name. A node must be added to produce it.
     pub fn add_value(&mut self, scope: ScopeId, name: &str, element: DataType) -> ValueId {
-        let name = self.value_names.fresh(name);
-        self.values.push(Value {
-            name,
-            ty: Type::Tensor(element),
-            scope,
-            ..Value::default()
-        });
+        let mut value = Value::new(self.value_names.fresh(name), scope);
+        value.ty = Type::Tensor(element);
+        self.values.push(value);
         ValueId(self.values.len() - 1)
     }
 
     pub fn add_initializer(&mut self, scope: ScopeId, name: &str, tensor: TensorProto) -> ValueId {
         let value = self.add_value(scope, name, tensor.element());
-        self[value].constant = Some(tensor);
-        self[scope].initializers.push(value);
+        self.make_initializer(value, value, tensor);
         value
     }
 
@@ -156,25 +199,38 @@ impl Graph {
         suffix: &str,
         tensor: TensorProto,
     ) -> ValueId {
-        let value = self.add_initializer(
-            self[from].scope,
-            &format!("{}{suffix}", self[from].name),
-            tensor,
-        );
-        self[value].origin = Some(from);
+        // A weight that has been converted is seldom looked at again.
+        if let Some(source) = &mut self[from].constant {
+            source.compact();
+        }
+        let name = [&self[from].name, suffix].concat();
+        let value = self.add_value(self[from].scope, &name, tensor.element());
+        self.make_initializer(value, from, tensor);
         value
+    }
+
+    pub(super) fn make_initializer(&mut self, value: ValueId, place: ValueId, tensor: TensorProto) {
+        self[value].set_constant(tensor);
+        let scope = self[value].scope;
+        self[scope].initializers.push(Initializer { value, place });
+    }
+
+    /// Gives an initializer or a Constant node another tensor. It is no longer an input's default.
+    pub fn replace_constant(&mut self, value: ValueId, tensor: TensorProto) {
+        self[value].set_constant(tensor);
+        self[value].is_input = false;
     }
 
     /// A constant of another scope as a copy in `scope`. Any other value stays what it is.
     pub fn constant_in(&mut self, scope: ScopeId, value: ValueId) -> ValueId {
-        match self[value]
-            .constant
-            .clone()
-            .filter(|_| self[value].scope != scope)
-        {
-            Some(tensor) => self.add_initializer(scope, &self[value].name.clone(), tensor),
-            None => value,
+        if self[value].scope == scope {
+            return value;
         }
+        let Some(tensor) = self.constant(value).cloned() else {
+            return value;
+        };
+        let name = self[value].name.clone();
+        self.add_initializer(scope, &name, tensor)
     }
 
     /// Makes `node` the producer of `outputs`, in place of any earlier one.
@@ -184,15 +240,24 @@ impl Graph {
         outputs: impl IntoIterator<Item = O>,
     ) -> NodeId {
         node.outputs = outputs.into_iter().map(Into::into).collect();
-        node.proto.name = node.proto.name.map(|name| self.node_names.fresh(&name));
+        if let Some(name) = &node.name {
+            node.name = Some(self.node_names.fresh(name).into());
+        }
         let id = NodeId(self.nodes.len());
         for output in node.outputs.iter().flatten() {
-            node.scope = self[*output].scope;
             let value = &mut self[*output];
-            (value.producer, value.constant, value.is_input) = (Some(id), None, false);
+            node.scope = value.scope;
+            value.producer = Some(id);
+            value.constant = None;
+            value.is_input = false;
         }
-        self.nodes.push(node);
+        self.push_node(node);
         id
+    }
+
+    pub(super) fn push_node(&mut self, mut node: Node) {
+        self.operations.share(&mut node);
+        self.nodes.push(node);
     }
 
     /// Adds a node with one new output.
@@ -204,59 +269,54 @@ impl Graph {
 
     /// Gives a value's name to another, which takes its place as a graph output, and renames it with `suffix`.
     pub fn hand_over_name(&mut self, from: ValueId, to: ValueId, suffix: &str) {
-        let renamed = self
-            .value_names
-            .fresh(&format!("{}{suffix}", self.values[from.0].name));
+        let wanted = [&self[from].name, suffix].concat();
+        let renamed = self.value_names.fresh(&wanted);
         self[to].name = std::mem::replace(&mut self[from].name, renamed);
     }
 
     /// Removes a node with one input and one output, which the producer of its input then writes directly.
     /// Nothing else may read that input.
     pub fn bypass(&mut self, node: NodeId) {
-        let Some((input, output)) = self[node].input(0).zip(self[node].output(0)) else {
+        let (Some(input), Some(output)) = (self[node].input(0), self[node].output(0)) else {
             return;
         };
-        if let Some(producer) = self[input].producer.take() {
-            self[producer]
-                .outputs
-                .iter_mut()
-                .filter(|slot| **slot == Some(input))
-                .for_each(|slot| *slot = Some(output));
-            self[output].producer = Some(producer);
-            self[node].inputs.clear();
+        let Some(producer) = self[input].producer.take() else {
+            return;
+        };
+        for slot in &mut self[producer].outputs {
+            if *slot == Some(input) {
+                *slot = Some(output);
+            }
         }
+        self[output].producer = Some(producer);
+        self[node].inputs.clear();
     }
 
-    /// Whether a node still produces its outputs, and has not been replaced.
-    pub fn is_current(&self, node: NodeId) -> bool {
-        self[node]
-            .outputs
-            .iter()
-            .flatten()
-            .all(|output| self[*output].producer == Some(node))
-    }
-}
-
-/// Hands out names that no scope has used.
-#[derive(Clone, Default)]
-pub(super) struct Names {
-    /// Each name in use, with the last suffix that was tried on it.
-    taken: HashMap<String, usize>,
-}
-
-impl Names {
-    pub fn reserve(&mut self, name: &str) {
-        self.taken.entry(name.to_owned()).or_default();
-    }
-
-    pub fn fresh(&mut self, wanted: &str) -> String {
-        let mut name = wanted.to_owned();
-        while self.taken.contains_key(&name) {
-            let suffix = self.taken.entry(wanted.to_owned()).or_default();
-            *suffix += 1;
-            name = format!("{wanted}_{suffix}");
+    /// Raises the IR version to one that has a type or feature which an edit brought in.
+    pub fn require_ir_version(&mut self, version: i64) {
+        // What an old file listed only because it had to must not become an optional input.
+        if self.model.ir_version() < UNLISTED_INITIALIZERS {
+            for value in &mut self.values {
+                if value.is_constant() {
+                    value.is_input = false;
+                }
+            }
         }
-        self.reserve(&name);
-        name
+        self.model.ir_version = Some(self.model.ir_version().max(version));
+    }
+
+    pub(super) fn is_declared(&self, value: ValueId) -> bool {
+        self.declarations.contains_key(&value)
+    }
+
+    pub(super) fn declare(&mut self, value: ValueId, declared: &ValueInfoProto) {
+        self.declarations
+            .insert(value, declared.encode_to_vec().into());
+    }
+
+    pub(super) fn take_declaration(&mut self, value: ValueId) -> Option<ValueInfoProto> {
+        let declared = self.declaration(value)?;
+        self.declarations.remove(&value);
+        Some(declared)
     }
 }

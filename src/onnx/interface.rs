@@ -2,13 +2,15 @@
 
 use std::collections::HashSet;
 
+use anyhow::Result;
 use serde::{Deserialize, Serialize};
 
+use super::encoded::{initializer_names, read_encoded_outline};
 use super::proto::tensor_shape_proto::dimension::Value as Dimension;
-use super::proto::type_proto::Value as Declared;
-use super::proto::{TypeProto, ValueInfoProto};
-use super::{DataType, ModelProto};
+use super::proto::type_proto::{self, Value as Declared};
+use super::proto::{DataType, ModelProto, TensorProto, TypeProto, ValueInfoProto};
 
+/// Inputs that have a default are left out.
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Interface {
     pub inputs: Vec<Port>,
@@ -23,33 +25,45 @@ pub struct Port {
     pub ty: String,
 }
 
+impl Port {
+    fn of(value: &ValueInfoProto) -> Self {
+        Self {
+            name: value.name().to_owned(),
+            ty: describe(value.r#type.as_ref()),
+        }
+    }
+}
+
 impl Interface {
     /// Of an encoded canonical model.
-    pub fn of_encoded(encoded: &[u8]) -> anyhow::Result<Self> {
-        Ok(Self::of(&prost::Message::decode(encoded)?))
+    pub fn of_encoded(encoded: &[u8]) -> Result<Self> {
+        let outline = read_encoded_outline(encoded)?;
+        Ok(Self::without_defaults(&outline, initializer_names(encoded)))
     }
 
-    /// Leaves out inputs that have a default.
     pub fn of(model: &ModelProto) -> Self {
+        let initializers = model.graph.iter().flat_map(|graph| &graph.initializer);
+        Self::without_defaults(model, initializers.map(TensorProto::name))
+    }
+
+    fn without_defaults<'a>(
+        model: &'a ModelProto,
+        initializers: impl Iterator<Item = &'a str>,
+    ) -> Self {
         let Some(graph) = &model.graph else {
             return Self::default();
         };
-        let defaults: HashSet<&str> = graph
-            .initializer
-            .iter()
-            .map(|tensor| tensor.name())
-            .collect();
-        let port = |value: &ValueInfoProto| Port {
-            name: value.name().to_owned(),
-            ty: describe(value.r#type.as_ref()),
-        };
+        let mut required: HashSet<&str> = graph.input.iter().map(ValueInfoProto::name).collect();
+        for name in initializers {
+            required.remove(name);
+        }
         let inputs = graph
             .input
             .iter()
-            .filter(|input| !defaults.contains(input.name()));
+            .filter(|input| required.contains(input.name()));
         Self {
-            inputs: inputs.map(port).collect(),
-            outputs: graph.output.iter().map(port).collect(),
+            inputs: inputs.map(Port::of).collect(),
+            outputs: graph.output.iter().map(Port::of).collect(),
         }
     }
 }
@@ -60,14 +74,12 @@ pub fn fixed_size(value: &ValueInfoProto, axis: isize) -> Option<i64> {
         return None;
     };
     let sizes = &tensor.shape.as_ref()?.dim;
-    match sizes
-        .get(if axis < 0 {
-            sizes.len().checked_add_signed(axis)?
-        } else {
-            axis as usize
-        })?
-        .value
-    {
+    let position = if axis < 0 {
+        sizes.len().checked_add_signed(axis)?
+    } else {
+        axis as usize
+    };
+    match sizes.get(position)?.value {
         Some(Dimension::DimValue(size @ 1..)) => Some(size),
         _ => None,
     }
@@ -75,20 +87,7 @@ pub fn fixed_size(value: &ValueInfoProto, axis: isize) -> Option<i64> {
 
 fn describe(ty: Option<&TypeProto>) -> String {
     match ty.and_then(|ty| ty.value.as_ref()) {
-        Some(Declared::TensorType(tensor)) => {
-            let element = DataType::try_from(tensor.elem_type())
-                .unwrap_or(DataType::Undefined)
-                .label();
-            let Some(shape) = &tensor.shape else {
-                return element;
-            };
-            let sizes = shape.dim.iter().map(|size| match &size.value {
-                Some(Dimension::DimValue(number)) => number.to_string(),
-                Some(Dimension::DimParam(name)) => name.clone(),
-                None => "?".to_owned(),
-            });
-            format!("{element}[{}]", sizes.collect::<Vec<_>>().join(", "))
-        }
+        Some(Declared::TensorType(tensor)) => describe_tensor(tensor),
         Some(Declared::SequenceType(sequence)) => {
             format!("sequence of {}", describe(sequence.elem_type.as_deref()))
         }
@@ -98,4 +97,20 @@ fn describe(ty: Option<&TypeProto>) -> String {
         Some(Declared::MapType(map)) => format!("map to {}", describe(map.value_type.as_deref())),
         _ => "unknown".to_owned(),
     }
+}
+
+fn describe_tensor(tensor: &type_proto::Tensor) -> String {
+    let element = DataType::try_from(tensor.elem_type()).unwrap_or(DataType::Undefined);
+    let Some(shape) = &tensor.shape else {
+        return element.label();
+    };
+    let mut sizes = Vec::new();
+    for size in &shape.dim {
+        sizes.push(match &size.value {
+            Some(Dimension::DimValue(number)) => number.to_string(),
+            Some(Dimension::DimParam(name)) => name.clone(),
+            None => "?".to_owned(),
+        });
+    }
+    format!("{}[{}]", element.label(), sizes.join(", "))
 }

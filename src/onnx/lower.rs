@@ -2,165 +2,156 @@
 
 use std::collections::HashMap;
 use std::mem::take;
-use std::rc::Rc;
 
-use anyhow::{Context, Result, bail, ensure};
-
+use anyhow::{Context, Result, ensure};
 use prost::Message;
 
-use super::graph::{Scope, Value};
-use super::node::canonical_domain;
-use super::proto::{AttributeProto, FunctionProto, GraphProto, NodeProto};
-use super::{DataType, Graph, ModelProto, Node, NodeId, ScopeId, TensorProto, Type, ValueId};
+use super::encoded::{EncodedGraph, EncodedModel, contents, text, texts};
+use super::functions::{FunctionCall, LocalFunctions};
+use super::graph::{Graph, Scope, Value};
+use super::ids::{NodeId, ScopeId, ValueId};
+use super::node::{Node, canonical_domain, subgraphs_mut};
+use super::order::reject_cycles;
+use super::proto::{DataType, ModelProto, NodeProto, TensorProto, ValueInfoProto};
+use super::schema::number;
+use super::type_inference::infer_types;
+use super::types::Type;
 
 const MAX_NESTING: usize = 100;
-/// Bounds what inlining may add: functions that call each other can grow exponentially.
-const MAX_INLINED_NODES: usize = 2_000_000;
-const MAX_INLINED_BYTES: usize = 256 << 20;
+
+impl Graph {
+    /// Reads an encoded canonical model: resolves names, inlines its functions and works out types.
+    pub fn decode(encoded: &[u8]) -> Result<Self> {
+        let mut graph = lower(encoded)?;
+        mark_unread(&mut graph);
+        reject_cycles(&graph)?;
+        infer_types(&mut graph);
+        Ok(graph)
+    }
+
+    /// Like `decode`, for a model that is decoded already.
+    pub fn new(model: ModelProto) -> Result<Self> {
+        let encoded = model.encode_to_vec();
+        drop(model);
+        Self::decode(&encoded)
+    }
+}
+
+fn lower(encoded: &[u8]) -> Result<Graph> {
+    let mut model = EncodedModel::split(encoded)?;
+    let main = model.graph.context("the model has no graph")?;
+    let mut lowering = Lowering {
+        graph: Graph::default(),
+        functions: LocalFunctions::new(take(&mut model.rest.functions)),
+        frames: Vec::new(),
+    };
+    lowering.graph.model = model.rest;
+    reserve_names(&mut lowering.graph, &main);
+    lowering.scope(&main, None)?;
+    Ok(lowering.graph)
+}
+
+/// Reserves the names of all scopes first, so that an inlined function takes none that comes later in the file.
+fn reserve_names(graph: &mut Graph, main: &[u8]) {
+    let mut scopes = vec![main];
+    while let Some(scope) = scopes.pop() {
+        for input in contents(scope, number::GRAPH_INPUT) {
+            graph
+                .value_names
+                .reserve(text(input, number::VALUE_INFO_NAME));
+        }
+        let sparse = contents(scope, number::GRAPH_SPARSE_INITIALIZER)
+            .flat_map(|sparse| contents(sparse, number::SPARSE_TENSOR_VALUES));
+        for tensor in contents(scope, number::GRAPH_INITIALIZER).chain(sparse) {
+            graph.value_names.reserve(text(tensor, number::TENSOR_NAME));
+        }
+        for node in contents(scope, number::GRAPH_NODE) {
+            graph.node_names.reserve(text(node, number::NODE_NAME));
+            for output in texts(node, number::NODE_OUTPUT) {
+                graph.value_names.reserve(output);
+            }
+            for attribute in contents(node, number::NODE_ATTRIBUTE) {
+                scopes.extend(contents(attribute, number::ATTRIBUTE_GRAPH));
+                scopes.extend(contents(attribute, number::ATTRIBUTE_GRAPHS));
+            }
+        }
+    }
+}
+
+/// Notes what the file has no use for itself, so that writing can tell it from what an edit left behind.
+fn mark_unread(graph: &mut Graph) {
+    let mut is_read = vec![false; graph.values.len()];
+    for (_, value) in graph.reads() {
+        is_read[value.0] = true;
+    }
+    for value in graph.value_ids() {
+        if graph.is_overridable(value) && !is_read[value.0] {
+            graph.idle_inputs.push(value);
+        }
+    }
+    for id in graph.node_ids() {
+        let node = &graph[id];
+        let has_reader = node.outputs.iter().flatten().any(|value| is_read[value.0]);
+        if !has_reader && node.standard_op() != "Constant" {
+            graph.unread.insert(id);
+        }
+    }
+}
 
 /// The names of one graph or function body. `None` is an optional function input that the caller left out.
 type Frame = HashMap<String, Option<ValueId>>;
 
-/// The function call whose body is being inlined.
-struct Call {
-    prefix: String,
-    attributes: Vec<AttributeProto>,
+/// Where new nodes and values go.
+#[derive(Clone, Copy)]
+struct Destination<'a> {
+    scope: ScopeId,
+    /// The call whose body is being inlined.
+    call: Option<&'a FunctionCall>,
 }
 
-#[derive(Default)]
 struct Lowering {
     graph: Graph,
-    functions: HashMap<(String, String, String), Rc<FunctionProto>>,
+    functions: LocalFunctions,
+    /// The innermost is last.
     frames: Vec<Frame>,
-    inlined_nodes: usize,
-    inlined_bytes: usize,
-}
-
-impl Graph {
-    /// Resolves names, inlines the model's functions and works out types.
-    pub fn new(model: ModelProto) -> Result<Self> {
-        let mut graph = lower(model)?;
-        super::order::reject_cycles(&graph)?;
-        super::types::infer(&mut graph);
-        Ok(graph)
-    }
-
-    /// Reads an encoded canonical model.
-    pub fn decode(encoded: &[u8]) -> Result<Self> {
-        Self::new(prost::Message::decode(encoded)?)
-    }
-}
-
-fn lower(mut model: ModelProto) -> Result<Graph> {
-    let main = model.graph.take().context("the model has no graph")?;
-    let mut lowering = Lowering::default();
-    for function in take(&mut model.functions) {
-        let key = (
-            canonical_domain(function.domain()).into(),
-            function.name().into(),
-            function.overload().into(),
-        );
-        lowering.functions.insert(key, Rc::new(function));
-    }
-    lowering.graph.model = model;
-    reserve_names(&mut lowering.graph, &main);
-    lowering.scope(main, None)?;
-    let mut graph = lowering.graph;
-    mark_unread(&mut graph);
-    Ok(graph)
-}
-
-fn reserve_names(graph: &mut Graph, proto: &GraphProto) {
-    let sparse = proto
-        .sparse_initializer
-        .iter()
-        .flat_map(|sparse| &sparse.values);
-    let tensors = proto
-        .initializer
-        .iter()
-        .chain(sparse)
-        .map(TensorProto::name);
-    let outputs = proto
-        .node
-        .iter()
-        .flat_map(|node| &node.output)
-        .map(String::as_str);
-    for name in proto
-        .input
-        .iter()
-        .map(|input| input.name())
-        .chain(tensors)
-        .chain(outputs)
-    {
-        graph.value_names.reserve(name);
-    }
-    for node in &proto.node {
-        graph.node_names.reserve(node.name());
-        for attribute in &node.attribute {
-            attribute
-                .g
-                .as_deref()
-                .into_iter()
-                .chain(&attribute.graphs)
-                .for_each(|body| reserve_names(graph, body));
-        }
-    }
-}
-
-fn mark_unread(graph: &mut Graph) {
-    let mut is_read = vec![false; graph.values.len()];
-    let inputs = graph
-        .nodes
-        .iter()
-        .flat_map(|node| node.inputs.iter().flatten());
-    for value in inputs.chain(graph.scopes.iter().flat_map(|scope| &scope.outputs)) {
-        is_read[value.0] = true;
-    }
-    let is_unread = |node: &Node| {
-        node.standard_op() != "Constant" && !node.outputs.iter().flatten().any(|v| is_read[v.0])
-    };
-    graph.idle_inputs = graph
-        .value_ids()
-        .filter(|value| graph.is_overridable(*value) && !is_read[value.0])
-        .collect();
-    graph.unread = graph
-        .node_ids()
-        .filter(|node| is_unread(&graph[*node]))
-        .collect();
 }
 
 impl Lowering {
-    fn scope(&mut self, mut proto: GraphProto, call: Option<&Call>) -> Result<ScopeId> {
+    fn scope(&mut self, encoded: &[u8], call: Option<&FunctionCall>) -> Result<ScopeId> {
+        let mut parts = EncodedGraph::split(encoded)?;
         let scope = ScopeId(self.graph.scopes.len());
+        let destination = Destination { scope, call };
         self.graph.scopes.push(Scope::default());
         self.enter(Frame::new())?;
-        for input in take(&mut proto.input) {
-            let value = self.define(input.name(), scope, call)?;
+
+        for input in take(&mut parts.rest.input) {
+            let value = self.define(input.name(), destination)?;
             self.graph[scope].inputs.push(value);
-            let value = &mut self.graph[value];
-            (value.ty, value.is_input) = (Type::declared(input.r#type.as_ref()), true);
-            value.declared = Some(input);
+            self.graph[value].ty = Type::declared(input.r#type.as_ref());
+            self.graph[value].is_input = true;
+            self.graph.declare(value, &input);
         }
-        for tensor in take(&mut proto.initializer) {
-            let value = self.define_initializer(&tensor, scope, call)?;
-            self.graph[value].constant = Some(tensor);
-            self.graph[scope].initializers.push(value);
+        for tensor in parts.initializers {
+            let tensor = TensorProto::decode(tensor)?;
+            let value = self.define_initializer(&tensor, destination)?;
+            self.graph.make_initializer(value, value, tensor);
         }
-        for tensor in proto
-            .sparse_initializer
-            .iter_mut()
-            .flat_map(|sparse| &mut sparse.values)
-        {
-            let value = self.define_initializer(tensor, scope, call)?;
-            tensor.name = Some(self.graph[value].name.clone());
-        }
-        self.nodes(take(&mut proto.node), scope, call)?;
-        for declared in take(&mut proto.value_info) {
-            if let Some(value) = self.local(declared.name()) {
-                self.graph[value].declared.get_or_insert(declared);
+        for sparse in &mut parts.rest.sparse_initializer {
+            if let Some(tensor) = &mut sparse.values {
+                let value = self.define_initializer(tensor, destination)?;
+                tensor.name = Some(self.graph[value].name.clone());
             }
         }
-        for output in take(&mut proto.output) {
+        self.nodes(&parts.nodes, destination)?;
+        for declared in parts.value_infos {
+            let declared = ValueInfoProto::decode(declared)?;
+            if let Some(value) = self.local(declared.name())
+                && !self.graph.is_declared(value)
+            {
+                self.graph.declare(value, &declared);
+            }
+        }
+        for output in take(&mut parts.rest.output) {
             let value = self.resolve(output.name()).ok().flatten();
             let value = value.with_context(|| {
                 format!("nothing produces the graph output `{}`", output.name())
@@ -168,184 +159,146 @@ impl Lowering {
             self.graph[scope].outputs.push(value);
             self.graph[scope].declared_outputs.push(output);
         }
+
         self.frames.pop();
-        self.graph[scope].proto = proto;
+        self.graph[scope].proto = parts.rest;
         Ok(scope)
     }
 
     /// Defines all outputs first, because some converters write nodes out of order.
-    fn nodes(&mut self, nodes: Vec<NodeProto>, scope: ScopeId, call: Option<&Call>) -> Result<()> {
-        let bound = self
-            .frames
-            .last()
-            .filter(|_| call.is_some())
-            .cloned()
-            .unwrap_or_default();
-        for name in nodes
-            .iter()
-            .flat_map(|node| &node.output)
-            .filter(|name| !name.is_empty())
-        {
-            // A function's results are bound to its caller's outputs already.
-            if !bound.contains_key(name) {
-                self.define(name, scope, call)?;
-            }
-        }
-        nodes
-            .into_iter()
-            .try_for_each(|node| self.node(node, scope, call))
-    }
-
-    fn node(&mut self, mut proto: NodeProto, scope: ScopeId, call: Option<&Call>) -> Result<()> {
-        let resolve = |names: &[String]| {
-            names
-                .iter()
-                .map(|name| self.resolve(name))
-                .collect::<Result<Vec<_>>>()
+    fn nodes(&mut self, nodes: &[&[u8]], destination: Destination) -> Result<()> {
+        // A function's results are bound to its caller's outputs already.
+        let bound = match self.frames.last() {
+            Some(frame) if destination.call.is_some() => frame.clone(),
+            _ => Frame::new(),
         };
-        let inputs = resolve(&proto.input)
-            .with_context(|| format!("{} node `{}`", proto.op_type(), proto.name()))?;
-        let outputs = resolve(&proto.output)?;
-        (proto.input, proto.output) = (Vec::new(), Vec::new());
-        if let Some(call) = call {
-            proto.attribute = take(&mut proto.attribute)
-                .into_iter()
-                .filter_map(|a| call.substitute(a))
-                .collect();
-            let name = proto.name.take().filter(|name| !name.is_empty());
-            proto.name = name.map(|name| {
-                self.graph
-                    .node_names
-                    .fresh(&format!("{}/{name}", call.prefix))
-            });
-        }
-        let mut node = Node {
-            proto,
-            inputs,
-            outputs,
-            scope,
-            bodies: Vec::new(),
-        };
-        if !self.functions.is_empty() {
-            let key = (
-                node.domain().to_owned(),
-                node.op_type().to_owned(),
-                node.proto.overload().to_owned(),
-            );
-            if let Some(function) = self.functions.get(&key).cloned() {
-                return self.inline(&function, node);
+        for node in nodes {
+            for name in texts(node, number::NODE_OUTPUT) {
+                if !name.is_empty() && !bound.contains_key(name) {
+                    self.define(name, destination)?;
+                }
             }
         }
-        for attribute in &mut node.proto.attribute {
-            for body in attribute
-                .g
-                .as_deref_mut()
-                .into_iter()
-                .chain(&mut attribute.graphs)
-            {
-                node.bodies.push(self.scope(take(body), call)?);
-            }
+        for node in nodes {
+            self.node(NodeProto::decode(*node)?, destination)?;
         }
-        self.push(node)
-    }
-
-    fn push(&mut self, mut node: Node) -> Result<()> {
-        let id = NodeId(self.graph.nodes.len());
-        for output in node.outputs.iter().flatten() {
-            let value = &mut self.graph[*output];
-            let is_new =
-                value.producer.replace(id).is_none() && !value.is_input && value.constant.is_none();
-            ensure!(
-                is_new && value.scope == node.scope,
-                "the value `{}` is defined twice",
-                value.name
-            );
-        }
-        if let ("Constant", Some(output)) = (node.standard_op(), node.output(0)) {
-            self.graph[output].constant = take_constant(&mut node);
-        }
-        self.graph[node.scope].nodes.push(id);
-        self.graph.nodes.push(node);
         Ok(())
     }
 
-    fn inline(&mut self, function: &FunctionProto, caller: Node) -> Result<()> {
-        self.inlined_nodes += function.node.len() + 1;
-        self.inlined_bytes +=
-            function.encoded_len() + caller.proto.encoded_len() * function.node.len();
-        ensure!(
-            self.inlined_bytes <= MAX_INLINED_BYTES,
-            "its functions expand to more than 256 MiB"
-        );
-        ensure!(
-            self.inlined_nodes <= MAX_INLINED_NODES,
-            "its functions expand to more than {MAX_INLINED_NODES} nodes"
-        );
+    fn node(&mut self, mut proto: NodeProto, destination: Destination) -> Result<()> {
+        let inputs = self
+            .resolve_all(take(&mut proto.input))
+            .with_context(|| format!("{} node `{}`", proto.op_type(), proto.name()))?;
+        let outputs = self.resolve_all(take(&mut proto.output))?;
+        if let Some(call) = destination.call {
+            self.adapt_to_call(&mut proto, call);
+        }
+        if let Some(call) = self.functions.call_by(&proto)? {
+            return self.inline(&call, &inputs, &outputs, destination.scope);
+        }
+        let mut bodies = Vec::new();
+        for body in subgraphs_mut(&mut proto) {
+            let encoded = take(body).encode_to_vec();
+            bodies.push(self.scope(&encoded, destination.call)?);
+        }
+        let mut node = Node::unconnected(proto);
+        node.inputs = inputs;
+        node.outputs = outputs;
+        node.bodies = bodies.into();
+        self.push(node, destination.scope)
+    }
+
+    /// Gives a node of a function's body the caller's attributes, and a name of its own.
+    fn adapt_to_call(&mut self, node: &mut NodeProto, call: &FunctionCall) {
+        node.attribute = take(&mut node.attribute)
+            .into_iter()
+            .filter_map(|attribute| call.substitute(attribute))
+            .collect();
+        node.name = match node.name() {
+            "" => None,
+            name => Some(self.graph.node_names.fresh(&call.inlined_name(name))),
+        };
+    }
+
+    fn push(&mut self, mut node: Node, scope: ScopeId) -> Result<()> {
+        let id = NodeId(self.graph.nodes.len());
+        for output in node.outputs.iter().flatten() {
+            let value = &mut self.graph[*output];
+            let is_new = value.producer.is_none() && !value.is_input && !value.is_constant();
+            ensure!(
+                is_new && value.scope == scope,
+                "the value `{}` is defined twice",
+                value.name
+            );
+            value.producer = Some(id);
+        }
+        if node.standard_op() == "Constant"
+            && let Some(output) = node.output(0)
+            && let Some(tensor) = take_constant(&mut node)
+        {
+            self.graph[output].ty = Type::Tensor(tensor.element());
+            self.graph[output].set_constant(tensor);
+        }
+        node.scope = scope;
+        self.graph[scope].nodes.push(id);
+        self.graph.push_node(node);
+        Ok(())
+    }
+
+    fn inline(
+        &mut self,
+        call: &FunctionCall,
+        inputs: &[Option<ValueId>],
+        outputs: &[Option<ValueId>],
+        scope: ScopeId,
+    ) -> Result<()> {
+        let function = &call.function;
         for import in &function.opset_import {
-            if self
-                .graph
-                .opset(canonical_domain(import.domain()))
-                .is_none()
-            {
+            let domain = canonical_domain(import.domain());
+            if self.graph.opset(domain).is_none() {
                 self.graph.model.opset_import.push(import.clone());
             }
         }
-        let mut frame: Frame = function
-            .input
-            .iter()
-            .enumerate()
-            .map(|(i, name)| (name.clone(), caller.input(i)))
-            .collect();
-        for (name, output) in function
-            .output
-            .iter()
-            .zip(&caller.outputs)
-            .filter_map(|(name, out)| Some((name, (*out)?)))
-        {
+
+        let mut frame = Frame::new();
+        for (index, name) in function.input.iter().enumerate() {
+            frame.insert(name.clone(), inputs.get(index).copied().flatten());
+        }
+        for (name, output) in function.output.iter().zip(outputs) {
+            if output.is_none() {
+                continue;
+            }
             // A result that is also an input, or is returned twice, needs a node of its own.
             if let Some(known) = frame.get(name) {
-                self.push(Node {
-                    outputs: vec![Some(output)],
-                    scope: caller.scope,
-                    ..Node::new("Identity", [*known])
-                })?;
+                let mut copy = Node::new("Identity", [*known]);
+                copy.outputs = vec![*output];
+                self.push(copy, scope)?;
             } else {
-                frame.insert(name.clone(), Some(output));
+                frame.insert(name.clone(), *output);
             }
         }
-        let prefix = if caller.name().is_empty() {
-            function.name()
-        } else {
-            caller.name()
-        }
-        .to_owned();
-        let attributes = caller
-            .proto
-            .attribute
-            .iter()
-            .chain(&function.attribute_proto)
-            .cloned()
-            .collect();
+
+        let body: Vec<Vec<u8>> = function.node.iter().map(Message::encode_to_vec).collect();
+        let body: Vec<&[u8]> = body.iter().map(Vec::as_slice).collect();
         self.enter(frame)?;
         self.nodes(
-            function.node.clone(),
-            caller.scope,
-            Some(&Call { prefix, attributes }),
+            &body,
+            Destination {
+                scope,
+                call: Some(call),
+            },
         )?;
         self.frames.pop();
-        match caller
-            .outputs
-            .iter()
-            .flatten()
-            .find(|output| self.graph[**output].producer.is_none())
-        {
-            Some(output) => bail!(
+
+        for output in outputs.iter().flatten() {
+            ensure!(
+                self.graph[*output].producer.is_some(),
                 "the function `{}` does not produce `{}`",
                 function.name(),
                 self.graph[*output].name
-            ),
-            None => Ok(()),
+            );
         }
+        Ok(())
     }
 
     fn enter(&mut self, frame: Frame) -> Result<()> {
@@ -357,25 +310,16 @@ impl Lowering {
         Ok(())
     }
 
-    fn define(&mut self, name: &str, scope: ScopeId, call: Option<&Call>) -> Result<ValueId> {
+    fn define(&mut self, name: &str, destination: Destination) -> Result<ValueId> {
         let id = ValueId(self.graph.values.len());
-        let is_new = self
-            .frames
-            .last_mut()
-            .is_some_and(|frame| frame.insert(name.to_owned(), Some(id)).is_none());
-        ensure!(is_new, "the value `{name}` is defined twice");
-        let name = match call {
-            Some(call) => self
-                .graph
-                .value_names
-                .fresh(&format!("{}/{name}", call.prefix)),
+        let frame = self.frames.last_mut().context("no scope is open")?;
+        let earlier = frame.insert(name.to_owned(), Some(id));
+        ensure!(earlier.is_none(), "the value `{name}` is defined twice");
+        let name = match destination.call {
+            Some(call) => self.graph.value_names.fresh(&call.inlined_name(name)),
             None => name.to_owned(),
         };
-        self.graph.values.push(Value {
-            name,
-            scope,
-            ..Value::default()
-        });
+        self.graph.values.push(Value::new(name, destination.scope));
         Ok(id)
     }
 
@@ -383,19 +327,17 @@ impl Lowering {
     fn define_initializer(
         &mut self,
         tensor: &TensorProto,
-        scope: ScopeId,
-        call: Option<&Call>,
+        destination: Destination,
     ) -> Result<ValueId> {
         let value = match self.local(tensor.name()) {
-            Some(input) if self.graph[input].is_input && self.graph[input].constant.is_none() => {
-                input
-            }
-            _ => self.define(tensor.name(), scope, call)?,
+            Some(input) if self.graph[input].is_input && !self.graph[input].is_constant() => input,
+            _ => self.define(tensor.name(), destination)?,
         };
         self.graph[value].ty = Type::Tensor(tensor.element());
         Ok(value)
     }
 
+    /// The value of that name in the innermost frame.
     fn local(&self, name: &str) -> Option<ValueId> {
         *self.frames.last()?.get(name)?
     }
@@ -409,22 +351,14 @@ impl Lowering {
             .copied()
             .with_context(|| format!("it reads `{name}`, which nothing produces"))
     }
-}
 
-impl Call {
-    /// Replaces a reference to one of the function's attributes. One that is not given drops out.
-    fn substitute(&self, attribute: AttributeProto) -> Option<AttributeProto> {
-        if attribute.ref_attr_name().is_empty() {
-            return Some(attribute);
+    fn resolve_all(&self, names: Vec<String>) -> Result<Vec<Option<ValueId>>> {
+        // `collect` would leave room for four, in each of the graph's nodes.
+        let mut values = Vec::with_capacity(names.len());
+        for name in names {
+            values.push(self.resolve(&name)?);
         }
-        let given = self
-            .attributes
-            .iter()
-            .find(|given| given.name() == attribute.ref_attr_name())?;
-        Some(AttributeProto {
-            name: attribute.name,
-            ..given.clone()
-        })
+        Ok(values)
     }
 }
 
@@ -437,16 +371,14 @@ fn take_constant(node: &mut Node) -> Option<TensorProto> {
         "value_int",
         "value_ints",
     ];
-    let attribute = names
+    let name = names
         .into_iter()
-        .find_map(|name| node.take_attribute(name))?;
-    Some(match attribute.name() {
+        .find(|name| node.attribute(name).is_some())?;
+    let attribute = node.take_attribute(name)?;
+    Some(match name {
         "value_float" => TensorProto::scalar(DataType::Float, attribute.f()),
         "value_floats" => TensorProto::from_floats(&attribute.floats),
-        "value_int" => TensorProto {
-            dims: Vec::new(),
-            ..TensorProto::from_ints(&[attribute.i()])
-        },
+        "value_int" => TensorProto::from_int(attribute.i()),
         "value_ints" => TensorProto::from_ints(&attribute.ints),
         _ => *attribute.t?,
     })

@@ -2,14 +2,18 @@
 
 #[cfg(test)]
 pub mod builder;
+mod constant;
 mod diagnose;
 mod encoded;
 mod flow;
+mod functions;
 mod graph;
 mod ids;
 mod interface;
 mod lists;
+mod locate;
 mod lower;
+mod names;
 mod node;
 mod opset;
 mod order;
@@ -18,11 +22,15 @@ mod pieces;
 pub mod proto;
 mod raise;
 mod read;
-#[allow(dead_code, reason = "for passes that need shapes")]
+mod schema;
 mod shape;
 mod signature;
 mod tensor;
+#[cfg(test)]
+mod tests;
+mod type_inference;
 mod types;
+mod upgrade;
 mod uses;
 mod visit;
 mod weight;
@@ -35,12 +43,13 @@ pub use flow::{Flow, FlowNode};
 pub use graph::Graph;
 pub use ids::{NodeId, ScopeId, Slot, ValueId};
 pub use interface::{Interface, Port, fixed_size};
+pub use locate::Extent;
 pub use node::Node;
 pub use opset::Opset;
 pub use pieces::{INLINE_BYTES, PIECE_BYTES};
 pub use proto::tensor_proto::DataType;
 pub use proto::{Expression, ModelProto, Piece, TensorProto};
-pub use read::{Extent, SourceModel, data_locations, read_outline};
+pub use read::{SourceModel, data_locations, read_outline};
 #[allow(unused_imports, reason = "for passes that need shapes")]
 pub use shape::{Dim, Shapes};
 pub use signature::{Rule, Signature};

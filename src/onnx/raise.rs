@@ -1,164 +1,151 @@
 //! From the editable graph back to protobuf.
 
-use std::collections::HashSet;
 use std::mem::take;
 
 use anyhow::Result;
 
-use super::node::canonical_domain;
+use super::encoded::{GraphEncoder, GraphSink};
+use super::graph::{Graph, UNLISTED_INITIALIZERS};
+use super::ids::{NodeId, ScopeId, ValueId};
+use super::names::Names;
+use super::node::{STANDARD, subgraphs_mut};
 use super::order::Order;
-use super::proto::type_proto::Value as DeclaredType;
-use super::proto::{GraphProto, NodeProto, OperatorSetIdProto, ValueInfoProto};
-use super::{Graph, ModelProto, NodeId, ScopeId, Type, ValueId};
+use super::proto::type_proto::{self, Value as Declared};
+use super::proto::{ModelProto, NodeProto, OperatorSetIdProto, ValueInfoProto};
 
-/// The first IR version in which an initializer need not be listed as an input.
-const UNLISTED_INITIALIZERS: i64 = 4;
+/// The opset of standard nodes that an op adds to a model of `ai.onnx.ml` nodes only.
+pub const IMPLIED_OPSET: i64 = 13;
 
 impl Graph {
-    /// Whether a caller can feed another value in place of this initializer.
-    pub fn is_overridable(&self, value: ValueId) -> bool {
-        let is_listed = self[value].is_input && self[value].constant.is_some();
-        is_listed
-            && (self.model.ir_version() >= UNLISTED_INITIALIZERS
-                || self.is_bound_by_position(value))
-    }
-
-    /// A subgraph's inputs are fed by the node around it. Old files list initializers after those.
-    fn is_bound_by_position(&self, value: ValueId) -> bool {
-        self[value].scope != ScopeId::MAIN && self.model.ir_version() >= UNLISTED_INITIALIZERS
-    }
-
-    /// For each value, whether anything still reads it.
-    pub fn live_values(&self) -> Result<Vec<bool>> {
-        Ok(Order::of(self)?.is_read)
-    }
-
-    /// Raises the IR version to one that has a type or feature which an edit brought in.
-    pub fn require_ir_version(&mut self, version: i64) {
-        // What an old file listed only because it had to must not become an optional input.
-        for value in self.value_ids() {
-            if self[value].constant.is_some() && !self.is_overridable(value) {
-                self[value].is_input = false;
-            }
-        }
-        self.model.ir_version = Some(self.model.ir_version().max(version));
-    }
-
     /// The encoded canonical model.
-    pub fn encode(self) -> Result<Vec<u8>> {
-        Ok(prost::Message::encode_to_vec(&self.into_model()?))
+    pub fn encode(mut self) -> Result<Vec<u8>> {
+        let main: GraphEncoder = self.raise_main()?;
+        let model = take(&mut self.model);
+        drop(self);
+        Ok(main.into_model(&model))
     }
 
+    /// The model that `encode` encodes. It takes many times the memory.
+    #[cfg_attr(not(test), allow(dead_code, reason = "tests look at the result"))]
     pub fn into_model(mut self) -> Result<ModelProto> {
-        self.require_ir_version(UNLISTED_INITIALIZERS);
-        let order = Order::of(&self)?;
-        self.model.graph = Some(self.raise_scope(ScopeId::MAIN, &order));
+        self.model.graph = Some(self.raise_main()?);
         Ok(self.model)
     }
 
-    fn raise_scope(&mut self, id: ScopeId, order: &Order) -> GraphProto {
-        let scope = take(&mut self[id]);
-        let mut proto = scope.proto;
+    fn raise_main<S: GraphSink>(&mut self) -> Result<S> {
+        // No value is named from here on, and the output can use the room.
+        self.value_names = Names::default();
+        self.require_ir_version(UNLISTED_INITIALIZERS);
+        let order = Order::of(self)?;
+        Ok(self.raise_scope(ScopeId::MAIN, &order))
+    }
+
+    /// Writes a scope, and uses up its constants and declarations.
+    fn raise_scope<S: GraphSink>(&mut self, id: ScopeId, order: &Order) -> S {
+        let mut scope = take(&mut self[id]);
         for input in scope.inputs {
-            // A listed initializer that was converted leaves the list together with its tensor.
-            let is_gone = self[input].constant.is_some()
-                && !order.is_read[input.0]
-                && !self.is_bound_by_position(input);
-            let declared = self[input]
-                .declared
-                .take()
-                .filter(|_| self[input].is_input && !is_gone);
-            proto
-                .input
-                .extend(declared.map(|declared| self.declare(input, declared)));
+            if let Some(declared) = self.take_declaration(input)
+                && self.is_still_input(input, order)
+            {
+                scope.proto.input.push(self.updated(input, declared));
+            }
         }
-        let outputs = scope.outputs.iter().zip(scope.declared_outputs);
-        proto.output = outputs
-            .map(|(value, declared)| self.declare(*value, declared))
-            .collect();
-        let mut inner = Vec::new();
-        let mut initializers = scope.initializers;
-        initializers.sort_by_key(|value| self[*value].origin.unwrap_or(*value));
-        for value in initializers
-            .into_iter()
-            .filter(|value| order.is_read[value.0])
-        {
-            if let Some(mut tensor) = self[value].constant.take() {
+        for (output, declared) in scope.outputs.into_iter().zip(scope.declared_outputs) {
+            scope.proto.output.push(self.updated(output, declared));
+        }
+        let mut sink = S::starting_from(scope.proto);
+
+        scope
+            .initializers
+            .sort_by_key(|initializer| initializer.place);
+        for initializer in scope.initializers {
+            let value = initializer.value;
+            if order.is_read[value.0]
+                && let Some(mut tensor) = self[value].take_constant()
+            {
                 tensor.name = Some(self[value].name.clone());
-                proto.initializer.push(tensor);
-                inner.push(value);
+                sink.push_initializer(tensor);
+                self.raise_value_info(value, &mut sink);
             }
         }
-        let mut names = HashSet::new();
+
+        let mut written_names = Names::default();
         for node in &order.nodes[id.0] {
-            inner.extend(self[*node].outputs.iter().flatten());
-            let mut node = self.raise_node(*node, order);
+            let mut proto = self.raise_node(*node, order);
             // The checker allows two nodes of one name, and ONNX Runtime does not.
-            if !node.name().is_empty() && !names.insert(node.name().to_owned()) {
-                node.name = Some(self.node_names.fresh(node.name()));
+            if !proto.name().is_empty() && !written_names.reserve(proto.name()) {
+                proto.name = Some(self.node_names.fresh(proto.name()));
             }
-            proto.node.push(node);
+            sink.push_node(proto);
+            for output in take(&mut self[*node].outputs).into_iter().flatten() {
+                self.raise_value_info(output, &mut sink);
+            }
         }
-        for value in inner {
-            let declared = self[value].declared.take();
-            proto
-                .value_info
-                .extend(declared.map(|declared| self.declare(value, declared)));
-        }
-        proto
+        sink
+    }
+
+    /// A listed initializer that was converted leaves the main graph's inputs together with its tensor.
+    /// A subgraph keeps it, since the node around it feeds its inputs by position.
+    fn is_still_input(&self, input: ValueId, order: &Order) -> bool {
+        let value = &self[input];
+        let is_gone =
+            value.is_constant() && !order.is_read[input.0] && value.scope == ScopeId::MAIN;
+        value.is_input && !is_gone
     }
 
     fn raise_node(&mut self, id: NodeId, order: &Order) -> NodeProto {
-        let mut node = take(&mut self[id]);
-        if let Some(tensor) = node
+        let constant = self[id]
             .output(0)
-            .and_then(|output| self[output].constant.take())
-        {
-            node.set_tensor("value", tensor);
-        }
-        if self.opset(node.domain()).is_none() {
-            let domain = node.proto.domain().to_owned();
-            // Only ops add nodes of a domain that the model lacks: ONNX Runtime's, or standard ones to a pure ML model.
-            let version = if canonical_domain(&domain) == "ai.onnx" {
-                13
-            } else {
-                1
-            };
+            .and_then(|output| self[output].take_constant());
+        let mut proto = match constant {
+            Some(tensor) => {
+                let mut node = self[id].clone();
+                node.set_tensor("value", tensor);
+                node.to_proto()
+            }
+            None => self[id].to_proto(),
+        };
+        if self.opset(self[id].domain()).is_none() {
+            // Only ops add nodes of a domain that the model lacks: ONNX Runtime's, or the standard one.
+            let is_standard = self[id].domain() == STANDARD;
             self.model.opset_import.push(OperatorSetIdProto {
-                domain: Some(domain),
-                version: Some(version),
+                domain: Some(proto.domain().to_owned()),
+                version: Some(if is_standard { IMPLIED_OPSET } else { 1 }),
             });
         }
-        let name =
-            |value: &Option<ValueId>| value.map_or(String::new(), |value| self[value].name.clone());
-        let mut proto = node.proto;
-        proto.input = node.inputs.iter().map(name).collect();
-        proto.output = node.outputs.iter().map(name).collect();
-        let slots = proto
-            .attribute
-            .iter_mut()
-            .flat_map(|a| a.g.as_deref_mut().into_iter().chain(&mut a.graphs));
-        for (slot, body) in slots.zip(node.bodies) {
-            *slot = self.raise_scope(body, order);
+        proto.input = self.names_of(&self[id].inputs);
+        proto.output = self.names_of(&self[id].outputs);
+        let bodies = take(&mut self[id].bodies);
+        for (subgraph, body) in subgraphs_mut(&mut proto).zip(bodies) {
+            *subgraph = self.raise_scope(body, order);
         }
         proto
     }
 
-    /// A declaration with the value's present name and element type.
-    fn declare(&self, value: ValueId, mut declared: ValueInfoProto) -> ValueInfoProto {
-        declared.name = Some(self[value].name.clone());
-        // onnx cannot work out a type through an operator of ONNX Runtime, so a known one is always stated.
-        if self[value].ty.element().is_some() {
-            declared
-                .r#type
-                .get_or_insert_default()
-                .value
-                .get_or_insert(DeclaredType::TensorType(Default::default()));
+    fn names_of(&self, slots: &[Option<ValueId>]) -> Vec<String> {
+        let name = |slot: &Option<ValueId>| match slot {
+            Some(value) => self[*value].name.clone(),
+            None => String::new(),
+        };
+        slots.iter().map(name).collect()
+    }
+
+    fn raise_value_info(&mut self, value: ValueId, sink: &mut impl GraphSink) {
+        if let Some(declared) = self.take_declaration(value) {
+            sink.push_value_info(self.updated(value, declared));
         }
-        let declared_type = declared.r#type.as_mut().and_then(|ty| ty.value.as_mut());
-        if let (Some(DeclaredType::TensorType(tensor)), Type::Tensor(element)) =
-            (declared_type, self[value].ty)
-        {
+    }
+
+    /// A declaration with the value's present name and element type.
+    fn updated(&self, value: ValueId, mut declared: ValueInfoProto) -> ValueInfoProto {
+        declared.name = Some(self[value].name.clone());
+        let Some(element) = self[value].ty.element() else {
+            return declared;
+        };
+        // onnx cannot work out a type through an operator of ONNX Runtime, so a known one is always stated.
+        let ty = declared.r#type.get_or_insert_default();
+        let unstated = Declared::TensorType(type_proto::Tensor::default());
+        if let Declared::TensorType(tensor) = ty.value.get_or_insert(unstated) {
             tensor.elem_type = Some(element.into());
         }
         declared

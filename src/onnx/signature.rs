@@ -3,7 +3,9 @@
 use std::collections::HashMap;
 use std::sync::LazyLock;
 
-use super::{DataType, Graph, Node};
+use super::graph::Graph;
+use super::node::Node;
+use super::proto::DataType;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Rule {
@@ -28,32 +30,31 @@ struct Rules {
 }
 
 /// By domain, then operator; oldest first.
-type Table = HashMap<&'static str, HashMap<&'static str, Vec<Signature>>>;
+type SignatureTable = HashMap<&'static str, HashMap<&'static str, Vec<Signature>>>;
 
-static TABLE: LazyLock<Table> = LazyLock::new(|| {
-    let mut table = Table::new();
-    for line in include_str!("signatures.txt")
-        .lines()
-        .filter(|line| !line.starts_with('#'))
-    {
+static TABLE: LazyLock<SignatureTable> = LazyLock::new(parse_table);
+
+fn parse_table() -> SignatureTable {
+    let mut table = SignatureTable::new();
+    for line in include_str!("signatures.txt").lines() {
+        if line.starts_with('#') {
+            continue;
+        }
         let (head, outputs) = line.split_once("->").expect("each line has an arrow");
-        let words: Vec<&str> = head.split_whitespace().collect();
-        let since = words[2].parse().expect("the third word is a version");
+        let head: Vec<&str> = head.split_whitespace().collect();
         let outputs: Vec<&str> = outputs.split_whitespace().collect();
-        let signature = Signature {
-            since,
-            inputs: Rules::parse(&words[3..]),
-            outputs: Rules::parse(&outputs),
+        let [domain, operator, since, inputs @ ..] = &head[..] else {
+            panic!("each line starts with a domain, an operator and a version");
         };
-        table
-            .entry(words[0])
-            .or_default()
-            .entry(words[1])
-            .or_default()
-            .push(signature);
+        let operators = table.entry(domain).or_default();
+        operators.entry(operator).or_default().push(Signature {
+            since: since.parse().expect("the third word is a version"),
+            inputs: Rules::parse(inputs),
+            outputs: Rules::parse(&outputs),
+        });
     }
     table
-});
+}
 
 impl Signature {
     /// `None` for an operator that neither ONNX nor ONNX Runtime defines at the model's opset.
@@ -82,29 +83,35 @@ impl Signature {
     }
 }
 
+impl Rule {
+    fn parse(word: &'static str) -> Self {
+        let word = word.trim_end_matches("...");
+        if word == "?" {
+            return Self::Any;
+        }
+        if let Some(name) = word.strip_prefix('=') {
+            return DataType::from_str_name(name).map_or(Self::Any, Self::Fixed);
+        }
+        Self::Variable {
+            name: word.trim_end_matches('\''),
+            allows_half: word.ends_with('\''),
+        }
+    }
+}
+
 impl Rules {
     fn parse(words: &[&'static str]) -> Self {
-        let rule = |word: &&'static str| match word.trim_end_matches("...") {
-            "?" => Rule::Any,
-            word => match word.strip_prefix('=') {
-                Some(name) => DataType::from_str_name(name).map_or(Rule::Any, Rule::Fixed),
-                None => Rule::Variable {
-                    name: word.trim_end_matches('\''),
-                    allows_half: word.ends_with('\''),
-                },
-            },
-        };
         Self {
-            rules: words.iter().map(rule).collect(),
+            rules: words.iter().copied().map(Rule::parse).collect(),
             last_repeats: words.last().is_some_and(|word| word.ends_with("...")),
         }
     }
 
     fn get(&self, index: usize) -> Rule {
-        self.rules
-            .get(index)
-            .or(self.rules.last().filter(|_| self.last_repeats))
-            .copied()
-            .unwrap_or(Rule::Any)
+        match (self.rules.get(index), self.rules.last()) {
+            (Some(rule), _) => *rule,
+            (None, Some(last)) if self.last_repeats => *last,
+            _ => Rule::Any,
+        }
     }
 }

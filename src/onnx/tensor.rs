@@ -1,9 +1,11 @@
 //! Element types, sizes and small values of tensors.
 
-use anyhow::{Context, Result, bail, ensure};
+use std::mem::take;
+
+use anyhow::{Result, bail, ensure};
 use half::{bf16, f16};
 
-use super::{DataType, TensorProto};
+use super::proto::{DataType, TensorProto};
 
 impl DataType {
     /// `None` for strings, which have no raw form.
@@ -88,14 +90,13 @@ impl TensorProto {
     }
 
     pub fn from_ints(values: &[i64]) -> Self {
-        Self::inline(
-            DataType::Int64,
-            &[values.len()],
-            values
-                .iter()
-                .flat_map(|value| value.to_le_bytes())
-                .collect(),
-        )
+        let bytes = values.iter().flat_map(|value| value.to_le_bytes());
+        Self::inline(DataType::Int64, &[values.len()], bytes.collect())
+    }
+
+    /// An int64 scalar.
+    pub fn from_int(value: i64) -> Self {
+        Self::inline(DataType::Int64, &[], value.to_le_bytes().into())
     }
 
     pub fn element(&self) -> DataType {
@@ -108,7 +109,7 @@ impl TensorProto {
     }
 
     pub fn element_count(&self) -> usize {
-        self.shape().iter().product()
+        self.dims.iter().map(|size| *size as usize).product()
     }
 
     pub fn byte_length(&self) -> u64 {
@@ -119,30 +120,10 @@ impl TensorProto {
     pub fn small_values(&self) -> Option<Vec<f32>> {
         let bytes = self.raw_data.as_deref()?;
         Some(match self.element() {
-            DataType::Float => bytes
-                .as_chunks()
-                .0
-                .iter()
-                .map(|raw| f32::from_le_bytes(*raw))
-                .collect(),
-            DataType::Double => bytes
-                .as_chunks()
-                .0
-                .iter()
-                .map(|raw| f64::from_le_bytes(*raw) as f32)
-                .collect(),
-            DataType::Int32 => bytes
-                .as_chunks()
-                .0
-                .iter()
-                .map(|raw| i32::from_le_bytes(*raw) as f32)
-                .collect(),
-            DataType::Int64 => bytes
-                .as_chunks()
-                .0
-                .iter()
-                .map(|raw| i64::from_le_bytes(*raw) as f32)
-                .collect(),
+            DataType::Float => decode_each(bytes, f32::from_le_bytes),
+            DataType::Double => decode_each(bytes, |raw| f64::from_le_bytes(raw) as f32),
+            DataType::Int32 => decode_each(bytes, |raw| i32::from_le_bytes(raw) as f32),
+            DataType::Int64 => decode_each(bytes, |raw| i64::from_le_bytes(raw) as f32),
             _ => return None,
         })
     }
@@ -191,43 +172,51 @@ impl TensorProto {
             "its element type {} is unknown",
             self.data_type()
         );
-        // Empty tensors too must have dimensions whose partial products fit.
-        let fits = self.dims.iter().try_fold(128u64, |bits, size| {
-            bits.checked_mul(u64::try_from(*size).ok()?.max(1))
-        });
-        fits.with_context(|| format!("its dimensions {:?} are negative or overflow", self.dims))?;
+        ensure!(
+            self.has_valid_dims(),
+            "its dimensions {:?} are negative or overflow",
+            self.dims
+        );
         Ok(self.element().bits().map(|_| self.byte_length()))
+    }
+
+    /// Whether the tensor's size in bits fits 64 bits even at the widest type. An axis of size zero counts as one,
+    /// so that any partial product of the dimensions fits too.
+    fn has_valid_dims(&self) -> bool {
+        let mut bits: u64 = 128;
+        for size in &self.dims {
+            match bits.checked_mul(size.unsigned_abs().max(1)) {
+                Some(product) if *size >= 0 => bits = product,
+                _ => return false,
+            }
+        }
+        true
     }
 
     /// Empties the typed data fields, and returns what they held in raw form.
     pub(super) fn take_typed_data(&mut self) -> Result<Vec<u8>> {
-        use std::mem::take;
         let bits = self.element().bits().unwrap_or(8) as usize;
-        let mut bytes: Vec<u8> = take(&mut self.float_data)
-            .into_iter()
-            .flat_map(f32::to_le_bytes)
-            .collect();
-        bytes.extend(
-            take(&mut self.double_data)
-                .into_iter()
-                .flat_map(f64::to_le_bytes),
-        );
-        bytes.extend(
-            take(&mut self.int64_data)
-                .into_iter()
-                .flat_map(i64::to_le_bytes),
-        );
         if bits == 6 && !self.int32_data.is_empty() {
             bail!("it holds 6-bit floats in int32_data; save it as raw_data");
         }
+        let mut bytes = Vec::new();
+        for value in take(&mut self.float_data) {
+            bytes.extend(value.to_le_bytes());
+        }
+        for value in take(&mut self.double_data) {
+            bytes.extend(value.to_le_bytes());
+        }
+        for value in take(&mut self.int64_data) {
+            bytes.extend(value.to_le_bytes());
+        }
         // Narrower types take the low bytes of each entry, and those below eight bits are packed already.
-        let narrow = take(&mut self.int32_data)
-            .into_iter()
-            .map(|value| value as u64)
-            .chain(take(&mut self.uint64_data));
-        bytes.extend(
-            narrow.flat_map(|value| value.to_le_bytes().into_iter().take(bits.div_ceil(8))),
-        );
+        let width = bits.div_ceil(8).min(8);
+        for value in take(&mut self.int32_data) {
+            bytes.extend(&i64::from(value).to_le_bytes()[..width]);
+        }
+        for value in take(&mut self.uint64_data) {
+            bytes.extend(&value.to_le_bytes()[..width]);
+        }
         Ok(bytes)
     }
 }

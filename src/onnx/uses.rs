@@ -47,7 +47,7 @@ impl Graph {
         self.reads().collect()
     }
 
-    fn reads(&self) -> impl Iterator<Item = (Slot, ValueId)> {
+    pub(super) fn reads(&self) -> impl Iterator<Item = (Slot, ValueId)> {
         let inputs = self.node_ids().flat_map(|node| self.input_slots(node));
         let outputs = self.scope_ids().flat_map(|scope| self.output_slots(scope));
         inputs

@@ -3,27 +3,12 @@
 use std::io::{BufReader, Read, Seek};
 
 use anyhow::{Result, bail, ensure};
-use prost::Message as _;
+use prost::Message;
 use prost::encoding::{WireType, encode_key, encode_varint};
 
 use super::pieces::INLINE_BYTES;
 use super::proto::FileRange;
-
-#[derive(Clone, Copy)]
-pub enum Field {
-    Plain,
-    Message(Message),
-}
-
-include!(concat!(env!("OUT_DIR"), "/fields.rs"));
-
-/// Field numbers of TensorProto.
-pub const RAW_DATA: u32 = 9;
-pub const PIECES: u32 = 2000;
-const EMBEDDED: u32 = 2001;
-pub const EXPRESSION: u32 = 2002;
-const FLOAT_DATA: u32 = 4;
-const DOUBLE_DATA: u32 = 10;
+use super::schema::{FieldKind, MessageKind, number};
 
 /// Protobuf's own limit. A subgraph takes three levels.
 const MAX_DEPTH: usize = 100;
@@ -34,7 +19,7 @@ const MAX_GRAPH_BYTES: u64 = 1 << 30;
 #[error(
     "it is cut short: a field needs {needed} bytes, and the file has {actual}; download or copy it again"
 )]
-pub struct Truncated {
+struct Truncated {
     needed: u64,
     actual: u64,
 }
@@ -49,20 +34,31 @@ pub fn strip_weights(file: impl Read + Seek, length: u64) -> Result<Vec<u8>> {
         messages: 0,
         output: Vec::new(),
     };
-    scanner.message(Message::ModelProto, length, 0)?;
+    scanner.message(MessageKind::ModelProto, length, 0)?;
     Ok(scanner.output)
 }
 
 struct Scanner<R> {
     input: BufReader<R>,
+    /// Of the whole file.
     length: u64,
     position: u64,
+    /// How many have been read so far.
     messages: usize,
     output: Vec<u8>,
 }
 
+/// What the fields of a tensor that have been read so far did with its data.
+#[derive(Clone, Copy, PartialEq)]
+enum Payload {
+    NotSeen,
+    Copied,
+    LeftInFile,
+}
+
 impl<R: Read + Seek> Scanner<R> {
-    fn message(&mut self, message: Message, end: u64, depth: usize) -> Result<()> {
+    /// Reads the fields of a message that ends at the position `end`.
+    fn message(&mut self, message: MessageKind, end: u64, depth: usize) -> Result<()> {
         ensure!(
             depth < MAX_DEPTH,
             "its subgraphs or types nest deeper than protobuf's limit of {MAX_DEPTH} messages"
@@ -72,72 +68,83 @@ impl<R: Read + Seek> Scanner<R> {
             self.messages <= MAX_MESSAGES,
             "it has more than {MAX_MESSAGES} nodes, attributes and other parts"
         );
-        let (mut has_data, mut lifted) = (false, false);
+        let mut payload = Payload::NotSeen;
         while self.position < end {
             let start = self.position;
             let key = self.varint(end)?;
-            let (number, wire_type) = (key >> 3, key & 7);
-            let Some(field) = message.field(number) else {
+            let field_number = key >> 3;
+            let Some(field) = message.field(field_number) else {
                 bail!(
-                    "{message:?} has an unknown field {number} at byte {start}: the file is damaged, not ONNX, \
-                     or from a newer ONNX than this qbuild knows"
+                    "{message:?} has an unknown field {field_number} at byte {start}: the file is damaged, \
+                     not ONNX, or from a newer ONNX than this qbuild knows"
                 );
             };
-            let is_data = message == Message::TensorProto
-                && [RAW_DATA, FLOAT_DATA, DOUBLE_DATA].contains(&(number as u32));
-            let size = match wire_type {
-                0 => {
+            let size = match WireType::try_from(key & 7) {
+                Ok(WireType::Varint) => {
                     let value = self.varint(end)?;
                     encode_varint(key, &mut self.output);
                     encode_varint(value, &mut self.output);
                     continue;
                 }
-                1 => 8,
-                2 => self.varint(end)?,
-                5 => 4,
+                Ok(WireType::SixtyFourBit) => 8,
+                Ok(WireType::LengthDelimited) => self.varint(end)?,
+                Ok(WireType::ThirtyTwoBit) => 4,
                 _ => bail!(
                     "the field at byte {start} is not valid protobuf: the file is damaged or not ONNX"
                 ),
             };
             self.require(size, end)?;
-            ensure!(
-                !(is_data && lifted && size > 0),
-                "the tensor at byte {start} holds its data twice"
-            );
+
+            if size > 0 && is_payload(message, field_number) {
+                ensure!(
+                    payload != Payload::LeftInFile,
+                    "the tensor at byte {start} holds its data twice"
+                );
+                if payload == Payload::NotSeen && size > INLINE_BYTES as u64 {
+                    self.leave_in_file(size)?;
+                    payload = Payload::LeftInFile;
+                    continue;
+                }
+                payload = Payload::Copied;
+            }
             match field {
-                Field::Message(inner) if wire_type == 2 => self.nested(key, inner, size, depth)?,
-                _ if is_data && !has_data && size > INLINE_BYTES as u64 => {
-                    self.lift(size)?;
-                    lifted = true;
+                FieldKind::Message(inner) if is_delimited(key) => {
+                    self.nested(key, inner, size, depth)?;
                 }
                 _ => self.copy(key, size)?,
             }
-            has_data |= is_data && size > 0;
         }
         Ok(())
     }
 
-    fn nested(&mut self, key: u64, message: Message, size: u64, depth: usize) -> Result<()> {
+    fn nested(&mut self, key: u64, message: MessageKind, size: u64, depth: usize) -> Result<()> {
         // The new length is known only afterwards. A varint padded to five bytes holds any.
+        const PADDED_ZERO: [u8; 5] = [0x80, 0x80, 0x80, 0x80, 0];
         encode_varint(key, &mut self.output);
         let prefix = self.output.len();
-        self.output.extend([0; 5]);
+        self.output.extend(PADDED_ZERO);
+        let content = self.output.len();
         self.message(message, self.position + size, depth + 1)?;
-        let length = (self.output.len() - prefix - 5) as u64;
-        for (index, byte) in self.output[prefix..prefix + 5].iter_mut().enumerate() {
-            *byte = (length >> (7 * index)) as u8 & 0x7f | if index < 4 { 0x80 } else { 0 };
+        let mut length = self.output.len() - content;
+        for byte in &mut self.output[prefix..content] {
+            *byte |= (length & 0x7f) as u8;
+            length >>= 7;
         }
         Ok(())
     }
 
-    /// Packed `float_data` and `double_data` are the same bytes as `raw_data`.
-    fn lift(&mut self, size: u64) -> Result<()> {
-        encode_key(EMBEDDED, WireType::LengthDelimited, &mut self.output);
-        FileRange {
+    /// Skips a tensor's data, and writes down where it lies.
+    fn leave_in_file(&mut self, size: u64) -> Result<()> {
+        let range = FileRange {
             offset: self.position,
             length: size,
-        }
-        .encode_length_delimited(&mut self.output)?;
+        };
+        encode_key(
+            number::TENSOR_EMBEDDED,
+            WireType::LengthDelimited,
+            &mut self.output,
+        );
+        range.encode_length_delimited(&mut self.output)?;
         self.input.seek_relative(size.try_into()?)?;
         self.position += size;
         Ok(())
@@ -149,7 +156,7 @@ impl<R: Read + Seek> Scanner<R> {
             "it holds more than 1 GiB besides raw and float tensor data; save its tensors as raw_data"
         );
         encode_varint(key, &mut self.output);
-        if key & 7 == 2 {
+        if is_delimited(key) {
             encode_varint(size, &mut self.output);
         }
         let start = self.output.len();
@@ -177,6 +184,7 @@ impl<R: Read + Seek> Scanner<R> {
         )
     }
 
+    /// Checks that `size` more bytes lie within a message that ends at `end`.
     fn require(&self, size: u64, end: u64) -> Result<()> {
         let needed = self.position.saturating_add(size);
         ensure!(
@@ -193,4 +201,18 @@ impl<R: Read + Seek> Scanner<R> {
         );
         Ok(())
     }
+}
+
+fn is_delimited(key: u64) -> bool {
+    key & 7 == WireType::LengthDelimited as u64
+}
+
+/// Packed `float_data` and `double_data` are the same bytes as `raw_data`.
+fn is_payload(message: MessageKind, field_number: u64) -> bool {
+    let payloads = [
+        number::TENSOR_RAW_DATA,
+        number::TENSOR_FLOAT_DATA,
+        number::TENSOR_DOUBLE_DATA,
+    ];
+    message == MessageKind::TensorProto && payloads.map(u64::from).contains(&field_number)
 }

@@ -1,19 +1,21 @@
 //! Plans the files of a canonical model as graph bytes with pieces between them. It reads no weight.
 
-use anyhow::{Context, Result, ensure};
-use prost::Message as _;
-use prost::encoding::{WireType, decode_key, decode_varint, encode_key, encode_varint};
+use anyhow::{Result, ensure};
+use prost::Message;
 use serde::{Deserialize, Serialize};
 
-use super::proto::StringStringEntryProto;
+use super::encoded::{field_header, fields, has_nested_attribute};
 use super::proto::tensor_proto::DataLocation;
-use super::wire::{EXPRESSION, Field, Message, PIECES, RAW_DATA};
-use super::{DataType, Expression, ModelProto, Piece, TensorProto, visit};
+use super::proto::{DataType, Expression, Piece, StringStringEntryProto, TensorProto};
+use super::schema::{FieldKind, MessageKind, number};
+use super::visit::{Encoding, rewrite_tensors};
 
 /// The largest message that protobuf's C++ parser, and so every ONNX tool, accepts.
 const MAX_FILE_BYTES: u64 = i32::MAX as u64 - 16;
 /// onnx's own threshold for external data.
 const EXTERNAL_FROM_BYTES: u64 = 1024;
+/// A run of bytes that is longer than this becomes a segment of its own, and is not copied onto the one before.
+const MAX_COPIED_BYTES: usize = 64 << 10;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct DataFiles {
@@ -67,16 +69,28 @@ impl FilePlan {
     }
 
     fn push_field(&mut self, number: u32, content: Self) {
-        let mut header = Vec::new();
-        encode_key(number, WireType::LengthDelimited, &mut header);
-        encode_varint(content.length, &mut header);
-        self.push_bytes(&header);
+        self.push_bytes(&field_header(number, content.length));
         for segment in content.segments {
             match segment {
-                Segment::Bytes(bytes) => self.push_bytes(&bytes),
-                Segment::Piece(piece) => self.push_piece(piece),
-                Segment::Derived(expression) => self.push_derived(expression),
+                Segment::Bytes(bytes) if bytes.len() <= MAX_COPIED_BYTES => self.push_bytes(&bytes),
+                other => {
+                    self.length += other.length();
+                    self.segments.push(other);
+                }
             }
+        }
+    }
+
+    /// Moves a tensor's content to the end of this file.
+    fn push_content(&mut self, tensor: &mut TensorProto) {
+        if let Some(bytes) = tensor.raw_data.take() {
+            self.push_bytes(&bytes);
+        }
+        for piece in tensor.pieces.drain(..) {
+            self.push_piece(piece);
+        }
+        if let Some(expression) = tensor.expression.take() {
+            self.push_derived(*expression);
         }
     }
 }
@@ -84,7 +98,7 @@ impl FilePlan {
 /// The model file, and each data file with its name, for the encoded canonical model `graph`.
 pub fn lay_out(graph: &[u8], data: &DataFiles) -> Result<(FilePlan, Vec<(String, FilePlan)>)> {
     if data.wanted != Some(true) {
-        let single = splice(graph, Message::ModelProto)?;
+        let single = splice(graph, MessageKind::ModelProto)?;
         if single.length <= MAX_FILE_BYTES {
             return Ok((single, Vec::new()));
         }
@@ -94,19 +108,34 @@ pub fn lay_out(graph: &[u8], data: &DataFiles) -> Result<(FilePlan, Vec<(String,
             single.length
         );
     }
-    let mut model = ModelProto::decode(graph)?;
-    let mut files = Vec::new();
-    for found in visit::tensors(&mut model) {
+    let mut data_files = Vec::new();
+    let without_weights = rewrite_tensors(graph, Encoding::Canonical, |found| {
         if found.may_be_external && belongs_outside(found.tensor) {
-            move_out(found.tensor, data, &mut files);
+            move_out(found.tensor, data, &mut data_files);
         }
-    }
-    let file = splice(&model.encode_to_vec(), Message::ModelProto)?;
+        Ok(())
+    })?;
+    let model_file = splice(&without_weights, MessageKind::ModelProto)?;
     ensure!(
-        file.length <= MAX_FILE_BYTES,
+        model_file.length <= MAX_FILE_BYTES,
         "even without its weights the graph passes ONNX's limit of 2 GiB"
     );
-    Ok((file, files))
+    let names = (0..).map(|index| data.chunk_name(index));
+    Ok((model_file, names.zip(data_files).collect()))
+}
+
+impl DataFiles {
+    fn chunk_name(&self, index: usize) -> String {
+        match index {
+            0 => self.name.clone(),
+            _ => format!("{}_{index}", self.name),
+        }
+    }
+
+    fn has_room(&self, file: &FilePlan, length: u64) -> bool {
+        let end = next_offset(file, length) + length;
+        self.chunk_bytes.is_none_or(|limit| end <= limit)
+    }
 }
 
 fn belongs_outside(tensor: &TensorProto) -> bool {
@@ -116,74 +145,69 @@ fn belongs_outside(tensor: &TensorProto) -> bool {
     tensor.byte_length() >= EXTERNAL_FROM_BYTES && !may_be_shape
 }
 
-fn move_out(tensor: &mut TensorProto, data: &DataFiles, files: &mut Vec<(String, FilePlan)>) {
-    let length = tensor.byte_length();
+/// Where in `file` a tensor of `length` bytes would start.
+fn next_offset(file: &FilePlan, length: u64) -> u64 {
     // Runtimes map large tensors, and Windows maps at multiples of 64 KiB.
     let alignment = if length > 1 << 20 { 64 << 10 } else { 64 };
-    let start = |file: &FilePlan| file.length.next_multiple_of(alignment);
-    if files.last().is_none_or(|(_, file)| {
-        data.chunk_bytes
-            .is_some_and(|limit| start(file) + length > limit)
-    }) {
-        let name = if files.is_empty() {
-            data.name.clone()
-        } else {
-            format!("{}_{}", data.name, files.len())
-        };
-        files.push((name, FilePlan::default()));
-    }
-    let last = files.len() - 1;
-    let (name, file) = &mut files[last];
-    let offset = start(file);
-    file.push_bytes(&vec![0; (offset - file.length) as usize]);
-    file.push_bytes(&tensor.raw_data.take().unwrap_or_default());
-    tensor
-        .pieces
-        .drain(..)
-        .for_each(|piece| file.push_piece(piece));
-    if let Some(expression) = tensor.expression.take() {
-        file.push_derived(*expression);
-    }
-    tensor.set_data_location(DataLocation::External);
-    tensor.external_data = [
-        ("location", name.clone()),
-        ("offset", offset.to_string()),
-        ("length", length.to_string()),
-    ]
-    .map(|(key, value)| StringStringEntryProto {
-        key: Some(key.to_owned()),
-        value: Some(value),
-    })
-    .into();
+    file.length.next_multiple_of(alignment)
 }
 
-/// Copies an encoded message, turning each tensor's list of pieces into a `raw_data` field made of them.
-fn splice(mut bytes: &[u8], message: Message) -> Result<FilePlan> {
-    let (mut plan, mut data) = (FilePlan::default(), FilePlan::default());
-    while !bytes.is_empty() {
-        let field = bytes;
-        let (number, wire_type) = decode_key(&mut bytes)?;
-        let size = match wire_type {
-            WireType::Varint => decode_varint(&mut bytes).map(|_| 0)?,
-            WireType::LengthDelimited => decode_varint(&mut bytes)? as usize,
-            WireType::ThirtyTwoBit => 4,
-            _ => 8,
-        };
-        let (content, rest) = bytes
-            .split_at_checked(size)
-            .context("a stored graph is cut short")?;
-        bytes = rest;
-        match message.field(number.into()) {
-            None if number == PIECES => data.push_piece(Piece::decode(content)?),
-            None if number == EXPRESSION => data.push_derived(Expression::decode(content)?),
-            Some(Field::Message(inner)) if inner != Message::ValueInfoProto => {
-                plan.push_field(number, splice(content, inner)?);
+/// Moves a tensor's content to the last data file, or to a new one if that is full.
+fn move_out(tensor: &mut TensorProto, data: &DataFiles, files: &mut Vec<FilePlan>) {
+    let length = tensor.byte_length();
+    if !files.last().is_some_and(|file| data.has_room(file, length)) {
+        files.push(FilePlan::default());
+    }
+    let index = files.len() - 1;
+    let file = &mut files[index];
+    let offset = next_offset(file, length);
+    file.push_bytes(&vec![0; (offset - file.length) as usize]);
+    file.push_content(tensor);
+
+    tensor.set_data_location(DataLocation::External);
+    tensor.external_data = vec![
+        entry("location", data.chunk_name(index)),
+        entry("offset", offset.to_string()),
+        entry("length", length.to_string()),
+    ];
+}
+
+fn entry(key: &str, value: String) -> StringStringEntryProto {
+    StringStringEntryProto {
+        key: Some(key.to_owned()),
+        value: Some(value),
+    }
+}
+
+/// Copies an encoded message, turning each tensor's pieces or expression into a `raw_data` field made of them.
+fn splice(bytes: &[u8], message: MessageKind) -> Result<FilePlan> {
+    let mut plan = FilePlan::default();
+    let mut raw_data = FilePlan::default();
+    for field in fields(bytes) {
+        let field = field?;
+        match message.field(field.number.into()) {
+            None if field.number == number::TENSOR_PIECE => {
+                raw_data.push_piece(Piece::decode(field.content)?);
             }
-            _ => plan.push_bytes(&field[..field.len() - rest.len()]),
+            None if field.number == number::TENSOR_EXPRESSION => {
+                raw_data.push_derived(Expression::decode(field.content)?);
+            }
+            Some(FieldKind::Message(inner)) if may_hold_tensor(field.content, inner) => {
+                plan.push_field(field.number, splice(field.content, inner)?);
+            }
+            _ => plan.push_bytes(field.whole),
         }
     }
-    if data.length > 0 {
-        plan.push_field(RAW_DATA, data);
+    if raw_data.length > 0 {
+        plan.push_field(number::TENSOR_RAW_DATA, raw_data);
     }
     Ok(plan)
+}
+
+fn may_hold_tensor(bytes: &[u8], message: MessageKind) -> bool {
+    match message {
+        MessageKind::ValueInfoProto => false,
+        MessageKind::NodeProto => has_nested_attribute(bytes),
+        _ => true,
+    }
 }

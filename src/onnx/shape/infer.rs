@@ -9,7 +9,7 @@ use super::operands::{KnownTensor, MAX_ELEMENTS, MAX_RANK, Operands};
 use super::rules::output_shape;
 use crate::onnx::graph::Graph;
 use crate::onnx::ids::{ScopeId, ValueId};
-use crate::onnx::node::Node;
+use crate::onnx::node::{Node, STANDARD};
 use crate::onnx::proto::tensor_shape_proto::{Dimension, dimension};
 use crate::onnx::proto::{DataType, TensorProto, type_proto};
 
@@ -23,6 +23,7 @@ pub struct Shapes {
     known: HashMap<ValueId, KnownTensor>,
 }
 
+#[allow(dead_code, reason = "for passes that need shapes")]
 impl Shapes {
     /// `None` if even the rank is unknown, or the value is no tensor.
     pub fn of(&self, value: ValueId) -> Option<&[Dim]> {
@@ -56,6 +57,7 @@ impl Graph {
 
     /// The elements of a small integer or boolean tensor, if they are the same in every run of the model.
     /// It may be a constant, or be computed from constants and fixed shapes.
+    #[allow(dead_code, reason = "for passes that read axes and bounds")]
     pub fn ints(&self, value: ValueId) -> Option<Vec<i64>> {
         if let Some(tensor) = self.fixed_constant(value) {
             return tensor.small_ints();
@@ -89,7 +91,7 @@ impl<'a> ShapeInference<'a> {
     fn new(graph: &'a Graph, max_visited: usize) -> Self {
         Self {
             graph,
-            opset: graph.opset("ai.onnx").unwrap_or(OLDEST_OPSET),
+            opset: graph.opset(STANDARD).unwrap_or(OLDEST_OPSET),
             shapes: Shapes {
                 known: HashMap::new(),
             },
@@ -105,8 +107,8 @@ impl<'a> ShapeInference<'a> {
             match visit {
                 Visit::Enter(value) => {
                     // A constant is always worth a look, as it ends the search.
-                    let is_over_budget = self.visited.len() >= self.max_visited
-                        && self.graph.constant(value).is_none();
+                    let is_over_budget =
+                        self.visited.len() >= self.max_visited && !self.graph[value].is_constant();
                     if is_over_budget || !self.visited.insert(value) {
                         continue;
                     }

@@ -32,7 +32,7 @@ pub fn output_shape(operands: &Operands, output: usize) -> Option<Vec<Dim>> {
     match operands.node.standard_op() {
         "MatMul" | "MatMulInteger" => matmul(operands.shape(0)?, operands.shape(1)?),
         "QLinearMatMul" => matmul(operands.shape(0)?, operands.shape(3)?),
-        "Gemm" => Some(gemm(operands)),
+        "Gemm" => gemm(operands),
         "Einsum" => einsum(operands),
         "LSTM" | "GRU" | "RNN" => recurrent(operands, output),
 
@@ -139,14 +139,18 @@ fn matmul(left: &[Dim], right: &[Dim]) -> Option<Vec<Dim>> {
     }
 }
 
-fn gemm(operands: &Operands) -> Vec<Dim> {
+fn gemm(operands: &Operands) -> Option<Vec<Dim>> {
+    // From opset 29 on, the first operand may have any rank.
+    if operands.opset >= 29 && operands.shape(0)?.len() != 2 {
+        return None;
+    }
     let size = |input, axis: usize| match operands.shape(input) {
         Some(shape) if shape.len() == 2 => shape[axis].clone(),
         _ => Dim::Unknown,
     };
     let rows = size(0, usize::from(operands.flag("transA", false)));
     let columns = size(1, usize::from(!operands.flag("transB", false)));
-    vec![rows, columns]
+    Some(vec![rows, columns])
 }
 
 /// Only equations that spell out their result and have no ellipsis.
