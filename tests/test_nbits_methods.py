@@ -248,6 +248,27 @@ def test_only_new_samples_run_the_model_again(project, method):
     assert differing(before, files(project.out)) == ["result.onnx"]
 
 
+@pytest.mark.parametrize("method", SHARES)
+def test_a_weight_that_was_quantized_before_needs_no_moments(project, method):
+    two_gemms(project)
+    one_step(project, **step(method, bits=8))
+    project.build()
+    moments = list(project.cache.glob("v1/measurements/*"))
+    one_step(project, **step(method))
+    project.build()
+    for record in moments:
+        record.unlink()
+
+    one_step(project, **step(method, exclude=["w1"]))
+    build = project.build()
+    assert build.built and "measuring" not in build.stderr
+    project.build("--cache", "other", "-o", "again")
+    assert differing(files(project.out), files(project.folder / "again")) == []
+
+    one_step(project, **step(method, block_size=64))
+    assert "measuring" in project.build().stderr, "the moments were not deleted"
+
+
 def test_groups_of_layers_see_what_the_whole_model_computes(project):
     """Many narrow layers make the most statistics for the least work."""
     depth, width = 440, 512

@@ -263,7 +263,6 @@ pub fn read_encoded_outline(encoded: &[u8]) -> Result<ModelProto> {
 }
 
 /// The encoded canonical model after `change` has edited its metadata.
-#[allow(dead_code, reason = "for steps that only set metadata")]
 pub fn with_metadata(
     encoded: &[u8],
     change: impl FnOnce(&mut Vec<StringStringEntryProto>),

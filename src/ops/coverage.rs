@@ -4,6 +4,7 @@ use serde::{Deserialize, Serialize};
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Coverage {
+    /// How many weights were converted.
     pub converted: usize,
     /// The bytes of all float32 tensors that remain from the input, large or small.
     pub float32_bytes: u64,
@@ -16,6 +17,7 @@ pub struct Coverage {
     pub choice: Option<String>,
 }
 
+/// A large weight that stays in float.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Kept {
     pub name: String,

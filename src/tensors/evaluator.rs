@@ -136,20 +136,20 @@ impl<'a> Evaluator<'a> {
         Ok(results)
     }
 
-    /// The tensors that were remembered under `key`, if they are still in the cache.
-    pub fn recall_tensors(&self, key: Digest) -> Option<Vec<TensorProto>> {
+    /// The tensors that were remembered under `key` and their note, if they are still in the cache.
+    pub fn recall_tensors(&self, key: Digest) -> Option<(Vec<TensorProto>, u8)> {
         let answer = self.storage.recall(key)?;
-        let mut rest = &answer[..];
+        let (note, mut rest) = answer.split_first()?;
         let mut tensors = Vec::new();
         while !rest.is_empty() {
             tensors.push(TensorProto::decode_length_delimited(&mut rest).ok()?);
         }
-        Some(tensors)
+        Some((tensors, *note))
     }
 
-    /// `key` must cover all that decides these stored tensors.
-    pub fn remember_tensors(&self, key: Digest, tensors: &[TensorProto]) -> Result<()> {
-        let mut answer = Vec::new();
+    /// `key` must cover all that decides these stored tensors. `note` means whatever the caller likes.
+    pub fn remember_tensors(&self, key: Digest, tensors: &[TensorProto], note: u8) -> Result<()> {
+        let mut answer = vec![note];
         let mut pieces = Vec::new();
         for tensor in tensors {
             tensor.encode_length_delimited(&mut answer)?;

@@ -1,216 +1,250 @@
-//! Measures what each weight is multiplied by, a group of layers at a time, and packs it with that knowledge.
+//! `imatrix` and `gptq`: quantizes each weight with the moments of what it multiplies.
+//!
+//! Each result is cached by itself. A step that differs from an earlier one in a few weights loads the
+//! moments of only those, and quantizes only those.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 
 use anyhow::{Context, Result};
 use rayon::prelude::*;
 
-use super::pack;
-use super::sites::{Job, Site};
+use super::block_weight::BlockWeight;
+use super::find::WeightUse;
+use super::layers::{InputLayer, RowProbe, layers_of};
+use super::options::BlockMethod;
+use crate::digest::Digest;
+use crate::kernels::Simd;
 use crate::kernels::gptq::CalibratedQuantizer;
 use crate::kernels::moments::Moments;
-use crate::onnx::{Graph, TensorProto, ValueId, Weight};
+use crate::onnx::{Graph, TensorProto};
+use crate::ops::runner::ModelRunner;
 use crate::ops::shared::pass::Pass;
-use crate::ops::shared::products::Input;
 use crate::ops::shared::stages::Stages;
-use crate::runtime::OutputTensor;
+use crate::tensors::tensor_digest;
 
-/// The weights and moments of one group.
+/// Raise this, and the op's version, whenever the same moments and weight would give other bytes.
+const METHOD_VERSION: u32 = 1;
+
+/// The weights and moments of the layers that are in memory together.
 const GROUP_BYTES: u64 = 256 << 20;
 
-/// Weights that multiply the same rows, and so share their moments.
-struct Layer {
-    /// Values of the probe that hold those rows.
-    taps: Vec<ValueId>,
-    width: usize,
-    question: String,
-    jobs: BTreeSet<Job>,
+/// What the samples showed of a weight's input. The cache holds these numbers.
+#[derive(Clone, Copy, PartialEq)]
+enum InputSeen {
+    Enough = 0,
+    /// Fewer rows than channels, which tell little of how the channels go together.
+    FewRows = 1,
+    /// Nothing that can be used.
+    Nothing = 2,
 }
 
-/// Adds to `packed` the weights that the samples reach, and returns warnings.
-pub fn pack(
-    pass: &Pass,
-    sites: &[&Site],
-    with_feedback: bool,
-    packed: &mut BTreeMap<Job, Vec<TensorProto>>,
-) -> Result<Vec<String>> {
-    let runner = pass.runner.context("the step has no `calibration`")?;
-    let (probe, layers) = layers(&pass.graph, sites, with_feedback)?;
-    let weight_bytes = |layer: &Layer| {
-        layer
-            .jobs
-            .iter()
-            .map(|job| job.weight.tensor(&probe).byte_length())
-            .sum::<u64>()
-    };
-    let (mut stages, total, mut done) = (
-        Stages::new(&probe, runner),
-        layers.iter().map(weight_bytes).sum(),
-        0,
-    );
-    let (mut rest, mut unseen, mut starved) = (&layers[..], Vec::new(), Vec::new());
-    while !rest.is_empty() {
-        let sizes = rest.iter().scan(0, |bytes, layer| {
-            *bytes += weight_bytes(layer) + 4 * Moments::count(layer.width, with_feedback) as u64;
-            Some(*bytes)
-        });
-        let group;
-        (group, rest) = rest.split_at(
-            sizes
-                .take_while(|bytes| *bytes <= GROUP_BYTES)
-                .count()
-                .max(1),
-        );
-        let questions: Vec<String> = group.iter().map(|layer| layer.question.clone()).collect();
-        let answers = runner.remember(&questions, &mut |missing| {
-            let missing: Vec<&Layer> = missing.iter().map(|index| &group[*index]).collect();
-            measure(pass, &mut stages, &missing, rest, with_feedback)
-        })?;
-
-        let convert = |(layer, answer): (&Layer, Vec<u8>)| {
-            let moments = Moments::from_bytes(layer.width, with_feedback, &answer)
-                .context("bad cached moments")?;
-            let (rows, guide) = (moments.rows, CalibratedQuantizer::new(&moments));
-            drop((answer, moments));
-            let convert = |job: &Job| {
-                let name = || format!("weight `{}`", probe[job.weight.source].name);
-                Ok((
-                    *job,
-                    pack::pack(pass, *job, guide.as_ref()).with_context(name)?,
-                ))
-            };
-            Ok((
-                guide.as_ref().map(|_| rows),
-                layer
-                    .jobs
-                    .par_iter()
-                    .map(convert)
-                    .collect::<Result<Vec<_>>>()?,
-            ))
-        };
-        let results: Vec<_> = pass.tensors.pool.install(|| {
-            group
-                .par_iter()
-                .zip(answers)
-                .map(convert)
-                .collect::<Result<_>>()
-        })?;
-        for (layer, (rows, tensors)) in group.iter().zip(results) {
-            let names = layer
-                .jobs
-                .iter()
-                .map(|job| probe[job.weight.source].name.as_str());
-            match rows {
-                None => unseen.extend(names),
-                Some(rows) if with_feedback && rows < layer.width as u64 => starved.extend(names),
-                Some(_) => {}
-            }
-            packed.extend(tensors);
-            done += weight_bytes(layer);
-        }
-        (pass.progress)(done, total);
+impl InputSeen {
+    fn from_number(number: u8) -> Option<Self> {
+        let all = [Self::Enough, Self::FewRows, Self::Nothing];
+        all.into_iter().find(|seen| *seen as u8 == number)
     }
-    let warning = |names: Vec<&str>, trouble: &str| {
-        let others = if names.len() > 1 {
-            format!(" and {} more", names.len() - 1)
+}
+
+struct CalibratedWeight {
+    seen: InputSeen,
+    /// Empty if nothing was seen.
+    tensors: Vec<TensorProto>,
+}
+
+type CalibratedWeights = BTreeMap<BlockWeight, CalibratedWeight>;
+
+/// The tensors of the weights that the samples reach. The others are left to be rounded to nearest.
+pub fn quantize(
+    pass: &mut Pass,
+    uses: &[WeightUse],
+    method: BlockMethod,
+) -> Result<BTreeMap<BlockWeight, Vec<TensorProto>>> {
+    if method == BlockMethod::Rtn {
+        return Ok(BTreeMap::new());
+    }
+    let runner = pass.runner.context("the step has no `calibration`")?;
+    let layers = layers_of(&pass.graph, uses, method == BlockMethod::Gptq)?;
+    let calibrator = WeightCalibrator::new(pass, runner, &layers)?;
+    let mut weights = calibrator.recall_all();
+    let missing = without_weights(&layers, &weights);
+    if !missing.is_empty() {
+        weights.extend(calibrator.quantize_layers(&missing)?);
+    }
+    warn_of_poor_samples(pass, &layers, &weights);
+
+    weights.retain(|_, weight| weight.seen != InputSeen::Nothing);
+    Ok(weights
+        .into_iter()
+        .map(|(blocks, weight)| (blocks, weight.tensors))
+        .collect())
+}
+
+/// The layers that have weights beyond those `done`, each with only those weights.
+fn without_weights<'a>(layers: &[InputLayer<'a>], done: &CalibratedWeights) -> Vec<InputLayer<'a>> {
+    let mut rest = layers.to_vec();
+    for layer in &mut rest {
+        layer.weights.retain(|blocks| !done.contains_key(blocks));
+    }
+    rest.retain(|layer| !layer.weights.is_empty());
+    rest
+}
+
+struct WeightCalibrator<'a> {
+    pass: &'a Pass<'a>,
+    runner: &'a dyn ModelRunner,
+    /// What each weight's result is cached under.
+    keys: BTreeMap<BlockWeight, Digest>,
+}
+
+impl<'a> WeightCalibrator<'a> {
+    fn new(pass: &'a Pass, runner: &'a dyn ModelRunner, layers: &[InputLayer]) -> Result<Self> {
+        let mut keys = BTreeMap::new();
+        for layer in layers {
+            // The question also tells the two methods apart, since they ask for different moments.
+            let moments_key = runner.question_key(&layer.question)?;
+            for blocks in &layer.weights {
+                let key = Digest::of_json(&(
+                    "calibrated blocks",
+                    METHOD_VERSION,
+                    moments_key,
+                    tensor_digest(blocks.weight.tensor(&pass.graph)),
+                    blocks.block_format(&pass.graph),
+                ))?;
+                keys.insert(*blocks, key);
+            }
+        }
+        Ok(Self { pass, runner, keys })
+    }
+
+    fn recall_all(&self) -> CalibratedWeights {
+        let mut weights = BTreeMap::new();
+        for (blocks, key) in &self.keys {
+            if let Some((tensors, note)) = self.pass.tensors.recall_tensors(*key)
+                && let Some(seen) = InputSeen::from_number(note)
+            {
+                weights.insert(*blocks, CalibratedWeight { seen, tensors });
+            }
+        }
+        weights
+    }
+
+    /// Works through the layers a group at a time, to bound the memory that their moments take.
+    fn quantize_layers(&self, layers: &[InputLayer]) -> Result<CalibratedWeights> {
+        let pass = self.pass;
+        let probe = RowProbe::new(&pass.graph, layers)?;
+        let mut stages = Stages::new(&probe.graph, self.runner);
+        let total_bytes = weight_bytes(&pass.graph, layers);
+        let mut done_bytes = 0;
+        let mut weights = BTreeMap::new();
+        let mut rest = layers;
+        while !rest.is_empty() {
+            let (group, later) = rest.split_at(first_group_length(&pass.graph, rest));
+            let questions: Vec<String> = group.iter().map(|layer| layer.question.clone()).collect();
+            let moments = self.runner.remember(&questions, &mut |missing| {
+                let missing: Vec<&InputLayer> = missing.iter().map(|i| &group[*i]).collect();
+                probe.measure(pass, &mut stages, &missing, later)
+            })?;
+            let results = group
+                .par_iter()
+                .zip(moments)
+                .map(|(layer, moments)| self.quantize_layer(layer, moments));
+            let results: Result<Vec<_>> = pass.tensors.pool.install(|| results.collect());
+            weights.extend(results?.into_iter().flatten());
+
+            done_bytes += weight_bytes(&pass.graph, group);
+            (pass.progress)(done_bytes, total_bytes);
+            rest = later;
+        }
+        Ok(weights)
+    }
+
+    fn quantize_layer(&self, layer: &InputLayer, encoded: Vec<u8>) -> Result<CalibratedWeights> {
+        let moments = Moments::from_bytes(layer.input_channels, layer.has_full_moments, &encoded)
+            .context("bad cached moments")?;
+        // The moments of a wide layer are large, so each copy goes as soon as it can.
+        drop(encoded);
+        let quantizer = CalibratedQuantizer::new(&moments);
+        let seen = if quantizer.is_none() {
+            InputSeen::Nothing
+        } else if layer.has_full_moments && moments.rows < layer.input_channels as u64 {
+            InputSeen::FewRows
         } else {
-            String::new()
+            InputSeen::Enough
         };
-        Some(format!("for `{}`{others}, {trouble}", names.first()?))
-    };
-    let warnings = [
-        warning(
-            unseen,
+        drop(moments);
+
+        let results = layer.weights.par_iter().map(|blocks| {
+            let weight = self.quantize_weight(*blocks, quantizer.as_ref(), seen);
+            let name = &self.pass.graph[blocks.weight.source].name;
+            Ok((*blocks, weight.with_context(|| format!("weight `{name}`"))?))
+        });
+        results.collect()
+    }
+
+    /// A result without tensors is cached too, since only the moments tell that they are of no use.
+    fn quantize_weight(
+        &self,
+        blocks: BlockWeight,
+        quantizer: Option<&CalibratedQuantizer>,
+        seen: InputSeen,
+    ) -> Result<CalibratedWeight> {
+        let evaluator = self.pass.tensors;
+        let mut tensors = Vec::new();
+        if let Some(quantizer) = quantizer {
+            let source = blocks.weight.tensor(&self.pass.graph);
+            let format = blocks.block_format(&self.pass.graph);
+            evaluator.require_finite(source)?;
+            tensors = evaluator.store_blocks(format, source, |values| {
+                quantizer.quantize(Simd::best(), blocks.format, values)
+            })?;
+        }
+        evaluator.remember_tensors(self.keys[&blocks], &tensors, seen as u8)?;
+        Ok(CalibratedWeight { seen, tensors })
+    }
+}
+
+/// How many of the first layers fit into one group. The first always does.
+fn first_group_length(graph: &Graph, layers: &[InputLayer]) -> usize {
+    let mut bytes = 0;
+    for (index, layer) in layers.iter().enumerate() {
+        let moment_count = Moments::count(layer.input_channels, layer.has_full_moments);
+        bytes += weight_bytes(graph, &layers[index..=index]) + 4 * moment_count as u64;
+        if bytes > GROUP_BYTES {
+            return index.max(1);
+        }
+    }
+    layers.len()
+}
+
+fn weight_bytes(graph: &Graph, layers: &[InputLayer]) -> u64 {
+    let weights = layers.iter().flat_map(|layer| &layer.weights);
+    weights
+        .map(|blocks| blocks.weight.tensor(graph).byte_length())
+        .sum()
+}
+
+fn warn_of_poor_samples(pass: &mut Pass, layers: &[InputLayer], weights: &CalibratedWeights) {
+    const TROUBLES: [(InputSeen, &str); 2] = [
+        (
+            InputSeen::Nothing,
             "calibration saw no finite input but zeros, or cannot look into a loop; codes are rounded to nearest",
         ),
-        warning(
-            starved,
+        (
+            InputSeen::FewRows,
             "calibration saw fewer rows than there are input channels; more samples would do better",
         ),
     ];
-    Ok(warnings.into_iter().flatten().collect())
-}
-
-/// A graph that computes each layer's rows, and the layers in the order in which it does.
-fn layers(graph: &Graph, sites: &[&Site], with_feedback: bool) -> Result<(Graph, Vec<Layer>)> {
-    let mut probe = graph.clone();
-    let mut taps: BTreeMap<&Input, Option<ValueId>> = BTreeMap::new();
-    let mut weights: BTreeMap<Weight, (BTreeSet<&Input>, BTreeSet<Job>)> = BTreeMap::new();
-    for (site, product) in sites
-        .iter()
-        .filter_map(|site| Some((site, site.product.as_ref()?)))
-    {
-        if !taps.contains_key(&product.input) {
-            let rows = product.rows(&mut probe);
-            taps.insert(&product.input, probe.expose(product.input.scope, rows)?);
-        }
-        let (inputs, jobs) = weights.entry(product.weight).or_default();
-        inputs.insert(&product.input);
-        jobs.insert(site.job);
-    }
-    // Steps share cached moments, so the last bits must not depend on which Gemms a step has split.
-    for gemm in graph
-        .node_ids()
-        .filter(|node| graph[*node].standard_op() == "Gemm")
-    {
-        graph[gemm]
-            .output(0)
-            .into_iter()
-            .for_each(|output| probe[output].producer = Some(gemm));
-    }
-
-    let mut layers: BTreeMap<BTreeSet<&Input>, Layer> = BTreeMap::new();
-    for (weight, (inputs, jobs)) in weights {
-        let names: Vec<(&Input, &str)> = inputs
-            .iter()
-            .map(|input| (*input, &*graph[input.activation].name))
-            .collect();
-        let question = format!("moments 1 {with_feedback} {names:?}");
-        let (taps, shape) = (
-            inputs.iter().filter_map(|input| taps[input]).collect(),
-            weight.shape(graph),
-        );
-        let layer = Layer {
-            taps,
-            width: shape[shape.len() - 2],
-            question,
-            jobs: BTreeSet::new(),
+    for (seen, trouble) in TROUBLES {
+        let all = layers.iter().flat_map(|layer| &layer.weights);
+        let mut affected = all.filter(|blocks| weights[blocks].seen == seen);
+        let Some(first) = affected.next() else {
+            continue;
         };
-        layers.entry(inputs).or_insert(layer).jobs.extend(jobs);
-    }
-    Ok((probe, layers.into_values().collect()))
-}
-
-fn measure(
-    pass: &Pass,
-    stages: &mut Stages,
-    layers: &[&Layer],
-    later: &[Layer],
-    with_feedback: bool,
-) -> Result<Vec<Vec<u8>>> {
-    let mut moments: Vec<Moments> = layers
-        .iter()
-        .map(|layer| Moments::new(layer.width, with_feedback))
-        .collect();
-    let wanted: Vec<ValueId> = layers
-        .iter()
-        .flat_map(|layer| layer.taps.iter().copied())
-        .collect();
-    let later: Vec<ValueId> = later
-        .iter()
-        .flat_map(|layer| layer.taps.iter().copied())
-        .collect();
-    stages.run(&wanted, &later, |mut outputs| {
-        let shares: Vec<_> = layers
-            .iter()
-            .filter_map(|layer| outputs.split_off(..layer.taps.len()))
-            .collect();
-        let add = |(moments, share): (&mut Moments, &[&OutputTensor])| {
-            share.iter().for_each(|rows| moments.add(rows.floats()))
+        let name = &pass.graph[first.weight.source].name;
+        let warning = match affected.count() {
+            0 => format!("for `{name}`, {trouble}"),
+            others => format!("for `{name}` and {others} more, {trouble}"),
         };
-        pass.tensors
-            .pool
-            .install(|| moments.par_iter_mut().zip(shares).for_each(add));
-    })?;
-    Ok(moments.into_iter().map(Moments::into_bytes).collect())
+        pass.warn(warning);
+    }
 }

@@ -3,8 +3,10 @@
 use anyhow::Result;
 use indexmap::IndexMap;
 
-use super::roles;
-use crate::onnx::Graph;
+use super::selection::Globs;
+use crate::analysis::operators::{Operator, Property};
+use crate::analysis::roles;
+use crate::onnx::{Graph, NodeId};
 use crate::ops::registry::ConfiguredOp;
 
 pub struct Candidate {
@@ -13,45 +15,48 @@ pub struct Candidate {
     pub weight_bytes: u64,
 }
 
+/// In the model's order. Nodes with the same name count as one, since a pattern cannot tell them apart.
 pub fn candidates(model: &[u8], op: &ConfiguredOp) -> Result<Vec<Candidate>> {
     let graph = Graph::decode(model)?;
     let Some(selection) = op.op.selection() else {
         return Ok(Vec::new());
     };
-    let globs = |key: &str, globs: &super::selection::Globs| {
-        let mut globs = globs.clone();
-        globs.allow_unmatched();
-        anyhow::Ok((globs.is_empty(), globs.matching_nodes(&graph, key)?))
-    };
-    let ((_, excluded), (takes_all, listed)) = (
-        globs("exclude", selection.exclude)?,
-        globs("only", selection.only)?,
-    );
+    let is_excluded = matching_nodes(&graph, selection.exclude, "exclude")?;
+    let is_listed = matching_nodes(&graph, selection.only, "only")?;
     let mut found = IndexMap::new();
-    for node in graph
-        .node_ids()
-        .filter(|node| !excluded[node.0] && (takes_all || listed[node.0]))
-    {
-        let weights = graph[node]
-            .inputs
-            .iter()
-            .flatten()
-            .filter_map(|input| Some(graph.weight(*input)?.tensor(&graph)));
-        let matrices =
-            weights.filter(|tensor| tensor.element().widens_to_float() && roles::is_matrix(tensor));
-        let weight_bytes: u64 = matrices.map(|tensor| tensor.byte_length()).sum();
-        let passes_on = matches!(graph[node].standard_op(), "Identity" | "Transpose" | "Cast");
-        if weight_bytes > 0 && !passes_on || op.op.changes_without_weights(&graph[node]) {
-            let (name, op) = (
-                graph.label(node).to_owned(),
-                graph[node].op_type().to_owned(),
-            );
-            found.entry(name.clone()).or_insert(Candidate {
-                name,
-                op,
+    for node in graph.node_ids() {
+        let is_selected = selection.only.is_empty() || is_listed[node.0];
+        if is_excluded[node.0] || !is_selected {
+            continue;
+        }
+        let weight_bytes = matrix_bytes(&graph, node);
+        let passes_weight_on = Operator::of(&graph[node]).has(Property::PassesWeight);
+        let uses_weight = weight_bytes > 0 && !passes_weight_on;
+        if uses_weight || op.op.changes_without_weights(&graph[node]) {
+            let name = graph.label(node);
+            found.entry(name).or_insert(Candidate {
+                name: name.to_owned(),
+                op: graph[node].op_type().to_owned(),
                 weight_bytes,
             });
         }
     }
     Ok(found.into_values().collect())
+}
+
+/// A pattern that matches nothing is for the step itself to report.
+fn matching_nodes(graph: &Graph, globs: &Globs, key: &str) -> Result<Vec<bool>> {
+    let mut globs = globs.clone();
+    globs.allow_unmatched();
+    globs.matching_nodes(graph, key)
+}
+
+/// The size of the float matrices that a node reads.
+fn matrix_bytes(graph: &Graph, node: NodeId) -> u64 {
+    graph
+        .weights_of(node)
+        .map(|weight| weight.tensor(graph))
+        .filter(|tensor| tensor.element().widens_to_float() && roles::is_matrix(tensor))
+        .map(|tensor| tensor.byte_length())
+        .sum()
 }

@@ -1,4 +1,4 @@
-//! How ops run a model on a step's calibration data.
+//! Runs a large model on a step's calibration data, one part after the other.
 
 use std::collections::BTreeMap;
 
@@ -9,12 +9,12 @@ use crate::onnx::{DataType, Graph, NodeId, ScopeId, Type, ValueId};
 use crate::ops::runner::ModelRunner;
 use crate::runtime::{OutputTensor, SpilledValue};
 
-/// Runs a graph one part after the other, so that only the weights and activations of one part are in memory.
-/// What later parts read of earlier ones waits on disk.
+/// Only the weights and activations of one part are in memory at a time. What later parts read of
+/// earlier ones is spilled to disk.
 pub struct Stages<'a> {
     graph: &'a Graph,
     runner: &'a dyn ModelRunner,
-    relays: BTreeMap<ValueId, SpilledValue>,
+    spilled: BTreeMap<ValueId, SpilledValue>,
 }
 
 impl<'a> Stages<'a> {
@@ -22,7 +22,7 @@ impl<'a> Stages<'a> {
         Self {
             graph,
             runner,
-            relays: BTreeMap::new(),
+            spilled: BTreeMap::new(),
         }
     }
 
@@ -36,68 +36,77 @@ impl<'a> Stages<'a> {
         if wanted.is_empty() {
             return Ok(());
         }
-        let known: Vec<ValueId> = self.relays.keys().copied().collect();
-        let (part, _) = self.graph.part(&known, wanted)?;
-        let is_live = part.live_values()?;
-        let runs = |node: &NodeId| {
-            part.is_current(*node) && part[*node].outputs.iter().flatten().any(|v| is_live[v.0])
-        };
-        let ran = part
-            .node_ids()
-            .filter(runs)
-            .filter(|node| self.can_relay(*node));
-        let available: Vec<ValueId> = ran
-            .flat_map(|node| part[node].outputs.iter().flatten().copied())
-            .chain(known.iter().copied())
-            .collect();
-        let (_, kept) = self.graph.part(&available, later)?;
-        let new = kept.iter().filter(|value| !self.relays.contains_key(value));
-        let new: Vec<(ValueId, SpilledValue)> = new
-            .map(|value| Ok((*value, self.runner.new_spilled_value()?)))
-            .collect::<Result<_>>()?;
+        let known: Vec<ValueId> = self.spilled.keys().copied().collect();
+        let needed_later = self.needed_later(&known, wanted, later)?;
+        let mut outputs: IndexSet<ValueId> = wanted.iter().copied().collect();
+        let mut newly_spilled = BTreeMap::new();
+        for value in &needed_later {
+            if !self.spilled.contains_key(value) {
+                outputs.insert(*value);
+                newly_spilled.insert(*value, self.runner.new_spilled_value()?);
+            }
+        }
 
-        let outputs: IndexSet<ValueId> = wanted
-            .iter()
-            .copied()
-            .chain(new.iter().map(|(value, _)| *value))
-            .collect();
-        let (part, read) = self
-            .graph
-            .part(&known, &Vec::from_iter(outputs.iter().copied()))?;
-        let relays: Vec<&SpilledValue> = read.iter().map(|value| &self.relays[value]).collect();
-        self.runner.run(
-            &part.encode()?,
-            usize::MAX,
-            &relays,
-            &mut |sample, results| {
-                let result = |value: &ValueId| {
-                    outputs
-                        .get_index_of(value)
-                        .and_then(|index| results.get(index))
-                };
-                visit(&Vec::from_iter(wanted.iter().filter_map(result)));
-                new.iter()
-                    .filter_map(|(value, relay)| Some(relay.put(sample, result(value)?)))
-                    .collect()
-            },
-        )?;
-        self.relays.retain(|value, _| kept.contains(value));
-        self.relays.extend(new);
+        let output_list: Vec<ValueId> = outputs.iter().copied().collect();
+        let (part, read) = self.graph.part(&known, &output_list)?;
+        let inputs: Vec<&SpilledValue> = read.iter().map(|value| &self.spilled[value]).collect();
+        let mut take_results = |sample: usize, results: Vec<OutputTensor>| {
+            let result_of = |value: &ValueId| results.get(outputs.get_index_of(value)?);
+            let wanted_results: Vec<&OutputTensor> = wanted.iter().filter_map(result_of).collect();
+            visit(&wanted_results);
+            for (value, spilled) in &newly_spilled {
+                if let Some(result) = result_of(value) {
+                    spilled.put(sample, result)?;
+                }
+            }
+            Ok(())
+        };
+        self.runner
+            .run(&part.encode()?, usize::MAX, &inputs, &mut take_results)?;
+
+        self.spilled.retain(|value, _| needed_later.contains(value));
+        self.spilled.extend(newly_spilled);
         Ok(())
     }
 
+    /// Of the values that are known, or are computed on the way to `wanted`, those from which `later`
+    /// can be computed with the least work.
+    fn needed_later(
+        &self,
+        known: &[ValueId],
+        wanted: &[ValueId],
+        later: &[ValueId],
+    ) -> Result<Vec<ValueId>> {
+        let (part, _) = self.graph.part(known, wanted)?;
+        let is_live = part.live_values()?;
+        let mut available = Vec::new();
+        for node in part.node_ids() {
+            let outputs = part[node].outputs.iter().flatten();
+            let runs = part.is_current(node) && outputs.clone().any(|value| is_live[value.0]);
+            if runs && self.can_spill_outputs(node) {
+                available.extend(outputs);
+            }
+        }
+        available.extend(known);
+        let (_, read) = self.graph.part(&available, later)?;
+        Ok(read)
+    }
+
     /// Any other node runs again in each part that needs it.
-    fn can_relay(&self, node: NodeId) -> bool {
-        use DataType::{Bool, Float, Float16, Int32, Int64};
-        let (graph, node) = (self.graph, &self.graph[node]);
-        let fits = |value: &ValueId| {
-            matches!(
-                graph[*value].ty,
-                Type::Tensor(Bool | Float | Float16 | Int32 | Int64)
-            ) && graph.weight(*value).is_none()
-        };
+    fn can_spill_outputs(&self, node: NodeId) -> bool {
+        let node = &self.graph[node];
+        let mut outputs = node.outputs.iter().flatten();
         node.scope == ScopeId::MAIN
             && node.bodies.is_empty()
-            && node.outputs.iter().flatten().all(fits)
+            && outputs.all(|value| self.can_spill(*value))
+    }
+
+    fn can_spill(&self, value: ValueId) -> bool {
+        use DataType::{Bool, Float, Float16, Int32, Int64};
+        let has_common_type = matches!(
+            self.graph[value].ty,
+            Type::Tensor(Bool | Float | Float16 | Int32 | Int64)
+        );
+        has_common_type && self.graph.weight(value).is_none()
     }
 }

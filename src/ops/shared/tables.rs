@@ -3,45 +3,50 @@
 use anyhow::Result;
 
 use super::pass::Pass;
-use super::roles::{self, Roles};
+use crate::analysis::roles::{self, Roles};
 use crate::onnx::{Flow, NodeId, Weight};
 
 pub struct Tables<'a> {
     pass: &'a Pass<'a>,
     roles: &'a Roles,
-    in_mask: Vec<bool>,
+    /// For each value, whether it goes into an attention mask.
+    feeds_mask: Vec<bool>,
 }
 
 impl<'a> Tables<'a> {
     pub fn new(pass: &'a Pass, flow: &Flow, roles: &'a Roles) -> Self {
-        let in_mask =
-            roles.with_sources(&pass.graph, flow, roles.masks.iter().map(|(_, mask)| *mask));
+        let masks = roles.masks.iter().map(|(_, mask)| *mask);
         Self {
             pass,
             roles,
-            in_mask,
+            feeds_mask: roles.with_sources(&pass.graph, flow, masks),
         }
     }
 
     /// The table, or the reason to leave it.
     pub fn of(&self, gather: NodeId) -> Result<Result<Weight, &'static str>> {
         let graph = &self.pass.graph;
-        let Some((table, output)) = self
-            .pass
-            .float_weight(gather, 0)
-            .zip(graph[gather].output(0))
-        else {
+        let Some(table) = self.pass.float_weight(gather, 0) else {
             return Ok(Err(roles::NOT_CONSTANT));
         };
-        let is_mask = || {
-            let magnitude = self.pass.magnitude(table.source)?;
-            anyhow::Ok(magnitude.has_non_finite || magnitude.largest >= roles::MASK_MAGNITUDE)
+        let Some(output) = graph[gather].output(0) else {
+            return Ok(Err(roles::NOT_CONSTANT));
         };
-        Ok(match () {
-            _ if self.roles.exact[output.0] => Err(roles::EXACT),
-            _ if self.in_mask[output.0] && is_mask()? => Err("a mask"),
-            _ if table.shape(graph).len() < 2 => Err("a list of single values"),
-            _ => Ok(table),
-        })
+        if self.roles.exact[output.0] {
+            return Ok(Err(roles::EXACT));
+        }
+        if self.feeds_mask[output.0] && self.has_mask_values(table)? {
+            return Ok(Err("a mask"));
+        }
+        if table.shape(graph).len() < 2 {
+            return Ok(Err("a list of single values"));
+        }
+        Ok(Ok(table))
+    }
+
+    /// A learned bias is added to scores as a mask is, and only its values tell it from one.
+    fn has_mask_values(&self, table: Weight) -> Result<bool> {
+        let magnitude = self.pass.magnitude(table.source)?;
+        Ok(magnitude.has_non_finite || magnitude.largest >= roles::MASK_MAGNITUDE)
     }
 }

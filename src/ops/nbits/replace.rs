@@ -1,0 +1,109 @@
+//! Replaces each product and each lookup with a node that reads its weight in blocks.
+
+use std::collections::BTreeMap;
+
+use anyhow::Result;
+
+use super::block_weight::{BlockLayout, BlockWeight};
+use super::find::{WeightReader, WeightUse};
+use super::options::NBits;
+use crate::onnx::{DataType, Graph, Node, NodeId, Opset, TensorProto, ValueId};
+use crate::ops::shared::products::Product;
+
+/// The first IR version with 4-bit tensors.
+const FOUR_BIT_TYPES: i64 = 10;
+
+pub fn nodes(
+    graph: &mut Graph,
+    uses: &[WeightUse],
+    initializers: &BTreeMap<BlockWeight, Vec<ValueId>>,
+    options: &NBits,
+) -> Result<()> {
+    // Raising the opset converts every node, so it must come before any Slice of the newer form is added.
+    for weight_use in uses {
+        if let WeightReader::Lookup(_) = weight_use.reader
+            && has_padded_rows(graph, weight_use.blocks)
+        {
+            graph.require_opset(Opset::V11)?;
+        }
+    }
+    for WeightUse { reader, blocks, .. } in uses {
+        let tensors = &initializers[blocks];
+        match reader {
+            WeightReader::Product(product) => {
+                replace_product(graph, product, *blocks, tensors, options.accuracy_level);
+            }
+            WeightReader::Lookup(lookup) => replace_gather(graph, lookup.gather, *blocks, tensors),
+        }
+    }
+    Ok(())
+}
+
+fn replace_product(
+    graph: &mut Graph,
+    product: &Product,
+    blocks: BlockWeight,
+    tensors: &[ValueId],
+    accuracy_level: u8,
+) {
+    let mut node = product
+        .packed_node(graph, "MatMulNBits", &blocks.suffix(), tensors)
+        .with_int("bits", blocks.format.bits as i64)
+        .with_int("block_size", blocks.format.block_size as i64);
+    if accuracy_level != 0 {
+        node.set_int("accuracy_level", accuracy_level.into());
+    }
+    product.replace(graph, node);
+}
+
+fn replace_gather(graph: &mut Graph, gather: NodeId, blocks: BlockWeight, tensors: &[ValueId]) {
+    let gather = graph[gather].clone();
+    let Some(output) = gather.output(0) else {
+        return;
+    };
+    let name = graph[output].name.clone();
+    let shape = blocks.weight.shape(graph);
+
+    let mut codes = tensors[0];
+    match blocks.layout {
+        BlockLayout::Table => graph.require_ir_version(FOUR_BIT_TYPES),
+        // MatMulNBits has an axis for the blocks of each row, and the lookup needs whole rows.
+        BlockLayout::Product => {
+            let rows = add_ints(graph, output, &[shape[1] as i64, -1]);
+            let flatten = Node::new("Reshape", [codes, rows]);
+            let name = format!("{name}_codes");
+            codes = graph.emit(gather.scope, flatten, &name, DataType::Uint8);
+        }
+    }
+    let mut inputs = vec![Some(codes), gather.input(1)];
+    inputs.extend(tensors[1..].iter().copied().map(Some));
+    let mut node = Node::microsoft("GatherBlockQuantized", inputs)
+        .named_after(&gather, &blocks.suffix())
+        .with_int("gather_axis", 0)
+        .with_int("quantize_axis", 1)
+        .with_int("block_size", blocks.format.block_size as i64);
+    // Runtimes from before 8-bit tables do not know the attribute.
+    if blocks.format.bits == 8 {
+        node.set_int("bits", 8);
+    }
+
+    if has_padded_rows(graph, blocks) {
+        let name = format!("{name}_padded");
+        let padded = graph.emit(gather.scope, node, &name, blocks.weight.element);
+        let start = add_ints(graph, output, &[0]);
+        let end = add_ints(graph, output, &[shape[0] as i64]);
+        let last_axis = add_ints(graph, output, &[-1]);
+        node = Node::new("Slice", [padded, start, end, last_axis]);
+    }
+    graph.add_node(node, [output]);
+}
+
+/// Whether a lookup gives rows that are filled up to whole blocks.
+fn has_padded_rows(graph: &Graph, blocks: BlockWeight) -> bool {
+    blocks.layout == BlockLayout::Product
+        && !blocks.weight.shape(graph)[0].is_multiple_of(blocks.format.block_size)
+}
+
+fn add_ints(graph: &mut Graph, beside: ValueId, values: &[i64]) -> ValueId {
+    graph.derive_initializer(beside, "_dims", TensorProto::from_ints(values))
+}
