@@ -12,5 +12,3 @@ pub mod stages;
 pub mod tables;
 #[cfg(test)]
 pub mod trial;
-
-pub use crate::analysis::roles;
