@@ -11,7 +11,7 @@ use serde_json::json;
 use crate::onnx::{DataFiles, Graph, ModelProto, Opset, SourceModel, lay_out};
 use crate::ops::{Calibration, Context, OP_KINDS};
 use crate::recipe::{LoadOptions, Recipe};
-use crate::runtime::Header;
+use crate::samples::Header;
 use crate::source::Network;
 use crate::tensors::{Evaluator, MemoryStorage, TensorStorage};
 
@@ -135,5 +135,5 @@ pub fn samples(bytes: &[u8]) {
         metadata_props,
         ..ModelProto::default()
     };
-    let _ = crate::conventions::sherpa::check(&encoder, &encoder, bytes);
+    let _ = crate::consumers::sherpa::check(&encoder, &encoder, bytes);
 }

@@ -20,6 +20,9 @@ pub mod fuzzing;
 mod engine;
 
 mod conventions;
+mod publish;
+
+mod consumers;
 
 mod recipe;
 
@@ -40,6 +43,7 @@ mod kernels;
 
 mod digest;
 mod http;
+mod paths;
 mod scratch;
 mod spelling;
 mod suggest;

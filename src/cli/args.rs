@@ -186,7 +186,8 @@ pub struct CheckArgs {
 
 #[derive(Args)]
 pub struct JobArgs {
-    pub ticket: String,
+    /// The digest of the job's description on the remote
+    pub spec: String,
     #[command(flatten)]
     pub remote: RemoteArgs,
 }

@@ -5,10 +5,10 @@ use serde_json::json;
 
 use super::args::CheckArgs;
 use super::terminal::{FAILED, SUCCESS, count, print_json, printable, to_stdout};
-use crate::engine::{self, Fault};
+use crate::publish::{self, Fault};
 
 pub fn run(args: &CheckArgs) -> Result<u8> {
-    let (files, faults) = engine::check_folder(&args.folder)?;
+    let (files, faults) = publish::check_folder(&args.folder)?;
     // Files that the manifest does not list are always shown, but fail the check only with `--strict`.
     let failures = faults
         .iter()

@@ -9,7 +9,7 @@ use super::args::InitArgs;
 use super::progress::Progress;
 use super::terminal::{SUCCESS, printable, to_stdout, usage_error};
 use crate::conventions::starter::{ModelFolder, StarterRecipe};
-use crate::engine::real_folder;
+use crate::paths::{real_folder, with_slashes};
 use crate::source::{Hub, HubFile, Location};
 
 /// A location is always a file, so a folder is represented by a file of this name in it.
@@ -222,7 +222,7 @@ impl ExportRoot {
             root = root.parent().unwrap_or(root);
         }
         let named_file = match path.strip_prefix(root) {
-            Ok(file) if is_file => Some(file.to_string_lossy().replace(MAIN_SEPARATOR, "/")),
+            Ok(file) if is_file => Some(with_slashes(file)),
             _ => None,
         };
         Self {

@@ -4,30 +4,30 @@ use anyhow::{Context, Result};
 
 use super::args::JobArgs;
 use super::progress::Progress;
-use super::terminal::print_error;
+use super::terminal::{SUCCESS, print_error};
 use crate::digest::Digest;
 use crate::engine::{self, Options, Unreachable};
 use crate::scratch;
 
 pub fn run(args: &JobArgs) -> Result<u8> {
-    let ticket = hex::decode(&args.ticket)
-        .ok()
-        .and_then(|bytes| Digest::from_slice(&bytes))
-        .context("that is no ticket")?;
+    let spec = Digest::from_slice(&hex::decode(&args.spec).unwrap_or_default())
+        .context("that is not the digest of a job")?;
     let cache = scratch::folder_in(&std::env::temp_dir())?;
-    let cores = std::env::var("SLURM_CPUS_ON_NODE")
-        .ok()
-        .and_then(|cores| cores.parse().ok());
-    let jobs = cores.unwrap_or_else(Options::all_cores).max(1);
     let options = Options {
-        jobs,
+        jobs: allotted_cores().unwrap_or_else(Options::all_cores).max(1),
         remote: args.remote.options()?,
         ..Options::new(cache.path())
     };
-    match engine::work(ticket, &options, &Progress::plain(false)) {
+    match engine::run_job(spec, &options, &Progress::plain(false)) {
+        Ok(()) => Ok(SUCCESS),
         Err(error) if error.is::<Unreachable>() => {
-            Ok(print_error(&error).max(Unreachable::EXIT_STATUS))
+            print_error(&error);
+            Ok(Unreachable::EXIT_STATUS)
         }
-        done => done.map(|()| 0),
+        Err(error) => Err(error),
     }
+}
+
+fn allotted_cores() -> Option<usize> {
+    std::env::var("SLURM_CPUS_ON_NODE").ok()?.parse().ok()
 }

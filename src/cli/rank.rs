@@ -1,36 +1,33 @@
 //! `qbuild rank`: the nodes that a step damages most, and lines that exclude them.
 
-use anyhow::Result;
+use std::path::PathBuf;
+
+use anyhow::{Result, ensure};
 use serde_json::json;
 
 use super::args::RankArgs;
 use super::progress::Progress;
-use super::table::{
-    self,
-    Align::{Left, Right},
-};
-use super::terminal::{printable, size, to_stdout};
-use crate::engine::{self, BuildRequest, Options, Ranking};
+use super::table::{self, Align};
+use super::terminal::{SUCCESS, print_json, printable, size, to_stdout};
+use crate::engine::{self, BuildRequest, Options, RankedNode, Ranking};
 use crate::ops::pattern_for;
 use crate::recipe::{Recipe, RecipeError, Samples};
 use crate::source::Location;
 use crate::spelling;
 
+const MIN_ROWS: usize = 10;
+
 pub fn run(args: RankArgs) -> Result<u8> {
-    if args.run.dry_run {
-        return Err(RecipeError::plain(
-            "`rank` has no dry run: it learns only by running the model",
-        )
-        .into());
-    }
-    let (loading, options) = args.load.apply(
-        Options {
-            targets: vec![args.target],
-            ..args.run.options()?
-        },
-        false,
+    ensure!(
+        !args.run.dry_run,
+        RecipeError::plain("`rank` has no dry run: it learns only by running the model")
     );
-    let mut recipe = Recipe::load(&args.recipe, &loading)?;
+    let options = Options {
+        targets: vec![args.target],
+        ..args.run.options()?
+    };
+    let (load_options, options) = args.load.apply(options, false);
+    let mut recipe = Recipe::load(&args.recipe, &load_options)?;
     if let Some(path) = args.data {
         let data = Samples {
             location: Location::Local(path),
@@ -38,98 +35,93 @@ pub fn run(args: RankArgs) -> Result<u8> {
             inputs: args.input.into_iter().collect(),
             span: None,
         };
-        recipe
-            .steps
-            .iter_mut()
-            .for_each(|step| step.verify.get_or_insert_default().data = Some(data.clone()));
+        for step in &mut recipe.steps {
+            step.verify.get_or_insert_default().data = Some(data.clone());
+        }
     }
-    let order = BuildRequest {
+    let request = BuildRequest {
         recipe,
-        out: Default::default(),
+        out: PathBuf::new(),
     };
     let rankings = engine::rank(
-        &order,
+        &request,
         &options,
         args.samples as usize,
         &Progress::new(&args.run),
     )?;
     if args.run.json {
-        to_stdout(&format!("{:#}", json!({ "rankings": rankings })));
-    } else {
-        rankings
-            .iter()
-            .for_each(|ranking| print(ranking, &order.recipe, args.top));
+        print_json(&json!({ "rankings": rankings }));
+        return Ok(SUCCESS);
     }
-    Ok(0)
+    for ranking in &rankings {
+        if ranking.nodes.is_empty() {
+            to_stdout(&format!(
+                "{}:{} changes no output of these samples",
+                ranking.model, ranking.step
+            ));
+        } else {
+            print_table(&ranking.nodes, args.top.max(MIN_ROWS));
+            print_exclusions(ranking, &request.recipe, args.top);
+        }
+    }
+    Ok(SUCCESS)
 }
 
-fn print(ranking: &Ranking, recipe: &Recipe, top: usize) {
-    if ranking.nodes.is_empty() {
-        return to_stdout(&format!(
-            "{}:{} changes no output of these samples",
-            ranking.model, ranking.step
-        ));
-    }
-    // Independent errors add up as squares.
-    let total: f64 = ranking
-        .nodes
-        .iter()
-        .map(|node| node.relative_error.min(1e100).powi(2))
-        .sum();
-    let rows = ranking.nodes.iter().take(top.max(10)).map(|node| {
-        let share = format!(
-            "{:.1}%",
-            100.0 * node.relative_error.min(1e100).powi(2) / total
-        );
+fn print_table(nodes: &[RankedNode], row_count: usize) {
+    // Independent errors add up as squares. A broken output's error is capped, so that its square is finite.
+    let squared_error = |node: &RankedNode| node.relative_error.min(1e100).powi(2);
+    let total: f64 = nodes.iter().map(squared_error).sum();
+    let mut rows = Vec::new();
+    for node in nodes.iter().take(row_count) {
         let weights = if node.weight_bytes > 0 {
             size(node.weight_bytes)
         } else {
             String::new()
         };
-        vec![
+        rows.push(vec![
             printable(&node.node),
             printable(&node.op),
             weights,
             table::figure(node.relative_error),
-            share,
-        ]
-    });
-    table::print(
-        &[
-            ("node", Left),
-            ("op", Left),
-            ("weights", Right),
-            ("relative error", Right),
-            ("share", Right),
-        ],
-        rows.collect(),
-    );
+            format!("{:.1}%", 100.0 * squared_error(node) / total),
+        ]);
+    }
+    let columns = [
+        ("node", Align::Left),
+        ("op", Align::Left),
+        ("weights", Align::Right),
+        ("relative error", Align::Right),
+        ("share", Align::Right),
+    ];
+    table::print(&columns, rows);
+}
 
+/// The step's `exclude`, with the worst `count` nodes added.
+fn print_exclusions(ranking: &Ranking, recipe: &Recipe, count: usize) {
+    let target = format!("{}:{}", ranking.model, ranking.step);
     let step = recipe
         .steps
         .iter()
-        .find(|step| step.name == ranking.step && recipe.models[step.model].name == ranking.model);
-    let already = step
-        .and_then(|step| step.op.options["exclude"].as_array())
-        .into_iter()
-        .flatten()
-        .filter_map(|pattern| pattern.as_str());
-    let patterns = already.map(str::to_owned).chain(
+        .find(|step| recipe.target(step) == target);
+    let mut patterns: Vec<String> = Vec::new();
+    if let Some(selection) = step.and_then(|step| step.op.op.selection()) {
+        patterns.extend(selection.exclude.patterns().map(str::to_owned));
+    }
+    patterns.extend(
         ranking
             .nodes
             .iter()
-            .take(top)
+            .take(count)
             .map(|node| pattern_for(&node.node)),
     );
-    let model = spelling::key(&ranking.model);
     let key = if recipe.models.len() > 1 {
-        format!("for.{model}.exclude")
+        format!("for.{}.exclude", spelling::key(&ranking.model))
     } else {
         "exclude".to_owned()
     };
     to_stdout(&format!(
         "\n# To keep the worst in float, put this in [steps.{}], in place of any `exclude` there:\n{key} = {}",
         printable(&ranking.step),
-        spelling::list(Vec::from_iter(patterns).iter().map(String::as_str), "")
+        spelling::list(patterns.iter().map(String::as_str), "")
     ));
 }

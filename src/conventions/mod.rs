@@ -1,6 +1,4 @@
-//! What the programs that load qbuild's files expect of them.
+//! Recipes that qbuild writes itself: for Optimum's command line, and as a first one for a model.
 
 pub mod optimum;
-pub mod sherpa;
 pub mod starter;
-pub mod transformers_js;

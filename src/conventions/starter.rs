@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result, bail};
 
-use super::{sherpa, transformers_js};
+use crate::consumers::{sherpa, transformers_js};
 use crate::onnx::{ModelProto, read_outline};
 use crate::source::{Hub, Location};
 use crate::spelling;

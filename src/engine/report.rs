@@ -1,56 +1,16 @@
-//! What a build tells its caller, as it runs and when it ends.
+//! What a build tells its caller when it ends. The serialised names are those of `--json`.
 
-use std::collections::{BTreeSet, HashSet};
-use std::path::PathBuf;
+use std::collections::BTreeSet;
+use std::path::{Path, PathBuf};
 
-use serde::Serialize;
+use serde::{Serialize, Serializer};
 
 use crate::onnx::Interface;
 use crate::ops::Coverage;
 use crate::recipe::Recipe;
 use crate::runtime::Measurement;
 
-pub trait Observer: Sync {
-    fn notify(&self, event: Event);
-}
-
-pub enum Event<'a> {
-    Download {
-        file: &'a str,
-        done: u64,
-        total: u64,
-    },
-    /// Reading a source, building a step or writing an output has got this far, in bytes.
-    Progress {
-        task: &'a str,
-        done: u64,
-        total: u64,
-    },
-    Ended {
-        task: &'a str,
-    },
-    /// Another build is doing the same work.
-    Waiting {
-        task: &'a str,
-    },
-    /// A model is being run, because the cache does not have the answer.
-    Measuring {
-        task: &'a str,
-    },
-    Installing {
-        version: &'a str,
-        folder: &'a std::path::Path,
-    },
-    Submitted {
-        task: &'a str,
-        job: &'a str,
-    },
-    /// The lock file has changed in this way.
-    Locked(&'a str),
-    Step(&'a StepReport),
-    Warning(&'a str),
-}
-
+/// Of one recipe.
 #[derive(Default)]
 pub struct Report {
     pub out: PathBuf,
@@ -59,38 +19,6 @@ pub struct Report {
     pub steps: Vec<StepReport>,
     pub outputs: Vec<OutputReport>,
     pub errors: Vec<anyhow::Error>,
-}
-
-impl Report {
-    /// Counts as this pass's work what an earlier one did before it met a damaged cache.
-    pub(super) fn credit(&mut self, earlier: &Self) {
-        let built: HashSet<&str> = earlier
-            .steps
-            .iter()
-            .filter(|step| step.status == Status::Built)
-            .map(|step| &*step.label)
-            .collect();
-        for step in self
-            .steps
-            .iter_mut()
-            .filter(|step| step.status == Status::Cached && built.contains(&*step.label))
-        {
-            step.status = Status::Built;
-            let origins = self
-                .outputs
-                .iter_mut()
-                .filter_map(|output| output.origin.as_mut());
-            origins
-                .filter(|origin| origin.model == step.model && origin.step == step.step)
-                .for_each(|origin| origin.status = Status::Built);
-        }
-        for output in &mut self.outputs {
-            output.written |= earlier
-                .outputs
-                .iter()
-                .any(|other| other.written && other.path == output.path);
-        }
-    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]
@@ -118,8 +46,9 @@ pub struct StepReport {
     pub seconds: f64,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub weights: Option<Coverage>,
-    /// About the size of the result as one file, and that of the fp32 model with its data.
+    /// About the size of the result as one file.
     pub bytes: Option<u64>,
+    /// The size of the fp32 model with its data.
     pub source_bytes: Option<u64>,
     #[serde(flatten)]
     pub interface: Option<Interface>,
@@ -132,12 +61,9 @@ pub struct StepReport {
 impl StepReport {
     /// Of a step that has not run.
     pub(super) fn new(recipe: &Recipe, model: &str, step: &str, op: &'static str) -> Self {
+        let separator = if model.is_empty() { "" } else { ":" };
         Self {
-            label: format!(
-                "{}{model}{}{step}",
-                recipe.prefix,
-                if model.is_empty() { "" } else { ":" }
-            ),
+            label: format!("{}{model}{separator}{step}", recipe.prefix),
             recipe: recipe.name(),
             model: model.to_owned(),
             step: step.to_owned(),
@@ -153,8 +79,14 @@ impl StepReport {
             latency: None,
         }
     }
+
+    pub(super) fn fail(&mut self, error: &anyhow::Error) {
+        self.status = Status::Failed;
+        self.reason = format!("{error:#}");
+    }
 }
 
+/// What a gate found.
 #[derive(Clone, Serialize)]
 pub struct Verdict {
     pub passed: bool,
@@ -163,34 +95,17 @@ pub struct Verdict {
     pub runtime: String,
     #[serde(flatten)]
     pub measurement: Measurement,
-    pub checks: Vec<Check>,
+    pub checks: Vec<LimitCheck>,
 }
 
 #[derive(Clone, Serialize)]
-pub struct Check {
+pub struct LimitCheck {
     /// The recipe's key, which starts with `min_` or `max_`.
     pub limit: &'static str,
     pub output: Option<String>,
     pub measured: f64,
     pub required: f64,
     pub passed: bool,
-}
-
-impl Check {
-    pub fn new(limit: &'static str, output: Option<String>, measured: f64, required: f64) -> Self {
-        let passed = if limit.starts_with("min_") {
-            measured >= required
-        } else {
-            measured <= required
-        };
-        Self {
-            limit,
-            output,
-            measured,
-            required,
-            passed,
-        }
-    }
 }
 
 #[derive(Clone, Serialize)]
@@ -211,45 +126,37 @@ pub struct OutputReport {
     pub sha256: Option<String>,
     /// Absent for a file that is not part of a model.
     #[serde(flatten)]
-    pub origin: Option<Origin>,
+    pub origin: Option<OutputOrigin>,
 }
 
 #[derive(Clone, Serialize)]
-pub struct Origin {
+pub struct OutputOrigin {
     pub model: String,
     pub step: String,
     pub status: Status,
     pub is_data_file: bool,
 }
 
-fn lossy<S: serde::Serializer>(path: &std::path::Path, serializer: S) -> Result<S::Ok, S::Error> {
+fn lossy<S: Serializer>(path: &Path, serializer: S) -> Result<S::Ok, S::Error> {
     serializer.collect_str(&path.display())
 }
 
-/// Reports progress under one name, until it is dropped.
-pub struct Activity<'a> {
-    observer: &'a dyn Observer,
-    task: String,
+/// Where one step's error comes from.
+#[derive(Clone, Serialize)]
+pub struct Ranking {
+    pub model: String,
+    pub step: String,
+    /// Worst first.
+    pub nodes: Vec<RankedNode>,
 }
 
-impl<'a> Activity<'a> {
-    pub fn start(observer: &'a dyn Observer, task: String) -> Self {
-        let activity = Self { observer, task };
-        activity.progress(0, 0);
-        activity
-    }
-
-    pub fn progress(&self, done: u64, total: u64) {
-        self.observer.notify(Event::Progress {
-            task: &self.task,
-            done,
-            total,
-        });
-    }
-}
-
-impl Drop for Activity<'_> {
-    fn drop(&mut self) {
-        self.observer.notify(Event::Ended { task: &self.task });
-    }
+#[derive(Clone, Serialize)]
+pub struct RankedNode {
+    pub node: String,
+    pub op: String,
+    /// The size of its weights in float.
+    pub weight_bytes: u64,
+    /// Of the output that suffers most when only this node is converted.
+    pub relative_error: f64,
+    pub cosine: f64,
 }

@@ -1,122 +1,100 @@
-//! Runs a graph of tasks on a few threads.
+//! Works through a graph of actions on a few threads.
 //!
-//! Tasks get threads of their own, not the rayon pool's, because they may wait for a lock or a download.
+//! Actions get threads of their own, not the rayon pool's, because they may wait for a lock or a download.
 
 use std::cell::Cell;
 use std::cmp::Reverse;
-use std::collections::BinaryHeap;
-use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::collections::{BinaryHeap, HashMap};
 use std::sync::mpsc::{self, Sender};
 use std::thread;
 
-use anyhow::{Error, Result, anyhow};
-use petgraph::Direction::Incoming;
-use petgraph::graph::{DiGraph, NodeIndex};
+use super::graph::{ActionGraph, ActionId};
 
-/// Each holds a thread and an open lock file.
+/// Each started action holds a thread and an open lock file.
 const MAX_STARTED: usize = 256;
 
-/// A task's place among those that work on this machine.
-pub struct Slot {
-    news: Sender<News>,
+/// An action's place among the `jobs` that may work on this machine at a time.
+pub struct JobSlot {
+    messages: Sender<Message>,
     is_held: Cell<bool>,
 }
 
-enum News {
+enum Message {
     SlotIsFree,
-    Ended {
-        task: NodeIndex,
-        result: Result<()>,
-        had_slot: bool,
-    },
+    Ended(ActionId),
 }
 
-impl Slot {
-    /// For a task that now only waits for another machine.
-    pub fn give_up(&self) {
+impl JobSlot {
+    /// For an action that now only waits for another machine.
+    pub fn release(&self) {
         if self.is_held.replace(false) {
-            let _ = self.news.send(News::SlotIsFree);
+            let _ = self.messages.send(Message::SlotIsFree);
         }
     }
 }
 
-/// Starts each task once those before it have succeeded: highest `urgency` first, then lowest index.
-/// Returns the errors in the order of the tasks.
-/// Unless `keep_going`, a failure lets running tasks end and starts no more.
-pub fn run<T: Sync>(
-    tasks: &DiGraph<T, ()>,
+/// Calls `work` for each of `actions`, once it has returned for those of their inputs that are among
+/// them. Of the actions that are ready, the one with the highest `priority` starts first, then the oldest.
+pub fn run<P: Ord>(
+    graph: &ActionGraph,
+    actions: &[ActionId],
     jobs: usize,
-    keep_going: bool,
-    urgency: impl Fn(&T) -> u64,
-    work: impl Fn(&T, &Slot) -> Result<()> + Sync,
-) -> Vec<(&T, Error)> {
-    let mut waiting: Vec<usize> = tasks
-        .node_indices()
-        .map(|task| tasks.neighbors_directed(task, Incoming).count())
-        .collect();
-    let ranked = |task: NodeIndex| (urgency(&tasks[task]), Reverse(task));
-    let mut ready: BinaryHeap<_> = tasks.externals(Incoming).map(ranked).collect();
-    let (mut errors, mut started, mut slots) = (Vec::new(), 0, 0);
+    priority: impl Fn(ActionId) -> P,
+    work: impl Fn(ActionId, &JobSlot) + Sync,
+) {
+    let mut unfinished_inputs: HashMap<ActionId, usize> =
+        actions.iter().map(|id| (*id, 0)).collect();
+    for dependent in actions.iter().flat_map(|id| graph.dependents(*id)) {
+        if let Some(count) = unfinished_inputs.get_mut(&dependent) {
+            *count += 1;
+        }
+    }
+    let mut ready = BinaryHeap::new();
+    for id in actions.iter().filter(|id| unfinished_inputs[id] == 0) {
+        ready.push((priority(*id), Reverse(*id)));
+    }
     let (sender, receiver) = mpsc::channel();
+    let mut started = 0;
+    let mut busy_slots = 0;
     thread::scope(|scope| {
         loop {
-            while slots < jobs
+            while busy_slots < jobs
                 && started < MAX_STARTED.max(jobs)
-                && (keep_going || errors.is_empty())
+                && let Some((_, Reverse(id))) = ready.pop()
             {
-                let Some((_, Reverse(task))) = ready.pop() else {
-                    break;
+                let slot = JobSlot {
+                    messages: sender.clone(),
+                    is_held: Cell::new(true),
                 };
-                let (slot, work) = (
-                    Slot {
-                        news: sender.clone(),
-                        is_held: Cell::new(true),
-                    },
-                    &work,
-                );
+                let work = &work;
                 scope.spawn(move || {
-                    let result = catch_unwind(AssertUnwindSafe(|| work(&tasks[task], &slot)));
-                    let result = result.unwrap_or_else(|_| {
-                        Err(anyhow!("qbuild hit a bug; please report the message above"))
-                    });
-                    let _ = slot.news.send(News::Ended {
-                        task,
-                        result,
-                        had_slot: slot.is_held.get(),
-                    });
+                    work(id, &slot);
+                    // The end comes first, so that the free slot can go to an action that it unblocks.
+                    let _ = slot.messages.send(Message::Ended(id));
+                    slot.release();
                 });
-                (started, slots) = (started + 1, slots + 1);
+                started += 1;
+                busy_slots += 1;
             }
-            let Some(news) = (started > 0).then(|| receiver.recv().ok()).flatten() else {
+            if started == 0 && busy_slots == 0 {
                 break;
-            };
-            let News::Ended {
-                task,
-                result,
-                had_slot,
-            } = news
-            else {
-                slots -= 1;
-                continue;
-            };
-            (started, slots) = (started - 1, slots - usize::from(had_slot));
-            match result {
-                Err(error) => errors.push((task, error)),
-                Ok(()) => ready.extend(
-                    tasks
-                        .neighbors(task)
-                        .filter(|next| {
-                            waiting[next.index()] -= 1;
-                            waiting[next.index()] == 0
-                        })
-                        .map(ranked),
-                ),
+            }
+            match receiver.recv() {
+                Ok(Message::SlotIsFree) => busy_slots -= 1,
+                Ok(Message::Ended(id)) => {
+                    started -= 1;
+                    for dependent in graph.dependents(id) {
+                        let Some(count) = unfinished_inputs.get_mut(&dependent) else {
+                            continue;
+                        };
+                        *count -= 1;
+                        if *count == 0 {
+                            ready.push((priority(dependent), Reverse(dependent)));
+                        }
+                    }
+                }
+                Err(_) => break,
             }
         }
     });
-    errors.sort_by_key(|(task, _)| *task);
-    errors
-        .into_iter()
-        .map(|(task, error)| (&tasks[task], error))
-        .collect()
 }

@@ -1,191 +1,173 @@
-//! What the parts of a build have in common: the cache, the threads, and the record of this run.
+//! What all actions of a run share: the options, the cache, the threads and the observer.
 
 use std::collections::HashSet;
-use std::path::Path;
-use std::sync::atomic::{AtomicBool, Ordering};
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use indexmap::IndexMap;
 use parking_lot::Mutex;
 use rayon::{ThreadPool, ThreadPoolBuilder};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
+use tempfile::TempDir;
 
-use super::report::Activity;
-use super::{BuildRequest, Event, Observer, Options};
+use super::events::{Activity, Event, Observer};
+use super::options::Options;
 use crate::digest::Digest;
-use crate::recipe::Recipe;
-use crate::source::{Hub, Network};
-use crate::store::{Damaged, RecordKind, Store};
+use crate::runtime::{NotInstalled, Runtime};
+use crate::scratch;
+use crate::source::Network;
+use crate::store::{RecordKind, Store};
 
-/// One for a run, however many recipes it builds.
-pub struct Shared<'a> {
-    pub options: &'a Options,
-    observer: &'a dyn Observer,
-    store: Store,
-    pool: ThreadPool,
-    /// Set once the cache proved damaged: from then on, a hit counts only if all its blobs are sound.
-    is_wary: AtomicBool,
-    /// The keys that this run has worked out, which `--force` need not work out again.
-    fresh: Mutex<HashSet<Digest>>,
-    /// The records that the remote should have, with the name of their task.
-    offers: Mutex<IndexMap<Digest, (RecordKind, String)>>,
-}
-
-/// The build of one recipe.
 pub struct Session<'a> {
-    pub order: &'a BuildRequest,
-    pub recipe: &'a Recipe,
-    pub out: &'a Path,
     pub options: &'a Options,
     pub observer: &'a dyn Observer,
-    pub store: &'a Store,
-    pub pool: &'a ThreadPool,
-    pub hub: Hub<'a>,
-    shared: &'a Shared<'a>,
+    pub store: Store,
+    /// Only arithmetic and copying run here. A pool thread that waited for a lock could be the one that
+    /// the lock's holder is waiting for.
+    pub pool: ThreadPool,
+    /// The keys that this run has worked out, which `--force` need not work out again.
+    fresh: Mutex<HashSet<Digest>>,
+    uploads: Mutex<IndexMap<Digest, Upload>>,
 }
 
-impl<'a> Shared<'a> {
+/// A record that the remote should have.
+struct Upload {
+    kind: RecordKind,
+    task: String,
+}
+
+/// A record, and where it was found.
+pub struct Found<T> {
+    pub record: T,
+    pub is_from_remote: bool,
+}
+
+impl<'a> Session<'a> {
     pub fn new(options: &'a Options, observer: &'a dyn Observer) -> Result<Self> {
+        let is_offline = options.network == Network::Offline;
         let remote = options
             .remote
             .clone()
-            .filter(|remote| options.network != Network::Offline || remote.folder().is_some());
+            .filter(|remote| !is_offline || remote.folder().is_some());
         Ok(Self {
             options,
             observer,
             store: Store::open(&options.cache, options.dry_run).with_remote(remote),
             pool: ThreadPoolBuilder::new().num_threads(options.jobs).build()?,
-            is_wary: AtomicBool::new(false),
             fresh: Mutex::default(),
-            offers: Mutex::default(),
+            uploads: Mutex::default(),
         })
     }
 
-    pub fn session(&'a self, order: &'a BuildRequest) -> Session<'a> {
-        let Self {
-            options,
-            observer,
-            store,
-            pool,
-            ..
-        } = self;
-        let network = if options.dry_run {
-            Network::Offline
-        } else {
-            options.network
-        };
-        let on_progress =
-            |file: &str, done, total| observer.notify(Event::Download { file, done, total });
-        let hub = Hub::new(network, &order.recipe.lock.pins.hub, on_progress);
-        Session {
-            order,
-            recipe: &order.recipe,
-            out: &order.out,
-            options,
-            observer: *observer,
-            store,
-            pool,
-            hub,
-            shared: self,
+    pub fn warn(&self, message: &str) {
+        self.pass_on_warnings();
+        self.observer.notify(Event::Warning(message));
+    }
+
+    /// Tells the observer of the cache's and the remote's troubles.
+    pub fn pass_on_warnings(&self) {
+        for warning in self.store.take_warnings() {
+            self.observer.notify(Event::Warning(&warning));
         }
     }
 
-    pub fn become_wary(&self, damage: &Damaged) {
-        // A remote that has gone is the cause, and has had its warning.
-        if !self.store.remote().is_some_and(|remote| remote.is_down()) {
-            self.warn(format!("{damage}; building it again"));
-        }
-        self.is_wary.store(true, Ordering::Relaxed);
+    pub fn activity(&self, task: String) -> Activity<'a> {
+        Activity::start(self.observer, task)
     }
 
-    /// Gives the remote what it lacks. This comes last, so that a slow upload holds up no step.
-    pub fn share(&self) {
-        for (key, (shelf, task)) in std::mem::take(&mut *self.offers.lock()) {
-            let activity = Activity::start(self.observer, format!("sharing {task}"));
-            self.store.share(
-                shelf,
-                key,
-                self.fresh.lock().contains(&key),
-                &|done, total| activity.progress(done, total),
+    /// A folder in the cache that is removed on drop, or by the next build if this one dies.
+    pub fn scratch_folder(&self) -> Result<TempDir> {
+        Ok(scratch::folder_in(&self.store.scratch()?)?)
+    }
+
+    /// Loads ONNX Runtime, installing it first if need be.
+    pub fn runtime(&self) -> Result<Runtime> {
+        let folder = self.store.runtimes();
+        Runtime::load(&folder, |version| {
+            let refusal = |cause: &str| NotInstalled(format!("{cause} does not install it"));
+            ensure!(!self.options.dry_run, refusal("a dry run"));
+            ensure!(
+                self.options.network != Network::Offline,
+                refusal("`--offline`")
             );
+            self.observer.notify(Event::Installing {
+                version,
+                folder: &folder,
+            });
+            self.store.scratch()
+        })
+    }
+
+    /// A result from the local cache, unless `--force` rules it out.
+    pub fn find_local<T: DeserializeOwned>(&self, kind: RecordKind, key: Digest) -> Option<T> {
+        if self.is_forced(key) {
+            return None;
         }
-        self.pass_on_warnings();
+        self.store.record(kind, key)
     }
 
-    /// The remote's troubles come first, as they are often the cause.
-    pub fn warn(&self, message: String) {
-        self.pass_on_warnings();
-        self.observer.notify(Event::Warning(&message));
-    }
-
-    fn pass_on_warnings(&self) {
-        let warnings = self
-            .store
-            .remote()
-            .map(|remote| remote.take_warnings())
-            .unwrap_or_default();
-        warnings
-            .iter()
-            .for_each(|warning| self.observer.notify(Event::Warning(warning)));
-    }
-}
-
-impl Session<'_> {
-    pub fn is_wary(&self) -> bool {
-        self.shared.is_wary.load(Ordering::Relaxed)
-    }
-
-    pub fn warn(&self, message: String) {
-        self.shared.warn(message);
-    }
-
-    /// A damaged record is a warning and a miss.
-    pub fn record<T: DeserializeOwned>(&self, shelf: RecordKind, key: Digest) -> Option<T> {
-        let record = self.store.record(shelf, key).unwrap_or_else(|error| {
-            self.warn(format!("{error}; doing that work again"));
-            None
-        });
-        record.inspect(|_| self.store.touch(shelf, key))
-    }
-
-    /// A record that is worth sharing, from the cache or else from the remote, with whether it came from there.
-    pub fn shared_record<T: DeserializeOwned>(
+    /// A result that is worth sharing: from the local cache, or else from the remote.
+    pub fn find_shared<T: DeserializeOwned>(
         &self,
-        shelf: RecordKind,
+        kind: RecordKind,
         key: Digest,
         task: &str,
-    ) -> Option<(T, bool)> {
-        let own = self
-            .record(shelf, key)
-            .inspect(|_| self.offer(shelf, key, task))
-            .map(|record| (record, false));
-        let found = own.or_else(|| Some((self.store.borrow(shelf, key)?, true)));
-        self.shared.pass_on_warnings();
-        found
+    ) -> Option<Found<T>> {
+        if self.is_forced(key) {
+            return None;
+        }
+        if let Some(record) = self.store.record(kind, key) {
+            self.upload_later(kind, key, task);
+            return Some(Found {
+                record,
+                is_from_remote: false,
+            });
+        }
+        let borrowed = self.store.borrow(kind, key);
+        self.pass_on_warnings();
+        Some(Found {
+            record: borrowed?,
+            is_from_remote: true,
+        })
     }
 
     /// Stores the result of work that this run did.
-    pub fn keep(&self, shelf: RecordKind, key: Digest, record: &impl Serialize) -> Result<()> {
-        self.store
-            .put_record(shelf, key, record)
-            .map(|()| self.count_as_fresh(key))
+    pub fn keep(&self, kind: RecordKind, key: Digest, record: &impl Serialize) -> Result<()> {
+        self.store.put_record(kind, key, record)?;
+        self.count_as_fresh(key);
+        Ok(())
     }
 
     pub fn count_as_fresh(&self, key: Digest) {
-        self.shared.fresh.lock().insert(key);
+        self.fresh.lock().insert(key);
     }
 
-    pub fn offer(&self, shelf: RecordKind, key: Digest, task: &str) {
+    pub fn upload_later(&self, kind: RecordKind, key: Digest, task: &str) {
         if self.store.can_share() {
-            self.shared
-                .offers
-                .lock()
-                .insert(key, (shelf, task.to_owned()));
+            self.uploads.lock().insert(
+                key,
+                Upload {
+                    kind,
+                    task: task.to_owned(),
+                },
+            );
         }
     }
 
-    pub fn is_forced(&self, key: Digest) -> bool {
-        self.options.force && !self.shared.fresh.lock().contains(&key)
+    /// Gives the remote what it lacks. This comes last, so that a slow upload holds up no action.
+    pub fn finish(&self) {
+        let uploads = std::mem::take(&mut *self.uploads.lock());
+        for (key, upload) in uploads {
+            let activity = self.activity(format!("sharing {}", upload.task));
+            let is_new = self.fresh.lock().contains(&key);
+            self.store.share(upload.kind, key, is_new, &|done, total| {
+                activity.progress(done, total)
+            });
+        }
+        self.pass_on_warnings();
+    }
+
+    fn is_forced(&self, key: Digest) -> bool {
+        self.options.force && !self.fresh.lock().contains(&key)
     }
 }

@@ -16,6 +16,7 @@ mod program;
 mod registry;
 mod runner;
 mod shared;
+mod variants;
 
 pub use coverage::Coverage;
 pub use op::{Calibration, Context, Converted, Goal};
@@ -25,3 +26,4 @@ pub use registry::{ConfiguredOp, OP_KINDS, OpKind};
 pub use runner::{Measure, ModelRunner};
 pub use shared::candidates::candidates;
 pub use shared::selection::pattern_for;
+pub use variants::USUAL_VARIANTS;

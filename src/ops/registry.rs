@@ -2,9 +2,10 @@
 
 use std::sync::Arc;
 
+use anyhow::Context;
 use schemars::JsonSchema;
-use serde::Serialize;
 use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use super::bnb4::Bnb4;
@@ -41,7 +42,8 @@ pub struct OpKind {
     configure: fn(&'static OpKind, Value) -> Result<ConfiguredOp, OptionError>,
 }
 
-#[derive(Clone)]
+#[derive(Clone, Serialize, Deserialize)]
+#[serde(into = "NamedOptions", try_from = "NamedOptions")]
 pub struct ConfiguredOp {
     pub kind: &'static OpKind,
     /// With defaults filled in.
@@ -110,4 +112,29 @@ where
         options,
         op: Arc::new(op),
     })
+}
+
+/// The form in which an op travels to another machine.
+#[derive(Serialize, Deserialize)]
+struct NamedOptions {
+    op: String,
+    options: Value,
+}
+
+impl From<ConfiguredOp> for NamedOptions {
+    fn from(op: ConfiguredOp) -> Self {
+        Self {
+            op: op.kind.name.to_owned(),
+            options: op.options,
+        }
+    }
+}
+
+impl TryFrom<NamedOptions> for ConfiguredOp {
+    type Error = anyhow::Error;
+
+    fn try_from(named: NamedOptions) -> anyhow::Result<Self> {
+        let kind = OpKind::named(&named.op).context("this qbuild lacks the op")?;
+        Ok(kind.configure(named.options)?)
+    }
 }

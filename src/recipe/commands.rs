@@ -1,6 +1,6 @@
 //! The keys that only `command` steps have, and the commands with `outputs`.
 
-use super::error::{Result, Span};
+use super::error::Result;
 use super::file_names;
 use super::item::{Item, TomlEntry, TomlTable};
 use super::named_source::NamedSource;
@@ -27,7 +27,6 @@ pub struct Export {
     pub op: ConfiguredOp,
     pub command: Command,
     pub setup: CommandSetup,
-    pub span: Span,
 }
 
 impl CommandSetup {
@@ -83,7 +82,6 @@ impl Export {
             op,
             command: options.deserialize()?,
             setup,
-            span: step.item.span,
         })
     }
 }

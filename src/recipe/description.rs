@@ -1,6 +1,5 @@
 //! A recipe that has been read and checked, and what the rest of qbuild asks of it.
 
-use std::collections::BTreeSet;
 use std::path::PathBuf;
 
 use super::commands::Export;
@@ -57,13 +56,6 @@ impl Recipe {
 
     pub fn label(&self, step: &RecipeStep) -> String {
         format!("{}{}", self.prefix, self.target(step))
-    }
-
-    /// A step, then the one that it starts from, and so on.
-    pub fn chain(&self, step: usize) -> impl Iterator<Item = &RecipeStep> {
-        std::iter::successors(Some(&self.steps[step]), |step| {
-            step.from.map(|from| &self.steps[from])
-        })
     }
 
     /// Every source that the recipe names, with its place there.
@@ -135,43 +127,5 @@ impl Recipe {
     /// The name of the model that a step runs for.
     pub(super) fn model_name(&self, step: usize) -> &str {
         &self.models[self.steps[step].model].name
-    }
-
-    pub fn export_of(&self, location: &Location) -> Option<usize> {
-        match self.producer_of(location) {
-            Some(Producer::Export(export)) => Some(export),
-            _ => None,
-        }
-    }
-
-    /// The `named` exports, those that make these files, and all that they read, each after its own inputs.
-    pub fn exports_for<'a>(
-        &self,
-        locations: impl IntoIterator<Item = &'a Location>,
-        named: &[usize],
-    ) -> Vec<usize> {
-        let mut wanted: BTreeSet<usize> = locations
-            .into_iter()
-            .filter_map(|location| self.export_of(location))
-            .collect();
-        wanted.extend(named);
-        let mut order = Vec::new();
-        for export in wanted {
-            self.push_after_its_inputs(export, &mut order);
-        }
-        order
-    }
-
-    /// This ends, because cycles were refused when the recipe was read.
-    fn push_after_its_inputs(&self, export: usize, order: &mut Vec<usize>) {
-        if order.contains(&export) {
-            return;
-        }
-        for input in &self.exports[export].setup.inputs {
-            if let Some(earlier) = self.export_of(&input.location) {
-                self.push_after_its_inputs(earlier, order);
-            }
-        }
-        order.push(export);
     }
 }

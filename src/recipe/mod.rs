@@ -34,7 +34,7 @@ pub use includes::LoadOptions;
 pub use load::RecipePath;
 pub use named_source::NamedSource;
 pub use output::StepOutput;
-pub use publish::Consumer;
+pub use publish::ConsumerName;
 pub use samples::Samples;
 pub use schema::schema;
 pub use step::RecipeStep;

@@ -2,13 +2,14 @@
 
 use std::path::{Path, PathBuf};
 
-use glob::{MatchOptions, Pattern};
+use glob::Pattern;
 
 use super::error::Result;
 use super::file_names;
 use super::item::{Item, TomlEntry, TomlTable};
 use super::named_source::NamedSource;
 use super::variables::Variables;
+use crate::paths::visible_files;
 use crate::source::Location;
 
 pub struct ModelList {
@@ -83,11 +84,8 @@ impl<'a> ModelGlob<'a> {
     fn find_models(&self, key: &str) -> Result<Vec<NamedSource>> {
         let root = PathBuf::from(Pattern::escape(&self.root.to_string_lossy()));
         let pattern = root.join(self.parts.join("/"));
-        let options = MatchOptions {
-            require_literal_leading_dot: true,
-            ..MatchOptions::new()
-        };
-        let paths = glob::glob_with(&pattern.to_string_lossy(), options)
+
+        let paths = glob::glob_with(&pattern.to_string_lossy(), visible_files())
             .map_err(|error| self.source.error(format!("bad glob: {}", error.msg)))?;
 
         let mut models = Vec::new();

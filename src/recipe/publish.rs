@@ -20,13 +20,13 @@ pub struct Publish {
     /// Writes `qbuild-manifest.json`, which `qbuild check` reads.
     pub manifest: bool,
     /// The program that will load the files. qbuild checks or writes what that program needs.
-    pub consumer: Option<Consumer>,
+    pub consumer: Option<ConsumerName>,
     #[serde(skip)]
     pub span: Option<Span>,
 }
 
 #[derive(Clone, Copy, PartialEq, Deserialize, JsonSchema)]
-pub enum Consumer {
+pub enum ConsumerName {
     #[serde(rename = "transformers.js")]
     TransformersJs,
     #[serde(rename = "sherpa-onnx")]

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use super::error::{Result, Span};
 use super::item::{Item, TomlTable, TomlValue};
-use crate::runtime::TextRows;
+use crate::samples::TextRows;
 use crate::source::Location;
 
 const DEFAULT_TEXT_LENGTH: usize = 256;

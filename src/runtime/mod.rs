@@ -15,7 +15,3 @@ pub use library::Runtime;
 pub use output::OutputTensor;
 pub use session::{LoadedModel, Purpose};
 pub use spill::SpilledValue;
-
-#[cfg(feature = "fuzzing")]
-pub use crate::samples::Header;
-pub use crate::samples::{Sample, SampleFiles, SampleForm, TextRows};

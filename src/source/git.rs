@@ -8,6 +8,7 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 
 use super::revision::{Network, is_commit, is_hexadecimal};
 use crate::digest::Digest;
+use crate::paths::with_slashes;
 use crate::scratch;
 
 /// Inside a git hook, these would point every command at the user's own repository.
@@ -39,9 +40,7 @@ impl GitSource<'_> {
     /// What a lock file in `folder` calls the repository.
     pub fn name_from(&self, folder: Option<&Path>) -> String {
         match folder.and_then(|folder| self.relative_path_from(folder)) {
-            Some(path) => path
-                .to_string_lossy()
-                .replace(std::path::MAIN_SEPARATOR, "/"),
+            Some(path) => with_slashes(&path),
             None => self.url_without_credentials(),
         }
     }

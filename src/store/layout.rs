@@ -10,7 +10,7 @@ use crate::digest::Digest;
 pub enum RecordKind {
     /// Results, by action key.
     Actions,
-    /// Calibration statistics and the figures of gates.
+    /// Calibration statistics, the figures of gates, and what was worked out from single tensors.
     Measurements,
     /// The digests of source files, by file identity.
     Sources,
@@ -30,11 +30,11 @@ impl RecordKind {
     ];
 }
 
-pub struct Layout {
+pub struct CacheLayout {
     root: PathBuf,
 }
 
-impl Layout {
+impl CacheLayout {
     pub fn new(cache: &Path) -> Self {
         Self {
             root: cache.join("v1"),
@@ -59,8 +59,8 @@ impl Layout {
         self.blobs().join(&name[..1]).join(name)
     }
 
-    pub fn shelf(&self, shelf: RecordKind) -> PathBuf {
-        self.root.join(match shelf {
+    pub fn records(&self, kind: RecordKind) -> PathBuf {
+        self.root.join(match kind {
             RecordKind::Actions => "actions",
             RecordKind::Measurements => "measurements",
             RecordKind::Sources => "sources",
@@ -69,8 +69,8 @@ impl Layout {
         })
     }
 
-    pub fn record(&self, shelf: RecordKind, key: Digest) -> PathBuf {
-        self.shelf(shelf).join(key.to_string())
+    pub fn record(&self, kind: RecordKind, key: Digest) -> PathBuf {
+        self.records(kind).join(key.to_string())
     }
 
     pub fn scratch(&self) -> PathBuf {
@@ -99,12 +99,14 @@ impl Layout {
 
     /// Tells backup tools and git to pass the cache by.
     pub fn write_markers(&self) -> io::Result<()> {
-        let tag = "Signature: 8a477f597d28d172789f06886806bc55\n# A qbuild cache. It is safe to delete.\n";
-        let markers = [("CACHEDIR.TAG", tag), (".gitignore", "*\n")]
-            .map(|(name, text)| (self.root.join(name), text));
-        markers
-            .iter()
-            .filter(|(path, _)| !path.exists())
-            .try_for_each(|(path, text)| fs_err::write(path, text))
+        const CACHE_TAG: &str = "Signature: 8a477f597d28d172789f06886806bc55\n\
+                                 # A qbuild cache. It is safe to delete.\n";
+        for (name, text) in [("CACHEDIR.TAG", CACHE_TAG), (".gitignore", "*\n")] {
+            let path = self.root.join(name);
+            if !path.exists() {
+                fs_err::write(path, text)?;
+            }
+        }
+        Ok(())
     }
 }

@@ -1,210 +1,171 @@
-//! Takes records and blobs from the remote when they are needed, and gives it what this build made.
+//! Moves records and blobs between the local cache and the remote, each blob at most once.
 
-use std::collections::{BTreeSet, HashMap, HashSet};
-use std::io::Seek;
-use std::sync::atomic::{AtomicUsize, Ordering};
+use std::collections::HashMap;
+use std::io::{Read, Seek};
+use std::path::Path;
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::{Arc, OnceLock};
 
-use serde_json::Value;
+use parking_lot::Mutex;
+use serde::de::DeserializeOwned;
 
-use super::records::{self, BORROWED, Holds};
-use super::remote::Remote;
-use super::{Layout, RecordKind, Store};
+use super::layout::{CacheLayout, RecordKind};
+use super::local::{LocalCache, digest_of_stream};
+use super::records::{self, AnyRecord, BORROWED};
+use super::remote::{Remote, RemoteOptions};
 use crate::digest::Digest;
-use crate::scratch;
 
+/// How many transfers run side by side.
 const TRANSFERS: usize = 4;
 
-/// What this run has done with the remote.
-#[derive(Default)]
-pub(super) struct Traffic {
+pub struct SharedCache {
+    pub remote: Remote,
     /// Each blob is asked for once. The answer says whether it came.
-    downloads: HashMap<Digest, Arc<OnceLock<bool>>>,
-    /// Blobs that the remote is known to have, and those that it has with the wrong content.
-    present: HashSet<Digest>,
-    damaged: HashSet<Digest>,
+    downloads: Mutex<HashMap<Digest, Arc<OnceLock<bool>>>>,
+    known_blobs: Mutex<HashMap<Digest, RemoteBlob>>,
 }
 
-impl Store {
-    pub fn remote(&self) -> Option<&Remote> {
-        self.remote.as_ref()
+/// What this run has learnt of a blob on the remote.
+#[derive(Clone, Copy)]
+enum RemoteBlob {
+    Present,
+    /// Whatever the remote holds under its name must be replaced.
+    Distrusted,
+}
+
+impl SharedCache {
+    pub fn new(options: RemoteOptions) -> Self {
+        Self {
+            remote: Remote::new(options),
+            downloads: Mutex::default(),
+            known_blobs: Mutex::default(),
+        }
     }
 
-    /// Copies a record from the remote. Its blobs follow when something reads them.
-    pub fn borrow<T: serde::de::DeserializeOwned>(
+    pub fn is_writable(&self) -> bool {
+        !self.remote.options.is_read_only && !self.remote.is_down()
+    }
+
+    /// Copies a record into the local cache. Its blobs follow when something reads them.
+    pub fn borrow_record<T: DeserializeOwned>(
         &self,
-        shelf: RecordKind,
+        local: &LocalCache,
+        kind: RecordKind,
         key: Digest,
     ) -> Option<T> {
-        let (remote, name, mut bytes) = (
-            self.remote()?,
-            Layout::shared().record(shelf, key),
-            Vec::new(),
-        );
-        remote.download(&name_of(&name), &mut bytes).then_some(())?;
-        let decoded = records::decode::<serde_json::Map<String, Value>>(key, &bytes)
-            .and_then(|json| Some((serde_json::from_value(json.clone().into()).ok()?, json)));
-        let Some((record, mut json)) = decoded else {
-            remote.warn(&format!("has a damaged {}", name_of(&name)));
+        let name = record_name(kind, key);
+        let mut bytes = Vec::new();
+        if !self.remote.download(&name, &mut bytes) {
+            return None;
+        }
+        let typed = records::decode::<T>(key, &bytes);
+        let untyped = records::decode::<AnyRecord>(key, &bytes);
+        let (Some(record), Some(mut copy)) = (typed, untyped) else {
+            self.remote.warn(&format!("has a damaged {name}"));
             return None;
         };
-        json.insert(BORROWED.to_owned(), true.into());
-        let _ = self.put_record(shelf, key, &json);
+        copy.insert(BORROWED.to_owned(), true.into());
+        let _ = local.put_record(kind, key, &copy);
         Some(record)
     }
 
-    /// Downloads several at a time of those blobs that are not here.
-    pub fn prefetch(&self, blobs: impl IntoIterator<Item = Digest>) {
-        if self.remote.is_some() {
-            let missing: Vec<Digest> = blobs
-                .into_iter()
-                .filter(|blob| !self.layout.blob(*blob).exists())
-                .collect();
-            at_once(&missing, |blob| self.fetch(*blob));
-        }
+    pub fn has_record(&self, kind: RecordKind, key: Digest) -> bool {
+        self.remote.has(&record_name(kind, key))
     }
 
-    /// Whether the remote has supplied a sound copy of a blob.
-    pub(super) fn fetch(&self, digest: Digest) -> bool {
-        let download = || {
-            let mut file = scratch::file_in(&self.scratch().ok()?).ok()?;
-            self.remote()?
-                .download(&blob_name(digest), &mut file)
-                .then_some(())?;
-            file.rewind().ok()?;
-            self.accept(
-                digest,
-                blake3::Hasher::new()
-                    .update_reader(&mut file)
-                    .ok()?
-                    .finalize()
-                    .into(),
-            )?;
-            self.place(file, &self.layout.blob(digest)).ok()?;
-            Some(self.sound().insert(digest))
-        };
-        let once = self.traffic().downloads.entry(digest).or_default().clone();
-        self.remote.is_some() && !self.is_dry && *once.get_or_init(|| download().is_some())
+    pub fn upload_record(&self, kind: RecordKind, key: Digest, mut record: AnyRecord) -> bool {
+        record.shift_remove(BORROWED);
+        records::encode(key, &record)
+            .is_ok_and(|bytes| self.remote.upload(&record_name(kind, key), &bytes[..]))
+    }
+
+    /// Whether the remote has supplied a sound copy of a blob to the local cache.
+    pub fn download_blob(&self, local: &LocalCache, digest: Digest) -> bool {
+        let download = self.downloads.lock().entry(digest).or_default().clone();
+        *download.get_or_init(|| self.try_download(local, digest).unwrap_or(false))
+    }
+
+    fn try_download(&self, local: &LocalCache, digest: Digest) -> anyhow::Result<bool> {
+        let mut file = local.temporary_file()?;
+        if !self.remote.download(&blob_name(digest), &mut file) {
+            return Ok(false);
+        }
+        file.rewind()?;
+        if !self.accept(digest, digest_of_stream(&mut file)?) {
+            return Ok(false);
+        }
+        local.place(file, &local.layout.blob(digest))?;
+        Ok(true)
     }
 
     /// For a dry run, which stores nothing.
-    pub(super) fn fetch_into_memory(&self, digest: Digest) -> Option<Vec<u8>> {
+    pub fn read_blob(&self, digest: Digest) -> Option<Vec<u8>> {
         let mut bytes = Vec::new();
-        self.remote()?
-            .download(&blob_name(digest), &mut bytes)
-            .then_some(())?;
-        self.accept(digest, Digest::of(&bytes)).map(|()| bytes)
+        let has_come = self.remote.download(&blob_name(digest), &mut bytes);
+        (has_come && self.accept(digest, Digest::of(&bytes))).then_some(bytes)
     }
 
-    fn accept(&self, digest: Digest, found: Digest) -> Option<()> {
+    /// Whether a download has the content that its name promises.
+    fn accept(&self, digest: Digest, found: Digest) -> bool {
         if found != digest {
             self.distrust(digest);
-            self.remote()?
+            self.remote
                 .warn(&format!("has a damaged {}", blob_name(digest)));
-        }
-        (found == digest).then(|| _ = self.traffic().present.insert(digest))
-    }
-
-    pub fn can_share(&self) -> bool {
-        self.remote()
-            .is_some_and(|remote| !remote.options.is_read_only && !remote.is_down())
-            && !self.is_dry
-    }
-
-    /// Uploads a record after its blobs, so that no one finds a record before them. Unless `is_new`, a record that
-    /// the remote has already is taken to be whole. Returns whether the remote now has it.
-    pub fn share(
-        &self,
-        shelf: RecordKind,
-        key: Digest,
-        is_new: bool,
-        progress: &(dyn Fn(u64, u64) + Sync),
-    ) -> bool {
-        let name = name_of(&Layout::shared().record(shelf, key));
-        let Some(remote) = self.remote().filter(|_| self.can_share()) else {
             return false;
-        };
-        if !is_new && remote.has(&name) {
-            return true;
         }
-        let upload = || {
-            let mut json: serde_json::Map<String, Value> = self.record(shelf, key).ok()??;
-            json.shift_remove(BORROWED);
-            let Holds { blobs, .. } = serde_json::from_value(json.clone().into()).ok()?;
-            let (blobs, done) = (
-                Vec::from_iter(BTreeSet::from_iter(blobs)),
-                AtomicUsize::new(0),
-            );
-            let send = |blob: &Digest| {
-                progress(
-                    done.fetch_add(1, Ordering::Relaxed) as u64,
-                    blobs.len() as u64,
-                );
-                self.share_blob(*blob, || Some(Box::new(self.open_blob(*blob).ok()?)))
-            };
-            at_once(&blobs, send).then_some(())?;
-            remote
-                .upload(&name, &records::encode(key, &json).ok()?[..])
-                .then_some(())
-        };
-        upload().is_some()
+        self.known_blobs.lock().insert(digest, RemoteBlob::Present);
+        true
     }
 
     /// `open` is called only if the remote lacks the blob. Returns whether it now has it.
-    pub fn share_blob<'a>(
-        &self,
-        digest: Digest,
-        open: impl FnOnce() -> Option<Box<dyn std::io::Read + 'a>>,
-    ) -> bool {
-        let Some(remote) = self.remote().filter(|_| self.can_share()) else {
-            return false;
-        };
-        let (is_present, is_damaged) = {
-            let traffic = self.traffic();
-            (
-                traffic.present.contains(&digest),
-                traffic.damaged.contains(&digest),
-            )
-        };
+    pub fn upload_blob<R: Read>(&self, digest: Digest, open: impl FnOnce() -> Option<R>) -> bool {
         let name = blob_name(digest);
-        let is_there = is_present
-            || !is_damaged && remote.has(&name)
-            || open().is_some_and(|blob| remote.upload(&name, blob));
-        self.traffic().present.extend(is_there.then_some(digest));
+        let known = self.known_blobs.lock().get(&digest).copied();
+        let was_there = match known {
+            Some(RemoteBlob::Present) => true,
+            Some(RemoteBlob::Distrusted) => false,
+            None => self.remote.has(&name),
+        };
+        let is_there = was_there || open().is_some_and(|blob| self.remote.upload(&name, blob));
+        if is_there {
+            self.known_blobs.lock().insert(digest, RemoteBlob::Present);
+        }
         is_there
     }
 
-    /// Has a blob uploaded again when it is next shared, whatever the remote holds under its name.
     pub fn distrust(&self, digest: Digest) {
-        let mut traffic = self.traffic();
-        traffic.present.remove(&digest);
-        traffic.damaged.insert(digest);
-    }
-
-    fn traffic(&self) -> parking_lot::MutexGuard<'_, Traffic> {
-        self.traffic.lock()
+        self.known_blobs
+            .lock()
+            .insert(digest, RemoteBlob::Distrusted);
     }
 }
 
 /// Runs transfers side by side, on threads that may wait. Returns whether all succeeded.
-pub fn at_once<T: Sync>(items: &[T], transfer: impl Fn(&T) -> bool + Sync) -> bool {
-    let (next, failures) = (AtomicUsize::new(0), AtomicUsize::new(0));
+pub fn transfer_all<T: Sync>(items: &[T], transfer: impl Fn(&T) -> bool + Sync) -> bool {
+    let next = AtomicUsize::new(0);
+    let has_failed = AtomicBool::new(false);
     std::thread::scope(|scope| {
         for _ in 0..TRANSFERS.min(items.len()) {
             scope.spawn(|| {
                 while let Some(item) = items.get(next.fetch_add(1, Ordering::Relaxed)) {
-                    failures.fetch_add(usize::from(!transfer(item)), Ordering::Relaxed);
+                    if !transfer(item) {
+                        has_failed.store(true, Ordering::Relaxed);
+                    }
                 }
             });
         }
     });
-    failures.into_inner() == 0
+    !has_failed.into_inner()
 }
 
 fn blob_name(digest: Digest) -> String {
-    name_of(&Layout::shared().blob(digest))
+    object_name(&CacheLayout::shared().blob(digest))
 }
 
-fn name_of(path: &std::path::Path) -> String {
+fn record_name(kind: RecordKind, key: Digest) -> String {
+    object_name(&CacheLayout::shared().record(kind, key))
+}
+
+fn object_name(path: &Path) -> String {
     path.to_string_lossy().replace('\\', "/")
 }

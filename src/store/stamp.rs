@@ -57,10 +57,8 @@ impl From<&Metadata> for Stamp {
     /// Without inodes, the time of creation tells files apart.
     #[cfg(not(unix))]
     fn from(metadata: &Metadata) -> Self {
-        let (created, modified) = (
-            metadata.created().map_or(0, nanos),
-            metadata.modified().map_or(0, nanos),
-        );
+        let created = metadata.created().map_or(0, nanos);
+        let modified = metadata.modified().map_or(0, nanos);
         Self {
             device: 0,
             inode: created as u64,

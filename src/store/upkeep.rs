@@ -1,5 +1,6 @@
 //! Measuring, checking and shrinking the cache.
 
+use std::cmp::Reverse;
 use std::collections::{HashMap, HashSet};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
@@ -9,8 +10,10 @@ use fs_err as fs;
 use rayon::prelude::*;
 use serde::Serialize;
 
-use super::records::Holds;
-use super::{Layout, RecordKind, Store, open_lock, records};
+use super::cache::Store;
+use super::layout::{CacheLayout, RecordKind};
+use super::local::lock_exclusively;
+use super::records::{self, RecordHeader};
 use crate::digest::Digest;
 use crate::scratch;
 
@@ -21,7 +24,8 @@ pub struct Usage {
     pub bytes: u64,
 }
 
-struct Entry {
+/// A blob, a record or a lock.
+struct CacheFile {
     name: Digest,
     path: PathBuf,
     bytes: u64,
@@ -30,159 +34,165 @@ struct Entry {
 
 impl Store {
     pub fn usage(&self) -> Result<Usage> {
-        usage(&self.layout)
+        usage(&self.local.layout)
     }
 
     /// Reads everything. What is damaged is removed, and returned as messages.
     pub fn verify(&self) -> Result<Vec<String>> {
-        let check = |blob: Entry| self.open_blob(blob.name).err().map(|fault| (blob, fault));
-        let damaged: Vec<(Entry, anyhow::Error)> = blobs(&self.layout)?
+        let layout = &self.local.layout;
+        let damaged: Vec<CacheFile> = all_blobs(layout)?
             .into_par_iter()
-            .filter_map(check)
+            .filter(|blob| !self.is_sound(blob.name))
             .collect();
-        let (mut faults, mut reported) = (Vec::new(), HashSet::new());
-        for (blob, fault) in damaged {
+        let mut faults = Vec::new();
+        let mut reported = HashSet::new();
+        for blob in damaged {
             fs::remove_file(blob.path)?;
             reported.insert(blob.name);
-            faults.push(fault);
+            faults.push(self.damaged(blob.name).to_string());
         }
-        for shelf in RecordKind::ALL {
-            for record in entries(&self.layout.shelf(shelf))? {
-                let holds = self
-                    .record::<Holds>(shelf, record.name)
-                    .map_err(|fault| faults.push(fault))
-                    .ok()
-                    .flatten();
-                let missing: Vec<Digest> = holds
-                    .filter(|holds| !holds.borrowed)
-                    .unwrap_or_default()
-                    .blobs
-                    .into_iter()
-                    .filter(|blob| !self.layout.blob(*blob).exists())
-                    .collect();
+        for kind in RecordKind::ALL {
+            for record in files_in(&layout.records(kind))? {
+                let missing = self
+                    .missing_blobs(kind, record.name)
+                    .unwrap_or_else(|fault| {
+                        faults.push(fault.to_string());
+                        Vec::new()
+                    });
                 if !missing.is_empty() {
                     fs::remove_file(record.path)?;
                 }
-                faults.extend(
-                    missing
-                        .into_iter()
-                        .filter(|blob| reported.insert(*blob))
-                        .map(|blob| self.damaged(blob)),
-                );
+                for blob in missing {
+                    if reported.insert(blob) {
+                        faults.push(self.damaged(blob).to_string());
+                    }
+                }
             }
         }
-        Ok(faults.iter().map(ToString::to_string).collect())
+        Ok(faults)
     }
 
-    /// Keeps the most recently used records that fit `max_bytes` and `max_age`, with their blobs, and removes
-    /// all else. It waits for running builds. Returns the usage before and after.
+    /// The blobs that a record should have here and does not. Fails if the record is damaged.
+    fn missing_blobs(&self, kind: RecordKind, key: Digest) -> Result<Vec<Digest>> {
+        let mut header: RecordHeader = self.local.record(kind, key)?.unwrap_or_default();
+        if header.borrowed {
+            return Ok(Vec::new());
+        }
+        header
+            .blobs
+            .retain(|blob| !self.local.layout.blob(*blob).exists());
+        Ok(header.blobs)
+    }
+
+    /// Keeps the most recently used records that fit `max_bytes` and `max_age`, with their blobs, and
+    /// removes all else. It waits for running builds. Returns the usage before and after.
     pub fn collect_garbage(
         folder: &Path,
         max_bytes: u64,
         max_age: Duration,
         on_wait: impl FnOnce(),
     ) -> Result<[Usage; 2]> {
-        let layout = Layout::new(folder);
+        let layout = CacheLayout::new(folder);
         if !layout.root().exists() {
             return Ok(Default::default());
         }
-        let presence = open_lock(&layout.presence())?;
-        if presence.try_lock().is_err() {
-            on_wait();
-            presence.lock()?;
+        let _alone = lock_exclusively(&layout.presence(), on_wait)?;
+        let before = usage(&layout)?;
+        let blobs = all_blobs(&layout)?;
+        let kept = evict_records(&layout, &blobs, max_bytes, max_age)?;
+        for blob in blobs.iter().filter(|blob| !kept.contains(&blob.name)) {
+            fs::remove_file(&blob.path)?;
         }
-        let (before, blobs) = (usage(&layout)?, blobs(&layout)?);
-        let sizes: HashMap<Digest, u64> =
-            blobs.iter().map(|blob| (blob.name, blob.bytes)).collect();
-        let mut records = all_records(&layout)?;
-        records.sort_by_key(|record| std::cmp::Reverse(record.used));
-
-        let (mut kept, mut total, mut is_full) = (HashSet::new(), 0, false);
-        for record in records {
-            let holds: Option<Holds> = records::decode(record.name, &fs::read(&record.path)?);
-            let is_damaged = holds.is_none();
-            let new: HashSet<Digest> = holds
-                .unwrap_or_default()
-                .blobs
-                .into_iter()
-                .filter(|blob| !kept.contains(blob))
-                .collect();
-            let blob_bytes: u64 = new.iter().filter_map(|blob| sizes.get(blob)).sum();
-            let fits = total + record.bytes + blob_bytes <= max_bytes;
-            // Once one result is too large, older ones go too. Records without blobs cost next to nothing.
-            is_full |= !fits;
-            if is_damaged
-                || !fits
-                || is_full && blob_bytes > 0
-                || record.used.elapsed().is_ok_and(|age| age > max_age)
-            {
-                fs::remove_file(&record.path)?;
-            } else {
-                total += record.bytes + blob_bytes;
-                kept.extend(new);
-            }
+        for lock in files_in(&layout.locks())? {
+            fs::remove_file(lock.path)?;
         }
-        let unused = blobs.into_iter().filter(|blob| !kept.contains(&blob.name));
-        unused
-            .chain(entries(&layout.locks())?)
-            .try_for_each(|entry| fs::remove_file(entry.path))?;
         scratch::sweep(&layout.scratch());
         Ok([before, usage(&layout)?])
     }
 }
 
-fn usage(layout: &Layout) -> Result<Usage> {
-    let blobs = blobs(layout)?;
-    let bytes = blobs
-        .iter()
-        .chain(&all_records(layout)?)
-        .map(|entry| entry.bytes)
-        .sum();
+/// Removes the records that are damaged or beyond the limits. Returns the blobs of the others.
+fn evict_records(
+    layout: &CacheLayout,
+    blobs: &[CacheFile],
+    max_bytes: u64,
+    max_age: Duration,
+) -> Result<HashSet<Digest>> {
+    let sizes: HashMap<Digest, u64> = blobs.iter().map(|blob| (blob.name, blob.bytes)).collect();
+    let mut newest_first = all_records(layout)?;
+    newest_first.sort_by_key(|record| Reverse(record.used));
+
+    let mut kept = HashSet::new();
+    let mut kept_bytes = 0;
+    let mut is_full = false;
+    for record in newest_first {
+        let Some(header) = records::decode::<RecordHeader>(record.name, &fs::read(&record.path)?)
+        else {
+            fs::remove_file(&record.path)?;
+            continue;
+        };
+        let new_blobs: HashSet<Digest> = header
+            .blobs
+            .into_iter()
+            .filter(|blob| !kept.contains(blob))
+            .collect();
+        let blob_bytes: u64 = new_blobs.iter().filter_map(|blob| sizes.get(blob)).sum();
+        let fits = kept_bytes + record.bytes + blob_bytes <= max_bytes;
+        let is_too_old = record.used.elapsed().is_ok_and(|age| age > max_age);
+        // Once one result is too large, older ones go too. Records without blobs cost next to nothing.
+        is_full |= !fits;
+        if !fits || is_too_old || is_full && blob_bytes > 0 {
+            fs::remove_file(&record.path)?;
+        } else {
+            kept_bytes += record.bytes + blob_bytes;
+            kept.extend(new_blobs);
+        }
+    }
+    Ok(kept)
+}
+
+fn usage(layout: &CacheLayout) -> Result<Usage> {
+    let blobs = all_blobs(layout)?;
+    let records = all_records(layout)?;
     Ok(Usage {
-        results: entries(&layout.shelf(RecordKind::Actions))?.len(),
+        results: files_in(&layout.records(RecordKind::Actions))?.len(),
         blobs: blobs.len(),
-        bytes,
+        bytes: blobs.iter().chain(&records).map(|file| file.bytes).sum(),
     })
 }
 
-fn all_records(layout: &Layout) -> Result<Vec<Entry>> {
-    let shelves = RecordKind::ALL.map(|shelf| entries(&layout.shelf(shelf)));
-    Ok(shelves
-        .into_iter()
-        .collect::<Result<Vec<_>>>()?
-        .into_iter()
-        .flatten()
-        .collect())
+fn all_records(layout: &CacheLayout) -> Result<Vec<CacheFile>> {
+    let mut records = Vec::new();
+    for kind in RecordKind::ALL {
+        records.extend(files_in(&layout.records(kind))?);
+    }
+    Ok(records)
 }
 
-fn blobs(layout: &Layout) -> Result<Vec<Entry>> {
-    let folders = listing(&layout.blobs())?
-        .into_iter()
-        .filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir()));
-    Ok(folders
-        .map(|folder| entries(&folder.path()))
-        .collect::<Result<Vec<_>>>()?
-        .into_iter()
-        .flatten()
-        .collect())
+fn all_blobs(layout: &CacheLayout) -> Result<Vec<CacheFile>> {
+    let mut blobs = Vec::new();
+    for entry in listing(&layout.blobs())? {
+        if entry.file_type().is_ok_and(|kind| kind.is_dir()) {
+            blobs.extend(files_in(&entry.path())?);
+        }
+    }
+    Ok(blobs)
 }
 
 /// The files that are named by a digest. Anything else is not qbuild's.
-fn entries(folder: &Path) -> Result<Vec<Entry>> {
-    let entry = |entry: fs::DirEntry| {
-        let name = Digest::from_slice(&hex::decode(entry.file_name().to_str()?).ok()?)?;
-        let metadata = entry
-            .metadata()
-            .ok()
-            .filter(|metadata| metadata.is_file())?;
-        Some(Entry {
-            name,
-            path: entry.path(),
-            bytes: metadata.len(),
-            used: metadata.modified().ok()?,
-        })
-    };
-    Ok(listing(folder)?.into_iter().filter_map(entry).collect())
+fn files_in(folder: &Path) -> Result<Vec<CacheFile>> {
+    Ok(listing(folder)?.iter().filter_map(cache_file).collect())
+}
+
+fn cache_file(entry: &fs::DirEntry) -> Option<CacheFile> {
+    let name = Digest::from_slice(&hex::decode(entry.file_name().to_str()?).ok()?)?;
+    let metadata = entry.metadata().ok().filter(std::fs::Metadata::is_file)?;
+    Some(CacheFile {
+        name,
+        path: entry.path(),
+        bytes: metadata.len(),
+        used: metadata.modified().ok()?,
+    })
 }
 
 fn listing(folder: &Path) -> Result<Vec<fs::DirEntry>> {

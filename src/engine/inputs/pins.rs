@@ -1,126 +1,173 @@
 //! Keeps a recipe's lock file in step with what the build took from git and the hub.
 
-use std::path::{MAIN_SEPARATOR, Path};
+use std::path::Path;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
 
+use super::finder::{SourceFinder, StepFiles, recipe_hub};
+use super::source_files::ArtifactKind;
 use crate::digest::{Digest, sha256};
-use crate::engine::{BuildRequest, Event, Inputs, Observer, Options, Session, Shared};
-use crate::recipe::RecipeError;
-use crate::source::Pins;
+use crate::engine::events::Event;
+use crate::engine::options::BuildRequest;
+use crate::engine::session::Session;
+use crate::paths::with_slashes;
+use crate::recipe::{Recipe, RecipeError};
+use crate::source::{Hub, Location, Pins};
 use crate::store::{RecordKind, Stamp, Store};
 
-#[derive(Serialize, Deserialize)]
-struct Summed {
-    stamp: Stamp,
-    sha256: String,
+#[derive(Clone, Copy, PartialEq)]
+pub enum PinUpdate {
+    /// Only fails if the lock file forbids what was read so far.
+    CheckOnly,
+    Write,
 }
 
-/// Pins all that a recipe can read, and drops what it no longer does. It runs no step. Returns the changes.
-pub fn lock(
-    order: &BuildRequest,
-    options: &Options,
-    observer: &dyn Observer,
-) -> Result<Vec<String>> {
-    let (recipe, shared) = (&order.recipe, Shared::new(options, observer)?);
-    let session = shared.session(order);
-    Inputs::download_all(&session)?;
-    let (used, mut pins) = (session.used_pins()?, Pins::default());
+/// Adds to the lock file. What this build did not use stays, since other targets or variables may.
+pub fn update_pins(session: &Session, recipe: &Recipe, hub: &Hub, update: PinUpdate) -> Result<()> {
+    let mut pins = recipe.lock.pins.clone();
+    pins.absorb(&used_pins(session, recipe, hub)?)?;
+    let changes = allowed_changes(session, recipe, &pins)?;
+    let may_write =
+        update == PinUpdate::Write && !session.options.dry_run && recipe.lock.path.is_some();
+    if changes.is_empty() || !may_write {
+        return Ok(());
+    }
+    if let Err(error) = recipe.lock.write(&pins) {
+        session.warn(&format!(
+            "cannot write the lock file, so nothing new is pinned: {error:#}"
+        ));
+        return Ok(());
+    }
+    for change in &changes {
+        session.observer.notify(Event::Locked(change));
+    }
+    Ok(())
+}
+
+/// Writes a lock file with all that the recipe can read and nothing else. Returns the changes.
+pub fn pin_everything(session: &Session, request: &BuildRequest) -> Result<Vec<String>> {
+    let recipe = &request.recipe;
+    let hub = recipe_hub(session, recipe);
+    let finder = SourceFinder {
+        session,
+        request,
+        hub: &hub,
+        step_files: StepFiles::new(),
+        check_blobs: false,
+    };
+    download_all(&finder)?;
+    let used = used_pins(session, recipe, &hub)?;
+    // This fails if a file differs from its sum in the old lock file.
     recipe.lock.pins.clone().absorb(&used)?;
-    pins.absorb(&used)?;
-    let changes = changes(&session, &pins)?;
+    let changes = allowed_changes(session, recipe, &used)?;
     if !changes.is_empty() {
         recipe
             .lock
-            .write(&pins)
+            .write(&used)
             .context("cannot write the lock file")?;
     }
     Ok(changes)
 }
 
-/// Adds to the lock file. What this build did not use stays, since other targets or variables may.
-pub fn keep(session: &Session, is_complete: bool) -> Result<()> {
-    let lock = &session.recipe.lock;
-    let mut pins = lock.pins.clone();
-    pins.absorb(&session.used_pins()?)?;
-    let changes = changes(session, &pins)?;
-    if is_complete && !changes.is_empty() && !session.options.dry_run && lock.path.is_some() {
-        match lock.write(&pins) {
-            Ok(()) => changes
-                .iter()
-                .for_each(|change| session.observer.notify(Event::Locked(change))),
-            Err(error) => session.warn(format!(
-                "cannot write the lock file, so nothing new is pinned: {error:#}"
-            )),
+/// Fetches every file that the recipe takes from the hub, and reads no other.
+fn download_all(finder: &SourceFinder) -> Result<()> {
+    let recipe = &finder.request.recipe;
+    let is_on_hub = |location: &Location| matches!(location, Location::Hub(_));
+    for model in recipe
+        .models
+        .iter()
+        .filter(|model| is_on_hub(&model.location))
+    {
+        finder.require(model, ArtifactKind::Model)?;
+    }
+    for (location, _) in recipe.locations() {
+        if is_on_hub(&location) {
+            ensure!(
+                location.fetch(finder.hub)?.is_some(),
+                "{location} does not exist"
+            );
         }
     }
-    Ok(())
+    if recipe
+        .models
+        .first()
+        .is_some_and(|model| is_on_hub(&model.location))
+    {
+        finder.companions()?;
+    }
+    finder.hub.keep_revisions()
 }
 
-fn changes(session: &Session, pins: &Pins) -> Result<Vec<String>, RecipeError> {
-    let lock = &session.recipe.lock;
-    let changes = pins.changes_since(&lock.pins);
-    if let Some(path) = lock
-        .path
-        .as_ref()
-        .filter(|_| session.options.is_locked && !changes.is_empty())
+fn allowed_changes(
+    session: &Session,
+    recipe: &Recipe,
+    pins: &Pins,
+) -> Result<Vec<String>, RecipeError> {
+    let changes = pins.changes_since(&recipe.lock.pins);
+    if session.options.is_locked
+        && !changes.is_empty()
+        && let Some(path) = &recipe.lock.path
     {
-        let error = RecipeError::plain(format!(
-            "{} is out of date: {}",
-            path.display(),
-            changes.join("; ")
-        ));
-        return Err(error.help("run `qbuild lock`, and commit its file"));
+        let message = format!("{} is out of date: {}", path.display(), changes.join("; "));
+        return Err(RecipeError::plain(message).help("run `qbuild lock`, and commit its file"));
     }
     Ok(changes)
 }
 
-impl Session<'_> {
-    /// Remembered as the digests of sources are.
-    pub fn sha256(&self, path: &Path) -> Result<String> {
-        let stamp = Stamp::of(path)?;
-        let (key, is_settled) = (
-            Digest::of_json(&("sha256", stamp.device, stamp.inode))?,
-            stamp.is_settled(),
-        );
-        if let Some(known) = self
-            .record(RecordKind::Sources, key)
-            .filter(|known: &Summed| known.stamp == stamp)
-        {
-            return Ok(known.sha256);
-        }
-        let summed = Summed {
-            stamp,
-            sha256: sha256(path)?,
-        };
-        if is_settled && Stamp::of(path)? == stamp {
-            let _ = self.store.put_record(RecordKind::Sources, key, &summed);
-        }
-        Ok(summed.sha256)
-    }
-
-    pub fn used_pins(&self) -> Result<Pins> {
-        let (mut git, paths) = (self.recipe.git.clone(), self.recipe.local_paths());
+/// One pin for each repository and revision that the build has read so far.
+pub fn used_pins(session: &Session, recipe: &Recipe, hub: &Hub) -> Result<Pins> {
+    let mut git = recipe.git.clone();
+    if !git.is_empty() {
+        let mut files: Vec<_> = recipe
+            .local_paths()
+            .iter()
+            .flat_map(|path| path.canonicalize())
+            .collect();
+        files.retain(|path| path.is_file());
+        let checkouts = Store::checkouts(&session.options.cache);
         for pin in &mut git {
-            let checkout =
-                fs_err::canonicalize(Store::checkouts(&self.options.cache).join(&pin.commit))?;
-            for path in paths
-                .iter()
-                .flat_map(|path| path.canonicalize())
-                .filter(|path| path.is_file())
-            {
+            let checkout = fs_err::canonicalize(checkouts.join(&pin.commit))?;
+            for path in &files {
                 if let Ok(name) = path.strip_prefix(&checkout) {
-                    pin.sha256.insert(
-                        name.to_string_lossy().replace(MAIN_SEPARATOR, "/"),
-                        self.sha256(&path)?,
-                    );
+                    pin.sha256
+                        .insert(with_slashes(name), file_sha256(session, path)?);
                 }
             }
         }
-        Ok(Pins {
-            git,
-            hub: self.hub.pins(|path| self.sha256(path))?,
-        })
     }
+    let mut merged = Pins::default();
+    merged.absorb(&Pins {
+        git,
+        hub: hub.pins(|path| file_sha256(session, path))?,
+    })?;
+    Ok(merged)
+}
+
+#[derive(Serialize, Deserialize)]
+struct SumRecord {
+    stamp: Stamp,
+    sha256: String,
+}
+
+/// Remembered as the digests of sources are.
+pub fn file_sha256(session: &Session, path: &Path) -> Result<String> {
+    let stamp = Stamp::of(path)?;
+    let key = Digest::of_json(&("sha256", stamp.device, stamp.inode))?;
+    if let Some(known) = session.store.record::<SumRecord>(RecordKind::Sources, key)
+        && known.stamp == stamp
+    {
+        return Ok(known.sha256);
+    }
+    let was_settled = stamp.is_settled();
+    let record = SumRecord {
+        stamp,
+        sha256: sha256(path)?,
+    };
+    if was_settled && Stamp::of(path)? == stamp {
+        session
+            .store
+            .put_optional_record(RecordKind::Sources, key, &record);
+    }
+    Ok(record.sha256)
 }

@@ -1,0 +1,200 @@
+//! The actions that put results and files into the output folder.
+
+use std::cell::LazyCell;
+use std::collections::HashSet;
+use std::path::PathBuf;
+
+use anyhow::{Context, Result};
+
+use super::checks::{claims_of, files_read, published_files};
+use crate::consumers::consumer_of;
+use crate::digest::Digest;
+use crate::engine::context::ActionContext;
+use crate::engine::events::Event;
+use crate::engine::graph::Role;
+use crate::engine::inputs::{Artifact, ArtifactKind, ArtifactStorage};
+use crate::engine::state::Progress;
+use crate::onnx::{FilePlan, lay_out};
+use crate::paths::PathResolver;
+use crate::publish::{PlannedFile, PlannedOutput, Publication};
+use crate::recipe::StepOutput;
+use crate::store::Damaged;
+
+/// Raise this when the same result and options would be laid out as other bytes.
+const WRITER_VERSION: u32 = 1;
+/// Outputs that are written together are all open at once, and a process may open only so many files.
+const MAX_FILES_TOGETHER: usize = 32;
+
+/// Writes the results of one model together, so that its weights are read once for all of them.
+pub fn models(action: ActionContext) -> Result<Progress> {
+    let mut batch: Vec<PlannedOutput> = Vec::new();
+    let mut source = None;
+    for conversion in action.inputs(Role::Result) {
+        let has_failed_gate = conversion
+            .gate()
+            .is_some_and(|gate| gate.produced().is_none());
+        let output = conversion.step().and_then(|step| step.output.as_ref());
+        let (Some(output), Some(result), false) = (output, conversion.model(), has_failed_gate)
+        else {
+            continue;
+        };
+        let planned = match plan_model(action, output, &result) {
+            Ok(Some(planned)) => planned,
+            Ok(None) => continue,
+            Err(error) if action.session.options.keep_going && !error.is::<Damaged>() => {
+                action.add_error(error);
+                continue;
+            }
+            Err(error) => return Err(error),
+        };
+        let files: usize = batch
+            .iter()
+            .chain([&planned])
+            .map(|output| output.files.len())
+            .sum();
+        if files > MAX_FILES_TOGETHER {
+            write(action, &std::mem::take(&mut batch), &result)?;
+        }
+        batch.push(planned);
+        source = Some(result);
+    }
+    if let Some(source) = source {
+        write(action, &batch, &source)?;
+    }
+    Ok(Progress::passed())
+}
+
+/// `None` if the folder has this output already.
+fn plan_model(
+    action: ActionContext,
+    output: &StepOutput,
+    result: &Artifact,
+) -> Result<Option<PlannedOutput>> {
+    let folder = &action.recipe_run.folder;
+    let subject = Digest::of_json(&(WRITER_VERSION, result.digest, &output.data))?;
+    if folder.keep_if_current(&output.name, subject) {
+        return Ok(None);
+    }
+    let files = lay_out_files(action, output, result)
+        .with_context(|| format!("cannot publish {}", folder.path(&output.name).display()))?;
+    Ok(Some(PlannedOutput { subject, files }))
+}
+
+fn lay_out_files(
+    action: ActionContext,
+    output: &StepOutput,
+    result: &Artifact,
+) -> Result<Vec<PlannedFile>> {
+    let (graph, data_files) = lay_out(&action.session.store.read(result.digest)?, &output.data)?;
+    let mut files = vec![PlannedFile {
+        name: output.name.clone(),
+        plan: graph,
+    }];
+    for (name, plan) in data_files {
+        files.push(PlannedFile {
+            name: output.beside(&name),
+            plan,
+        });
+    }
+    let data_names: Vec<&str> = files[1..].iter().map(|file| file.name.as_str()).collect();
+    consumer_of(action.recipe).check_data_files(&output.name, &data_names)?;
+    Ok(files)
+}
+
+/// Copies the `[files]` and the companions, and writes the files that the caller supplied.
+pub fn files(action: ActionContext) -> Result<Progress> {
+    let edited = consumer_of(action.recipe).edited_file();
+    let mut resolver = PathResolver::default();
+    for file in action
+        .inputs(Role::Files)
+        .flat_map(ActionContext::published_sources)
+    {
+        let name = &file.source.name;
+        let target = resolver.file(&action.recipe_run.folder.path(name));
+        let is_in_place = file
+            .artifact
+            .paths()
+            .iter()
+            .any(|path| resolver.file(path) == target);
+        if edited != Some(name) && !is_in_place {
+            let mut plan = FilePlan::default();
+            plan.push_piece(file.artifact.as_piece());
+            write_single(action, name, plan, &file.artifact)?;
+        }
+    }
+    for (name, bytes) in &action.recipe.generated {
+        write_bytes(action, name, bytes)?;
+    }
+    Ok(Progress::passed())
+}
+
+pub fn write_bytes(action: ActionContext, name: &str, bytes: &[u8]) -> Result<()> {
+    let mut plan = FilePlan::default();
+    plan.push_bytes(bytes);
+    let content = Artifact::in_cache(ArtifactKind::Plain, Digest::of(bytes), plan.length);
+    write_single(action, name, plan, &content)
+}
+
+fn write_single(
+    action: ActionContext,
+    name: &str,
+    plan: FilePlan,
+    content: &Artifact,
+) -> Result<()> {
+    if action
+        .recipe_run
+        .folder
+        .keep_if_current(name, content.digest)
+    {
+        return Ok(());
+    }
+    let files = vec![PlannedFile {
+        name: name.to_owned(),
+        plan,
+    }];
+    write(
+        action,
+        &[PlannedOutput {
+            subject: content.digest,
+            files,
+        }],
+        content,
+    )
+}
+
+/// `content` knows where the outputs' pieces lie.
+fn write(action: ActionContext, outputs: &[PlannedOutput], content: &Artifact) -> Result<()> {
+    let session = action.session;
+    let task = match outputs {
+        [] => return Ok(()),
+        [only] => format!("writing {}", only.name()),
+        [first, others @ ..] => format!("writing {} and {} more", first.name(), others.len()),
+    };
+    let activity = session.activity(task);
+    let folder = &action.recipe_run.folder;
+    let recipe = action.run.graph.action(action.id).recipe;
+    // These matter only where an output has lost a data file.
+    let sources = LazyCell::new(|| real_sources(action));
+    let copied_files = LazyCell::new(|| published_files(action.run, recipe));
+    let claims = LazyCell::new(|| claims_of(action.recipe_run.request, &copied_files));
+    let must_stay = |data_file: &str, output: &str| {
+        sources.contains(&PathResolver::default().file(&folder.path(data_file)))
+            || claims.belongs_elsewhere(data_file, output)
+    };
+    let storage = ArtifactStorage::new(session, content);
+    let publication = Publication {
+        evaluator: storage.evaluator(),
+        require_unchanged: &|| content.require_unchanged(session),
+        must_stay: &must_stay,
+        on_wait: &|task| session.observer.notify(Event::Waiting { task }),
+        progress: &|done, total| activity.progress(done, total),
+    };
+    folder.publish(outputs, &publication)
+}
+
+/// The real paths of all files that the run has read.
+fn real_sources(action: ActionContext) -> HashSet<PathBuf> {
+    let mut resolver = PathResolver::default();
+    let paths = (0..action.run.recipes.len()).flat_map(|recipe| files_read(action.run, recipe));
+    paths.map(|path| resolver.file(&path)).collect()
+}

@@ -1,0 +1,185 @@
+//! The engine's entry points. Each plans a graph, runs it, and reads its answer from the finished actions.
+
+use std::collections::BTreeMap;
+
+use anyhow::Result;
+
+use super::context::{ActionContext, Run};
+use super::events::Observer;
+use super::graph::ActionKind;
+use super::inputs::{self, PinUpdate};
+use super::options::{BuildRequest, Options};
+use super::outline::{RunOutline, outline_nodes};
+use super::report::{OutputOrigin, OutputReport, Ranking, Report, StepReport};
+use super::session::Session;
+use super::state::Product;
+use super::{actions, plan, run};
+use crate::publish::Receipt;
+
+/// Builds all recipes as one graph, and reports on each. Fails if the build cannot start.
+pub fn build(
+    requests: &[BuildRequest],
+    options: &Options,
+    observer: &dyn Observer,
+) -> Result<Vec<Report>> {
+    build_and_read(requests, options, observer, reports)
+}
+
+/// The graph of a build, as far as users know its parts. The options should ask for a dry run.
+pub fn outline(
+    requests: &[BuildRequest],
+    options: &Options,
+    observer: &dyn Observer,
+) -> Result<RunOutline> {
+    build_and_read(requests, options, observer, |run| RunOutline {
+        nodes: outline_nodes(run),
+        errors: reports(run)
+            .into_iter()
+            .flat_map(|report| report.errors)
+            .collect(),
+    })
+}
+
+fn build_and_read<T>(
+    requests: &[BuildRequest],
+    options: &Options,
+    observer: &dyn Observer,
+    read: impl FnOnce(&Run) -> T,
+) -> Result<T> {
+    let selected = plan::select_requests(requests, &options.targets)?;
+    let graph = plan::plan_build(&selected, options)?;
+    // What the recipes alone show to be wrong is refused before anything is downloaded or run.
+    actions::guard_declared_files(requests, &selected, options)?;
+    let session = Session::new(options, observer)?;
+    let run = Run::new(&session, &graph, requests, &selected);
+    for recipe in &run.recipes {
+        inputs::update_pins(
+            &session,
+            &recipe.request.recipe,
+            &recipe.hub,
+            PinUpdate::CheckOnly,
+        )?;
+    }
+    run::run_all(&run);
+    session.finish();
+    Ok(read(&run))
+}
+
+/// Ranks the nodes of each target by the error that they cause, on at most `samples` samples.
+pub fn rank(
+    request: &BuildRequest,
+    options: &Options,
+    samples: usize,
+    observer: &dyn Observer,
+) -> Result<Vec<Ranking>> {
+    let requests = std::slice::from_ref(request);
+    let selected = plan::select_requests(requests, &options.targets)?;
+    let graph = plan::plan_ranking(&request.recipe, &options.targets, samples);
+    let session = Session::new(options, observer)?;
+    let run = Run::new(&session, &graph, requests, &selected);
+    run::run_all(&run);
+    let mut rankings = Vec::new();
+    for id in graph.ids() {
+        if let Some(error) = run.state(id).errors.pop() {
+            return Err(error);
+        }
+        if let Some(produced) = run.at(id).produced()
+            && let Product::Ranking(ranking) = &produced.product
+        {
+            rankings.push(ranking.clone());
+        }
+    }
+    Ok(rankings)
+}
+
+/// Pins all that a recipe can read, and drops what it no longer does. It runs no step. Returns the changes.
+pub fn lock(
+    request: &BuildRequest,
+    options: &Options,
+    observer: &dyn Observer,
+) -> Result<Vec<String>> {
+    let session = Session::new(options, observer)?;
+    let changes = inputs::pin_everything(&session, request);
+    session.pass_on_warnings();
+    changes
+}
+
+fn reports(run: &Run) -> Vec<Report> {
+    let mut reports = Vec::new();
+    for (index, recipe_run) in run.recipes.iter().enumerate() {
+        let mut report = Report {
+            out: recipe_run.request.out.clone(),
+            ..Report::default()
+        };
+        report.read.extend(recipe_run.request.recipe.local_paths());
+        report.read.extend(actions::files_read(run, index));
+        let mut steps: Vec<ActionContext> = run.actions_of(index).collect();
+        steps.sort_by_cached_key(|action| report_order(*action));
+        report.steps = steps.iter().filter_map(|action| action.report()).collect();
+
+        // Models come in the order of their steps, and then the other files.
+        let mut published = recipe_run.folder.published();
+        steps.sort_by_key(|action| action.step().map(|step| step.model));
+        for action in steps {
+            if let Some((receipt, step)) = take_output(action, &mut published) {
+                report
+                    .outputs
+                    .extend(output_reports(&report, &receipt, Some(&step)));
+            }
+        }
+        for receipt in published.values() {
+            report
+                .outputs
+                .extend(output_reports(&report, receipt, None));
+        }
+        for id in run.graph.ids_of(index) {
+            report.errors.append(&mut run.state(id).errors);
+        }
+        reports.push(report);
+    }
+    reports
+}
+
+/// Conversions keep the recipe's order. An export comes before them all, unless it reads from one.
+fn report_order(action: ActionContext) -> usize {
+    let graph = action.run.graph;
+    let is_conversion = |id| matches!(graph.action(id).kind, ActionKind::Convert(_));
+    match action.kind {
+        ActionKind::Convert(step) => 1 + step,
+        ActionKind::Export(_) if graph.with_ancestors(action.id).any(is_conversion) => usize::MAX,
+        _ => 0,
+    }
+}
+
+/// The output that a conversion has published, with the conversion's report.
+fn take_output(
+    action: ActionContext,
+    published: &mut BTreeMap<String, Receipt>,
+) -> Option<(Receipt, StepReport)> {
+    let report = action.report()?;
+    let output = action.step()?.output.as_ref()?;
+    Some((published.remove(&output.name)?, report))
+}
+
+fn output_reports(
+    report: &Report,
+    receipt: &Receipt,
+    step: Option<&StepReport>,
+) -> Vec<OutputReport> {
+    let mut outputs = Vec::new();
+    for (position, file) in receipt.files.iter().enumerate() {
+        outputs.push(OutputReport {
+            path: report.out.join(&file.name),
+            bytes: file.bytes,
+            written: file.is_new,
+            sha256: file.sha256.clone(),
+            origin: step.map(|step| OutputOrigin {
+                model: step.model.clone(),
+                step: step.step.clone(),
+                status: step.status,
+                is_data_file: position > 0,
+            }),
+        });
+    }
+    outputs
+}

@@ -1,0 +1,10 @@
+//! Where a conversion runs: in this process, or as a job on a Slurm cluster.
+
+mod executor;
+mod job;
+mod slurm;
+mod slurm_queue;
+
+pub use executor::{Executor, LocalExecutor};
+pub use job::{Unreachable, run_job};
+pub use slurm::SlurmExecutor;

@@ -1,0 +1,294 @@
+//! Turns the locations that a recipe names into artifacts: on disk, on the hub, or among a step's files.
+
+use std::collections::{BTreeMap, HashMap};
+use std::path::Path;
+
+use anyhow::{Context, Result, bail, ensure};
+use glob::{MatchOptions, Pattern};
+
+use super::artifact::Artifact;
+use super::sample_set::SampleSet;
+use super::source_files::{ArtifactKind, SourceFiles, data_file_of};
+use crate::engine::events::Event;
+use crate::engine::options::BuildRequest;
+use crate::engine::session::Session;
+use crate::paths::{files_matching, real_folder};
+use crate::recipe::{NamedSource, Recipe, RecipeError, Samples};
+use crate::samples::SampleForm;
+use crate::source::{Hub, Location, Network, NotDownloaded};
+
+/// The files of the steps that have run, by step and by name.
+pub type StepFiles = HashMap<String, BTreeMap<String, Artifact>>;
+
+/// A folder's files by name.
+type Listing = BTreeMap<String, Location>;
+
+const IN_FOLDER: MatchOptions = MatchOptions {
+    case_sensitive: false,
+    require_literal_separator: true,
+    require_literal_leading_dot: true,
+};
+
+pub struct SourceFinder<'a> {
+    pub session: &'a Session<'a>,
+    pub request: &'a BuildRequest,
+    pub hub: &'a Hub<'a>,
+    pub step_files: StepFiles,
+    /// Whether what earlier builds noted of a source must be checked before it is believed.
+    pub check_blobs: bool,
+}
+
+/// A file that is published as it is.
+#[derive(Clone)]
+pub struct PublishedSource {
+    pub source: NamedSource,
+    pub artifact: Artifact,
+}
+
+/// The hub as one recipe sees it, through its lock file.
+pub fn recipe_hub<'a>(session: &Session<'a>, recipe: &'a Recipe) -> Hub<'a> {
+    let network = if session.options.dry_run {
+        Network::Offline
+    } else {
+        session.options.network
+    };
+    let observer = session.observer;
+    Hub::new(network, &recipe.lock.pins.hub, move |file, done, total| {
+        observer.notify(Event::Download { file, done, total });
+    })
+}
+
+pub fn is_model_name(name: &str) -> bool {
+    name.ends_with(".onnx")
+}
+
+impl SourceFinder<'_> {
+    /// Fails, pointing into the recipe, if there is no such file.
+    pub fn require(&self, source: &NamedSource, kind: ArtifactKind) -> Result<Artifact> {
+        let help = match &source.location {
+            Location::Local(_) => {
+                // A folder or a device in a file's place is the recipe's fault.
+                source
+                    .location
+                    .fetch(self.hub)
+                    .map_err(|error| source.span.error(error.to_string()))?;
+                "a relative path starts at the recipe's folder or, after `--set`, at the working directory"
+            }
+            Location::Hub(_) => {
+                "check the repository and the path; if the file is new, pass `--refresh`"
+            }
+            Location::Made { .. } => "add it to that step's `outputs`",
+        };
+        match self.find(&source.location, kind)? {
+            Some(artifact) => Ok(artifact),
+            None => bail!(
+                source
+                    .span
+                    .error(format!("{} does not exist", source.location))
+                    .help(help)
+            ),
+        }
+    }
+
+    /// The recipe's companions that lie beside its first model, or above that model's `onnx` folder.
+    pub fn companions(&self) -> Result<Vec<PublishedSource>> {
+        let recipe = &self.request.recipe;
+        let mut found = Vec::new();
+        for name in &recipe.publish.companions {
+            let is_listed = recipe.files.iter().any(|file| file.name == *name);
+            if !is_listed && let Some(companion) = self.companion(name)? {
+                found.push(companion);
+            }
+        }
+        Ok(found)
+    }
+
+    fn companion(&self, name: &str) -> Result<Option<PublishedSource>> {
+        let recipe = &self.request.recipe;
+        let Some(model) = recipe.models.first() else {
+            return Ok(None);
+        };
+        let mut neighbours = vec![model.location.clone()];
+        neighbours.extend(model.location.folder_named("onnx"));
+        for location in neighbours.iter().map(|neighbour| neighbour.sibling(name)) {
+            // Offline, a companion that was never downloaded counts as absent, unless the lock file has it.
+            let may_be_absent = self.session.options.dry_run || !recipe.lock.has(&location);
+            let found = match self.find(&location, ArtifactKind::Plain) {
+                Err(error) if error.is::<NotDownloaded>() && may_be_absent => None,
+                found => found?,
+            };
+            if let Some(artifact) = found {
+                let span = recipe.publish.span.as_ref().unwrap_or(&model.span).clone();
+                let source = NamedSource {
+                    name: name.to_owned(),
+                    location,
+                    span,
+                };
+                return Ok(Some(PublishedSource { source, artifact }));
+            }
+        }
+        Ok(None)
+    }
+
+    pub fn samples(&self, samples: &Samples) -> Result<SampleSet> {
+        let recipe_error = |message: String| match &samples.span {
+            Some(span) => span.error(message),
+            None => RecipeError::plain(message),
+        };
+        let mut form = SampleForm::Stacked;
+        let mut locations = samples.files();
+        if samples.text.is_none()
+            && let Some(listing) = self.list(&samples.location, "*.npz")?
+        {
+            ensure!(
+                !listing.is_empty(),
+                recipe_error(format!("the folder {} has no .npz file", samples.location))
+            );
+            form = SampleForm::Folder;
+            locations = listing.into_values().collect();
+        }
+        let mut files = Vec::new();
+        for location in locations {
+            let file = self.find(&location, ArtifactKind::Plain)?;
+            files.push(file.ok_or_else(|| recipe_error(format!("{location} does not exist")))?);
+        }
+        Ok(SampleSet::new(files, form))
+    }
+
+    /// The files of a folder by name, or one file with an empty name.
+    pub fn command_input(&self, source: &NamedSource) -> Result<BTreeMap<String, Artifact>> {
+        let single_file = || Listing::from([(String::new(), source.location.clone())]);
+        let mut files = BTreeMap::new();
+        for (name, location) in self
+            .list(&source.location, "**/*")?
+            .unwrap_or_else(single_file)
+        {
+            // A folder on disk has its models' data files in it. Any other model is laid out anew.
+            let is_in_local_folder = !name.is_empty() && location.step().is_none();
+            let kind = if is_model_name(&location.to_string()) && !is_in_local_folder {
+                ArtifactKind::Model
+            } else {
+                ArtifactKind::Plain
+            };
+            files.insert(
+                name,
+                self.require(
+                    &NamedSource {
+                        location,
+                        ..source.clone()
+                    },
+                    kind,
+                )?,
+            );
+        }
+        Ok(files)
+    }
+
+    /// `None` if there is no such file.
+    fn find(&self, location: &Location, kind: ArtifactKind) -> Result<Option<Artifact>> {
+        let found = match location {
+            Location::Made { step, path } => self.find_made(location, step, path, kind)?,
+            _ => self.find_outside(location, kind)?,
+        };
+        Ok(found.map(|artifact| Artifact {
+            location: Some(location.clone()),
+            ..artifact
+        }))
+    }
+
+    fn find_outside(&self, location: &Location, kind: ArtifactKind) -> Result<Option<Artifact>> {
+        let Some(path) = location.fetch(self.hub)? else {
+            return Ok(None);
+        };
+        let find_data_file = |name: &str| data_file_of(self.hub, location, name);
+        let source =
+            SourceFiles::open(self.session, &path, kind, &find_data_file, self.check_blobs)
+                .with_context(|| format!("cannot read {location}"))?;
+        Ok(Some(Artifact::of_source(kind, source)))
+    }
+
+    fn find_made(
+        &self,
+        location: &Location,
+        step: &str,
+        path: &str,
+        kind: ArtifactKind,
+    ) -> Result<Option<Artifact>> {
+        let Some(artifact) = self.step_files.get(step).and_then(|files| files.get(path)) else {
+            return Ok(None);
+        };
+        match (kind, artifact.kind) {
+            (ArtifactKind::Plain, ArtifactKind::Model) => {
+                bail!(
+                    "{location} is a model; name it in [models], and publish it with a `copy` step"
+                )
+            }
+            (ArtifactKind::Model, ArtifactKind::Plain) => {
+                bail!("{location} is no model: its name must end in .onnx")
+            }
+            _ => Ok(Some(artifact.clone())),
+        }
+    }
+
+    /// The files that match a glob, without hidden ones. `None` if this is not a folder.
+    fn list(&self, location: &Location, pattern: &str) -> Result<Option<Listing>> {
+        match location {
+            Location::Local(folder) if folder.is_dir() => {
+                self.list_local(folder, pattern).map(Some)
+            }
+            Location::Made { step, path } => self.list_made(step, path, pattern),
+            _ => Ok(None),
+        }
+    }
+
+    /// Leaves out the build's own outputs and cache, unless the folder lies inside them.
+    fn list_local(&self, folder: &Path, pattern: &str) -> Result<Listing> {
+        let real = real_folder(folder);
+        let mut own_folders = vec![
+            real_folder(&self.request.out),
+            real_folder(&self.session.options.cache),
+        ];
+        own_folders.retain(|own| !real.starts_with(own));
+        let mut listing = Listing::new();
+        for name in files_matching(folder, pattern, IN_FOLDER)? {
+            if !own_folders
+                .iter()
+                .any(|own| real.join(&name).starts_with(own))
+            {
+                listing.insert(name.clone(), Location::Local(folder.join(name)));
+            }
+        }
+        Ok(listing)
+    }
+
+    fn list_made(&self, step: &str, folder: &str, pattern: &str) -> Result<Option<Listing>> {
+        let prefix = if folder.is_empty() {
+            String::new()
+        } else {
+            format!("{folder}/")
+        };
+        let mut listing = Listing::new();
+        for path in self
+            .step_files
+            .get(step)
+            .into_iter()
+            .flat_map(BTreeMap::keys)
+        {
+            if let Some(name) = path.strip_prefix(&prefix) {
+                listing.insert(
+                    name.to_owned(),
+                    Location::Made {
+                        step: step.to_owned(),
+                        path: path.clone(),
+                    },
+                );
+            }
+        }
+        if listing.is_empty() {
+            return Ok(None);
+        }
+        let pattern = Pattern::new(pattern)?;
+        listing.retain(|name, _| pattern.matches_with(name, IN_FOLDER));
+        Ok(Some(listing))
+    }
+}

@@ -1,0 +1,57 @@
+//! What a caller asks of the engine.
+
+use std::path::{Path, PathBuf};
+
+use crate::recipe::Recipe;
+use crate::source::Network;
+use crate::store::RemoteOptions;
+
+/// A recipe, and the folder for its outputs.
+pub struct BuildRequest {
+    pub recipe: Recipe,
+    pub out: PathBuf,
+}
+
+#[derive(Clone, Default)]
+pub struct Options {
+    pub cache: PathBuf,
+    /// Each is `STEP` or `MODEL:STEP`. With none, everything that is published is built.
+    pub targets: Vec<String>,
+    pub jobs: usize,
+    pub dry_run: bool,
+    pub keep_going: bool,
+    pub force: bool,
+    pub network: Network,
+    /// Fails rather than change a lock file.
+    pub is_locked: bool,
+    /// Runs commands that come from a git include.
+    pub allows_commands: bool,
+    pub remote: Option<RemoteOptions>,
+    pub slurm: Option<SlurmOptions>,
+    /// Times each result that has sample data.
+    pub latency: bool,
+    /// Files that the caller will write, and which must not be sources or outputs.
+    pub reports: Vec<PathBuf>,
+}
+
+#[derive(Clone)]
+pub struct SlurmOptions {
+    /// Steps with a smaller input run here, since scheduling takes seconds.
+    pub min_bytes: u64,
+    /// Further arguments for `sbatch`.
+    pub arguments: Vec<String>,
+}
+
+impl Options {
+    pub fn new(cache: &Path) -> Self {
+        Self {
+            cache: cache.to_owned(),
+            jobs: Self::all_cores(),
+            ..Self::default()
+        }
+    }
+
+    pub fn all_cores() -> usize {
+        std::thread::available_parallelism().map_or(1, usize::from)
+    }
+}

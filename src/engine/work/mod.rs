@@ -1,0 +1,19 @@
+//! The work behind steps: conversions, commands and gates, with their cache keys. Nothing here knows the
+//! graph of actions, so a conversion runs the same on any machine.
+
+mod command_dir;
+mod conversion;
+mod gate;
+mod key;
+mod measurements;
+mod model_runner;
+mod staged;
+mod step_cache;
+
+pub use command_dir::{command_input_digests, require_consent, run_export};
+pub use conversion::{Conversion, ConversionResult};
+pub use gate::{compare, judge, latency, require_passed};
+pub use key::StepKey;
+pub use measurements::measure_json;
+pub use staged::{DeployedModel, runtime_digest};
+pub use step_cache::{CachedResult, get_or_build};

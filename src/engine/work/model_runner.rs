@@ -1,0 +1,140 @@
+//! Runs models for an op, on its step's calibration data.
+
+use anyhow::{Context, Result, anyhow};
+
+use super::gate;
+use super::measurements::{Sharing, measure_all};
+use super::staged::{StagedModel, runtime_digest};
+use crate::digest::Digest;
+use crate::engine::inputs::{ArtifactStorage, SampleSet};
+use crate::onnx::{DataFiles, lay_out};
+use crate::ops::{Measure, ModelRunner};
+use crate::recipe::Gate;
+use crate::runtime::{LoadedModel, OutputTensor, Purpose, SpilledValue};
+use crate::samples::Sample;
+
+/// Each copy of a model that runs beside another holds all of a sample's activations.
+const MAX_PARALLEL_SAMPLES: usize = 4;
+const MAX_PARALLEL_MODEL_BYTES: u64 = 1 << 30;
+
+pub struct CalibrationRunner<'a> {
+    /// Of the fp32 model.
+    pub source: ArtifactStorage<'a>,
+    /// The graph that the step starts from.
+    pub input: Digest,
+    pub label: &'a str,
+    pub samples: &'a SampleSet,
+    /// The step's gate with its samples, if the op aims to meet it.
+    pub gate: Option<(&'a Gate, &'a SampleSet)>,
+    /// How the result will be published.
+    pub layout: &'a DataFiles,
+}
+
+type VisitOutputs<'a> = &'a mut dyn FnMut(usize, Vec<OutputTensor>) -> Result<()>;
+
+impl ModelRunner for CalibrationRunner<'_> {
+    fn question_key(&self, question: &str) -> Result<Digest> {
+        let runtime = runtime_digest(&self.source.session.runtime()?);
+        Ok(Digest::of_json(&(
+            (self.input, self.samples.digest()?, runtime),
+            question,
+        ))?)
+    }
+
+    fn remember(&self, questions: &[String], measure: Measure) -> Result<Vec<Vec<u8>>> {
+        let keys: Vec<Digest> = questions
+            .iter()
+            .map(|question| self.question_key(question))
+            .collect::<Result<_>>()?;
+        let task = format!("the activations for {}", self.label);
+        measure_all(self.source.session, &keys, &task, Sharing::Local, measure)
+    }
+
+    fn run(
+        &self,
+        model: &[u8],
+        limit: usize,
+        spilled: &[&SpilledValue],
+        visit: VisitOutputs,
+    ) -> Result<()> {
+        let session = self.source.session;
+        let staged = StagedModel::new(self.source, model)?;
+        let most_copies = if staged.bytes > MAX_PARALLEL_MODEL_BYTES {
+            1
+        } else {
+            MAX_PARALLEL_SAMPLES
+        };
+        let mut copies = Vec::new();
+        for _ in 0..most_copies.min(session.options.jobs).min(limit) {
+            copies.push(
+                staged
+                    .load(Purpose::Observe)
+                    .context("cannot calibrate the model")?,
+            );
+        }
+        let mut sampled_inputs = copies[0].inputs.clone();
+        sampled_inputs.truncate(sampled_inputs.len() - spilled.len());
+
+        self.samples.first(limit).read(session, |files| {
+            let mut batch = Vec::new();
+            let mut count = 0;
+            files.for_each(&sampled_inputs, |sample| {
+                batch.push((count, sample));
+                count += 1;
+                if batch.len() == copies.len() {
+                    run_side_by_side(&mut copies, std::mem::take(&mut batch), spilled, visit)?;
+                }
+                Ok(())
+            })?;
+            run_side_by_side(&mut copies, batch, spilled, visit)
+        })
+    }
+
+    fn new_spilled_value(&self) -> Result<SpilledValue> {
+        Ok(SpilledValue(self.source.session.scratch_folder()?))
+    }
+
+    fn published_bytes(&self, model: &[u8]) -> Result<u64> {
+        // A candidate too large for the one file that the recipe demands is merely over its budget.
+        let mut layout = self.layout.clone();
+        if layout.wanted == Some(false) {
+            layout.wanted = None;
+        }
+        let (graph, data_files) = lay_out(model, &layout)?;
+        Ok(graph.length + data_files.iter().map(|(_, plan)| plan.length).sum::<u64>())
+    }
+
+    fn passes_gate(&self, model: &[u8]) -> Result<bool> {
+        let (gate, samples) = self.gate.context("the step has no `verify`")?;
+        let graph = self.source.session.store.put(model)?;
+        Ok(gate::judge(self.source, graph, gate, Some(samples), self.label)?.passed)
+    }
+}
+
+/// Runs each sample, which comes with its index, on a copy of its own. Visits the outputs in order.
+fn run_side_by_side(
+    copies: &mut [LoadedModel],
+    batch: Vec<(usize, Sample)>,
+    spilled: &[&SpilledValue],
+    visit: VisitOutputs,
+) -> Result<()> {
+    let finished = std::thread::scope(|scope| {
+        let mut threads = Vec::new();
+        for (model, (index, sample)) in copies.iter_mut().zip(batch) {
+            threads.push((
+                index,
+                scope.spawn(move || model.resume(&sample, index, spilled)),
+            ));
+        }
+        Vec::from_iter(
+            threads
+                .into_iter()
+                .map(|(index, thread)| (index, thread.join())),
+        )
+    });
+    for (index, outputs) in finished {
+        let outputs = outputs.map_err(|_| anyhow!("ONNX Runtime crashed"))?;
+        visit(index, outputs?)?;
+    }
+    Ok(())
+}
