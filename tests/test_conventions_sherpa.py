@@ -158,6 +158,21 @@ def test_bad_tokens(project, old, new, message):
     assert message in refusal(project)
 
 
+def test_the_check_sees_what_a_command_made(project):
+    # The command puts back the encoder as it was exported, without any metadata.
+    with (project.folder / "recipe.toml").open("a") as recipe:
+        recipe.write("""
+            [steps.swapped]
+            op = "command"
+            models = ["encoder"]
+            from = "q4"
+            run = ["cp", "plain.onnx", "output.onnx"]
+            inputs."plain.onnx" = "encoder.onnx"
+            output = "swapped.onnx"
+        """)
+    assert "would not load encoder:swapped: the encoder's metadata lacks" in refusal(project)
+
+
 def test_missing_tokens(project):
     (project.folder / "tokens.txt").unlink()
     assert "there is no tokens.txt" in refusal(project)

@@ -47,7 +47,9 @@ def test_each_damaged_blob_is_a_warning_and_a_rebuild(project, damage):
         assert differing(files(project.out), expected) == []
         assert not build.built or "warning: the cached file" in build.stderr
         rebuilt |= build.built
-    assert rebuilt == STEPS
+    # No output reads the graph of `quantized`, so its damage shows only once the step after it runs.
+    assert rebuilt >= STEPS - {"model:quantized"}
+    assert rebuilt | project.build("--set=author=you").built == STEPS
 
 
 @pytest.mark.parametrize("damage", ["emptied", "halved", "zeroed"])

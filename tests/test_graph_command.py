@@ -93,6 +93,21 @@ def test_export_comes_first_and_does_not_run(project):
 
 
 @pytest.mark.parametrize("form", FORMATS)
+def test_sample_data_and_results_that_commands_read_are_edges(project, form):
+    project.write("held_out.npz", "Only hashed")
+    project.recipe("""
+        models.model = "model.onnx"
+        files.pack = "step://pack/pack"
+        steps.record = { op = "command", run = ["record"], outputs = ["samples.npz"] }
+        steps.pack = { op = "command", run = ["pack"], inputs.m = "step://int8/model.onnx", outputs = ["pack"] }
+        steps.int8 = { op = "int8-static", calibration = "step://record/samples.npz", verify.data = "held_out.npz" }
+    """)
+    _, edges = drawn(project, form)
+    assert edges == {("model", "int8"), ("record", "int8"), ("held_out.npz", "int8"), ("int8", "pack")}
+    assert "└── int8  int8-static, gated  (also reads record, held_out.npz)  [to build]" in tree(project)
+
+
+@pytest.mark.parametrize("form", FORMATS)
 def test_odd_names_stay_text(project, form):
     name = 'é "a"] --> <b>&amp;#35; `c` \\N'
     project.save(layers(), f"{name}.onnx")

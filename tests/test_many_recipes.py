@@ -84,6 +84,24 @@ def test_common_steps_run_once(project, jobs):
     assert written(project) == [f"{name}/{name}.onnx" for name in "abcd"]
 
 
+def test_the_exports_of_two_recipes_run_at_the_same_time(project):
+    # Each says that it has started, and fails unless the other does so too.
+    meet = 'touch "$1"; for _ in $(seq 600); do test -e "$2" && exec touch result; sleep 0.05; done; exit 1'
+    for name, other in ["ab", "ba"]:
+        run = json.dumps(["sh", "-c", meet, "sh", str(project.folder / name), str(project.folder / other)])
+        export = f'steps.export = {{ op = "command", run = {run}, outputs = ["result"] }}'
+        project.write(f"recipes/{name}.toml", f'files.result = "step://export/result"\n{export}')
+    assert built(project.build("-j2", recipe="recipes")) == ["export", "export"]
+
+
+def test_output_cannot_overwrite_the_data_file_of_another_recipes_model(two):
+    two.save(layers(1), "out/b/theirs.onnx", save_as_external_data=True, location="half.onnx")
+    two.write("recipes/c.toml", 'models.model = "../out/b/theirs.onnx"\n' + COPY)
+    before = files(two.folder / "out")
+    assert "would overwrite the source" in two.run("recipes", "-k", status=2).stderr
+    assert differing(files(two.folder / "out"), before) == []
+
+
 def test_targets_apply_to_the_recipes_that_have_them(two):
     two.run("recipes", "half")
     assert written(two) == ["b/half.onnx"]

@@ -33,6 +33,18 @@ run = ["{sys.executable}", "export.py"]
 inputs = {{ "export.py" = "export.py", checkpoint = "model.onnx" }}
 outputs = ["model.onnx", "large.bin"]
 """
+# Only weights that are slow to make are stored, and so shared.
+CALIBRATED = (
+    RECIPE.replace('op = "nbits"', 'op = "nbits"\nmethod = "gptq"\ncalibration = "samples.npz"')
+    + """
+[steps.q8]
+op = "nbits"
+bits = 8
+method = "imatrix"
+calibration = "samples.npz"
+output = "{model}.q8.onnx"
+"""
+)
 
 
 def checkout(folder, remote, recipe=RECIPE):
@@ -100,24 +112,21 @@ class AnyRemote:
         second.run("cache", "verify")
 
     def test_only_the_weights_of_an_output_come_down(self, first, second):
+        for project in (first, second):
+            project.recipe(CALIBRATED)
         first.build()
         assert second.build("q4f16").built == set()
-        # The fp16 file has scales of its own, and nothing of int8.
+        # The fp16 file has scales of its own, and nothing of q8.
         sizes = sorted(path.stat().st_size for path in blobs(second) if path.stat().st_size > 16_000)
         assert sizes == [WIDTH * WIDTH // 2] * 2
 
     def test_weights_that_no_output_has_stay_there(self, first, second):
         for project in (first, second):
-            project.recipe("""
-                models.model = "model.onnx"
-                steps.half.op = "fp16"
-                steps.named = { op = "metadata", from = "half", set = { a = "b" } }
-                steps.q4 = { op = "nbits", from = "named", output = "q4.onnx" }
-            """)
-            build = project.build()
+            project.recipe(EVERY_KIND)
+            build = project.build("gptq")
         assert build.built == set()
-        halves = [[path for path in blobs(p) if path.stat().st_size == 2 * WIDTH * WIDTH] for p in (first, second)]
-        assert [len(found) for found in halves] == [2, 0]
+        exported = [[path for path in blobs(p) if path.stat().st_size == 4 * WIDTH * WIDTH] for p in (first, second)]
+        assert [len(found) for found in exported] == [2, 0]
         second.run("cache", "verify")
         assert_same_outputs(first, second)
 

@@ -6,9 +6,19 @@ import uuid
 
 import pytest
 
-from support.models import RECIPE, STEPS, assert_like_clean_build, files, layers
+from support.models import STEPS, assert_like_clean_build, files, layers
 from support.s3_server import BUCKET, HOST, KEY, SECRET, Relay, S3Remote, S3Server
-from test_remote import EVERY_KIND, AnyRemote, assert_same_outputs, blobs_of, checkout, shelf, warnings, without_remote
+from test_remote import (
+    CALIBRATED,
+    EVERY_KIND,
+    AnyRemote,
+    assert_same_outputs,
+    blobs_of,
+    checkout,
+    shelf,
+    warnings,
+    without_remote,
+)
 
 # A command's file is one object, so that a transfer can be cut in its middle.
 LARGE = """
@@ -166,7 +176,7 @@ def test_the_server_dies_in_a_download(tmp_path, server, remote, relay):
 
 
 def test_the_server_dies_among_the_weights(tmp_path, server, remote, relay):
-    first, second = (checkout(tmp_path / name, remote, RECIPE) for name in ["first", "second"])
+    first, second = (checkout(tmp_path / name, remote, CALIBRATED) for name in ["first", "second"])
     for project in (first, second):
         project.save(layers(count=12))
     first.build()
