@@ -71,10 +71,10 @@ IDS = {"io": "(int64[8] ids) => (M y)", "ids": [3, -1, 0, 7, 7, 20, 41, 63]}
 CASES = {
     "constant_nodes": case("w = Constant() b = Constant() h = MatMul(x, w) y = Add(h, b)"),
     "behind_identity": case("u = Identity(w) v = Identity(u) y = MatMul(x, v)"),
-    "behind_transpose": case("v = Transpose(w) y = MatMul(x, v)", spared_by="int8-weights"),
-    "behind_idle_transpose": case("v = Transpose<perm=[0,1]>(w) y = MatMul(x, v)", spared_by="int8-weights"),
+    "behind_transpose": case("v = Transpose(w) y = MatMul(x, v)"),
+    "behind_idle_transpose": case("v = Transpose<perm=[0,1]>(w) y = MatMul(x, v)"),
     "behind_cast": case("v = Cast<to=1>(w) y = MatMul(x, v)", w=matrix(64, 64).astype(np.float16)),
-    "behind_idle_cast": case("v = Cast<to=1>(w) y = MatMul(x, v)", spared_by="int8-weights"),
+    "behind_idle_cast": case("v = Cast<to=1>(w) y = MatMul(x, v)"),
     "shared": case("h = MatMul(x, w) v = Identity(w) y = MatMul(h, v)"),
     "shared_both_ways": case("h = MatMul(x, w) v = Transpose(w) y = MatMul(h, v)", spared_by="int8-weights"),
     "shared_with_gemm": case("h = Gemm<transB=1>(x, w) y = MatMul(h, w)", spared_by="q4 bnb4 int8-weights"),

@@ -20,6 +20,7 @@ mod order;
 mod part;
 mod pieces;
 pub mod proto;
+mod prune;
 mod raise;
 mod read;
 mod schema;

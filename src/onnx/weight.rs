@@ -59,6 +59,14 @@ impl Graph {
         inputs.filter_map(|input| self.weight(*input))
     }
 
+    /// Each initializer that was derived from a value, after that value.
+    pub fn derived_initializers(&self) -> impl Iterator<Item = (ValueId, ValueId)> {
+        let initializers = self.scopes.iter().flat_map(|scope| &scope.initializers);
+        initializers
+            .filter(|initializer| initializer.place != initializer.value)
+            .map(|initializer| (initializer.place, initializer.value))
+    }
+
     fn is_widening(&self, from: ValueId, to: ValueId) -> bool {
         let element = self[from].ty.element();
         self[to].ty == Type::FLOAT && element.is_some_and(DataType::widens_to_float)

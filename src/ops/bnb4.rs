@@ -9,7 +9,8 @@ use serde::{Deserialize, Serialize};
 use super::nbits::check_block_size;
 use super::op::{Context, Converted, Op};
 use super::options::OptionError;
-use super::shared::pass::{Pass, is_any_float, matrix_view};
+use super::shared::folding::FoldFor;
+use super::shared::pass::{Pass, matrix_view};
 use super::shared::products::{self, ProductOperators};
 use super::shared::selection::{Globs, Selection};
 use crate::kernels::bnb4::CodeBook;
@@ -55,22 +56,25 @@ impl Default for Bnb4 {
 
 impl Op for Bnb4 {
     fn apply(&self, model: &[u8], context: &Context) -> Result<Converted> {
-        let mut pass = Pass::new(model, context, &self.exclude, &self.only)?;
-        let products = products::find(&mut pass, MATMUL_ONLY, &HashSet::new())?;
-        let initializers = pass.convert_weights(
-            products.iter().map(|product| product.weight),
-            |weight| *weight,
-            |pass, weight| self.quantize(pass, *weight),
-        )?;
-        for product in &products {
-            let tensors = &initializers[&product.weight];
-            let node = product
-                .packed_node(&pass.graph, "MatMulBnb4", "_Bnb4", tensors)
-                .with_int("block_size", self.block_size as i64)
-                .with_int("quant_type", self.quant_type as i64);
-            product.replace(&mut pass.graph, node);
-        }
-        pass.finish(is_any_float)
+        let purpose = FoldFor::Quantizing(&|node| node.standard_op() == "MatMul");
+        let selection = Selection::new(&self.exclude, &self.only);
+        Pass::run(model, context, selection, purpose, |pass| {
+            let products = products::find(pass, MATMUL_ONLY, &HashSet::new())?;
+            let initializers = pass.convert_weights(
+                products.iter().map(|product| product.weight),
+                |weight| *weight,
+                |pass, weight| self.quantize(pass, *weight),
+            )?;
+            for product in &products {
+                let tensors = &initializers[&product.weight];
+                let node = product
+                    .packed_node(&pass.graph, "MatMulBnb4", "_Bnb4", tensors)
+                    .with_int("block_size", self.block_size as i64)
+                    .with_int("quant_type", self.quant_type as i64);
+                product.replace(&mut pass.graph, node);
+            }
+            Ok(())
+        })
     }
 
     fn normalize(&mut self) -> Result<(), OptionError> {
@@ -78,10 +82,7 @@ impl Op for Bnb4 {
     }
 
     fn selection(&self) -> Option<Selection<'_>> {
-        Some(Selection {
-            exclude: &self.exclude,
-            only: &self.only,
-        })
+        Some(Selection::new(&self.exclude, &self.only))
     }
 }
 

@@ -10,10 +10,11 @@ use super::op::{Context, Converted, Op};
 use super::shared::codes::{
     Granularity, Int8Encoder, Int8Form, ScaleAndZeroPoint, first_axis_as_rows,
 };
-use super::shared::pass::{LARGE_ELEMENTS, Pass, is_any_float};
+use super::shared::folding::FoldFor;
+use super::shared::pass::{LARGE_ELEMENTS, Pass};
 use super::shared::selection::{Globs, Selection};
 use crate::kernels::int8::{Scheme, weight_only_scale};
-use crate::onnx::{DataType, Node, Opset, Slot, TensorProto, ValueId};
+use crate::onnx::{DataType, Node, NodeId, Opset, Slot, TensorProto, ValueId};
 
 const SCHEME: Scheme = Scheme {
     signed: true,
@@ -51,29 +52,30 @@ impl Default for Int8Weights {
 
 impl Op for Int8Weights {
     fn selection(&self) -> Option<Selection<'_>> {
-        Some(Selection {
-            exclude: &self.exclude,
-            only: &self.only,
-        })
+        Some(Selection::new(&self.exclude, &self.only))
     }
 
     fn apply(&self, model: &[u8], context: &Context) -> Result<Converted> {
-        let mut pass = Pass::new(model, context, &self.exclude, &self.only)?;
-        let forms = self.plan(&mut pass);
-        if !forms.is_empty() {
-            pass.graph.require_opset(Opset::V13)?;
-        }
-        // The DequantizeLinear takes the constant's place, so its readers stay as they are.
-        for (form, quantized) in ENCODER.store(&mut pass, forms)? {
-            let constant = form.weight.source;
-            let name = format!("{}_dq", pass.graph[constant].name);
-            let mut dequantize = Node::new("DequantizeLinear", quantized.values()).named(name);
-            if let Some(axis) = form.granularity.axis() {
-                dequantize.set_int("axis", axis as i64);
+        let purpose =
+            FoldFor::Quantizing(&|node| matches!(node.standard_op(), "Conv" | "Gemm" | "MatMul"));
+        let selection = Selection::new(&self.exclude, &self.only);
+        Pass::run(model, context, selection, purpose, |pass| {
+            let forms = self.plan(pass);
+            if !forms.is_empty() {
+                pass.graph.require_opset(Opset::V13)?;
             }
-            pass.graph.add_node(dequantize, [constant]);
-        }
-        pass.finish(is_any_float)
+            // The DequantizeLinear takes the constant's place, so its readers stay as they are.
+            for (form, quantized) in ENCODER.store(pass, forms)? {
+                let constant = form.weight.source;
+                let name = format!("{}_dq", pass.graph[constant].name);
+                let mut dequantize = Node::new("DequantizeLinear", quantized.values()).named(name);
+                if let Some(axis) = form.granularity.axis() {
+                    dequantize.set_int("axis", axis as i64);
+                }
+                pass.graph.add_node(dequantize, [constant]);
+            }
+            Ok(())
+        })
     }
 }
 
@@ -107,11 +109,14 @@ impl Int8Weights {
             let Some(weight) = graph.weight(value) else {
                 continue;
             };
-            // The readers of an Identity's result speak for it.
-            if matches!(slot, Slot::Input(node, _) if graph[node].standard_op() == "Identity") {
+            // The readers of such a node's result speak for it.
+            if matches!(slot, Slot::Input(node, _) if passes_weight_on(pass, node)) {
                 continue;
             }
-            let wanted = self.wanted_axis(pass, slot, weight.tensor(graph));
+            let mut wanted = self.wanted_axis(pass, slot, weight.tensor(graph));
+            if weight.transposed {
+                wanted = wanted.map(|axis| 1 - axis);
+            }
             let agreed = match (axes.get(&weight.source), wanted) {
                 (Some(Err(_)), _) => continue,
                 (Some(Ok(earlier)), Ok(axis)) if *earlier != axis => {
@@ -151,6 +156,16 @@ impl Int8Weights {
             _ => Err(format!("read by {op}")),
         }
     }
+}
+
+/// Whether a node is an Identity, or a Transpose or Cast on a weight's way that the recipe allows.
+fn passes_weight_on(pass: &Pass, node: NodeId) -> bool {
+    let graph = &pass.graph;
+    if graph[node].standard_op() == "Identity" {
+        return true;
+    }
+    let result = graph[node].output(0);
+    pass.veto(node).is_none() && result.is_some_and(|result| graph.weight(result).is_some())
 }
 
 #[cfg(test)]

@@ -2,7 +2,10 @@
 //! whenever it is read. This folder builds such expressions, answers questions about values, and
 //! streams tensors into files.
 
+mod arithmetic;
 mod evaluator;
+mod fold;
+mod formula;
 mod function;
 mod matrix;
 mod query;
@@ -14,6 +17,9 @@ mod tests;
 mod work;
 
 pub use evaluator::{Evaluator, tensor_digest};
+pub use formula::{
+    BinaryOperation, Formula, Term, TermOperation, UnaryOperation, broadcast_strides, strides_of,
+};
 pub use function::{BlockFormat, Function, Int8Codes, NOT_FINITE};
 pub use matrix::MatrixView;
 pub use query::ValueRange;

@@ -15,11 +15,12 @@ use std::collections::BTreeMap;
 use anyhow::Result;
 
 use super::op::{Calibration, Context, Converted, Op};
+use super::shared::folding::FoldFor;
 use super::shared::observe;
 use super::shared::pass::Pass;
 use super::shared::selection::Selection;
 use crate::analysis::hazards::Hazards;
-use crate::onnx::{DataType, Flow};
+use crate::onnx::Flow;
 
 pub use options::Fp16;
 
@@ -29,19 +30,18 @@ impl Op for Fp16 {
     }
 
     fn selection(&self) -> Option<Selection<'_>> {
-        Some(Selection {
-            exclude: &self.exclude,
-            only: &self.only,
-        })
+        Some(Selection::new(&self.exclude, &self.only))
     }
 
     fn apply(&self, model: &[u8], context: &Context) -> Result<Converted> {
-        let mut pass = Pass::new(model, context, &self.exclude, &self.only)?;
-        checks::check_opset(&pass.graph)?;
-        checks::check_keep_ops(&pass.graph, &self.keep_ops)?;
-        let plan = make_plan(&pass, self)?;
-        emit::emit(&mut pass, plan)?;
-        pass.finish(|element| matches!(element, DataType::Float | DataType::Double))
+        let selection = Selection::new(&self.exclude, &self.only);
+        Pass::run(model, context, selection, FoldFor::Halving, |pass| {
+            checks::check_opset(&pass.graph)?;
+            checks::check_keep_ops(&pass.graph, &self.keep_ops)?;
+            let plan = make_plan(pass, self)?;
+            emit::emit(pass, plan)?;
+            Ok(())
+        })
     }
 }
 

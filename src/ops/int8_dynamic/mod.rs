@@ -12,7 +12,8 @@ use anyhow::Result;
 use super::op::{Context, Converted, Op};
 use super::options::OptionError;
 use super::shared::codes::{Int8Encoder, ORT_SUFFIXES, ScaleAndZeroPoint};
-use super::shared::pass::{Pass, is_any_float, matrix_view};
+use super::shared::folding::FoldFor;
+use super::shared::pass::{Pass, matrix_view};
 use super::shared::selection::Selection;
 use crate::onnx::Opset;
 
@@ -30,21 +31,21 @@ impl Op for Int8Dynamic {
     }
 
     fn selection(&self) -> Option<Selection<'_>> {
-        Some(Selection {
-            exclude: &self.exclude,
-            only: &self.only,
-        })
+        Some(Selection::new(&self.exclude, &self.only))
     }
 
     fn apply(&self, model: &[u8], context: &Context) -> Result<Converted> {
-        let mut pass = Pass::new(model, context, &self.exclude, &self.only)?;
-        let replacements = plan::plan(&mut pass, self)?;
-        if !replacements.is_empty() {
-            pass.graph.require_opset(Opset::V11)?;
-        }
-        let inputs = replacements.iter().flat_map(|node| &node.weights);
-        let weights = ENCODER.store(&mut pass, inputs.map(|input| input.form))?;
-        emit::emit(&mut pass.graph, replacements, weights);
-        pass.finish(is_any_float)
+        let purpose = FoldFor::Quantizing(&|node| self.takes_weights_of(node));
+        let selection = Selection::new(&self.exclude, &self.only);
+        Pass::run(model, context, selection, purpose, |pass| {
+            let replacements = plan::plan(pass, self)?;
+            if !replacements.is_empty() {
+                pass.graph.require_opset(Opset::V11)?;
+            }
+            let inputs = replacements.iter().flat_map(|node| &node.weights);
+            let weights = ENCODER.store(pass, inputs.map(|input| input.form))?;
+            emit::emit(&mut pass.graph, replacements, weights);
+            Ok(())
+        })
     }
 }

@@ -114,6 +114,13 @@ impl Int8Dynamic {
         self.ops.contains(&operator)
     }
 
+    pub(super) fn takes_weights_of(&self, node: &Node) -> bool {
+        if node.standard_op() == "Gemm" {
+            return self.ops.contains(&DynamicOperator::Gemm);
+        }
+        DynamicOperator::of(node).is_some_and(|operator| self.ops.contains(&operator))
+    }
+
     pub(super) fn weight_scheme(&self, graph: &Graph) -> Scheme {
         let signed = match self.weight_type {
             WeightType::Int8 => true,

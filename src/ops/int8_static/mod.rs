@@ -14,7 +14,8 @@ use anyhow::Result;
 
 use super::op::{Calibration, Context, Converted, Op};
 use super::options::OptionError;
-use super::shared::pass::{Pass, is_any_float};
+use super::shared::folding::FoldFor;
+use super::shared::pass::Pass;
 use super::shared::selection::Selection;
 use crate::analysis::operators::QdqRule;
 use crate::onnx::{Node, Opset};
@@ -45,18 +46,17 @@ impl Op for Int8Static {
     }
 
     fn apply(&self, model: &[u8], context: &Context) -> Result<Converted> {
-        let pass = Pass::new(model, context, &self.exclude, &self.only)?;
-        let ranges = ranges::ActivationRanges::measure(&pass, self)?;
-        quantize(pass, self, ranges)
+        let purpose = FoldFor::Quantizing(&|node| self.takes_weights_of(node));
+        let selection = Selection::new(&self.exclude, &self.only);
+        Pass::run(model, context, selection, purpose, |pass| {
+            let ranges = ranges::ActivationRanges::measure(pass, self)?;
+            quantize(pass, self, ranges)
+        })
     }
 }
 
 /// All that follows calibration. It runs no model.
-fn quantize(
-    mut pass: Pass,
-    options: &Int8Static,
-    ranges: ranges::ActivationRanges,
-) -> Result<Converted> {
+fn quantize(pass: &mut Pass, options: &Int8Static, ranges: ranges::ActivationRanges) -> Result<()> {
     // DequantizeLinear has an axis since opset 13.
     let opset = if options.per_channel {
         Opset::V13
@@ -65,11 +65,11 @@ fn quantize(
     };
     pass.graph.require_opset(opset)?;
 
-    let protected = protect::ProtectedValues::find(&pass, &ranges.extremes)?;
-    protected.warn_of_unbounded(&mut pass);
-    let marks = marker::mark(&mut pass, options, ranges.chosen, protected);
-    let weights = constants::store(&mut pass, &marks)?;
+    let protected = protect::ProtectedValues::find(pass, &ranges.extremes)?;
+    protected.warn_of_unbounded(pass);
+    let marks = marker::mark(pass, options, ranges.chosen, protected);
+    let weights = constants::store(pass, &marks)?;
     let signed = options.activation_scheme().signed;
     emit::emit(&mut pass.graph, marks, weights, signed);
-    pass.finish(is_any_float)
+    Ok(())
 }

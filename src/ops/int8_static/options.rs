@@ -88,6 +88,10 @@ impl Int8Static {
         )
     }
 
+    pub(super) fn takes_weights_of(&self, node: &Node) -> bool {
+        self.ops.contains(node.standard_op())
+    }
+
     /// How to quantize a node, if its operator is among `ops`.
     pub(super) fn rule_for(&self, node: &Node) -> Option<QdqRule> {
         if !self.ops.contains(node.standard_op()) {

@@ -11,7 +11,9 @@ use crate::kernels::histogram;
 use crate::onnx::DataType::{Bool, Float, Int8, Int32, Int64, Uint8};
 use crate::onnx::builder::GraphBuilder;
 use crate::ops::op::Op;
+use crate::ops::shared::folding::FoldFor;
 use crate::ops::shared::pass::Pass;
+use crate::ops::shared::selection::Selection;
 use crate::ops::shared::trial::{Trial, configured, two_layers};
 
 /// The name of an activation, and values that it took.
@@ -24,22 +26,25 @@ const LAYER_VALUES: &[Sampled] = &[("x", SIGNED), ("a", SIGNED), ("b", POSITIVE)
 fn quantized(builder: &GraphBuilder, options: Value, samples: &[Sampled]) -> Trial {
     let options: Int8Static = configured(options);
     let trial = Trial::run(builder, |model, context| {
-        let pass = Pass::new(model, context, &options.exclude, &options.only)?;
-        let mut extremes = BTreeMap::new();
-        let mut histograms = BTreeMap::new();
-        for (name, values) in samples {
-            let value = pass.graph.value_named(name);
-            let mut seen = Extremes::default();
-            seen.add(values);
-            extremes.insert(value, seen);
-            if !seen.has_non_finite {
-                let mut counts = vec![0; histogram::BINS];
-                histogram::add(&mut counts, seen.reach(), values);
-                histograms.insert(value, counts);
+        let purpose = FoldFor::Quantizing(&|node| options.takes_weights_of(node));
+        let selection = Selection::new(&options.exclude, &options.only);
+        Pass::run(model, context, selection, purpose, |pass| {
+            let mut extremes = BTreeMap::new();
+            let mut histograms = BTreeMap::new();
+            for (name, values) in samples {
+                let value = pass.graph.value_named(name);
+                let mut seen = Extremes::default();
+                seen.add(values);
+                extremes.insert(value, seen);
+                if !seen.has_non_finite {
+                    let mut counts = vec![0; histogram::BINS];
+                    histogram::add(&mut counts, seen.reach(), values);
+                    histograms.insert(value, counts);
+                }
             }
-        }
-        let ranges = ActivationRanges::choose(&pass, &options, extremes, &histograms);
-        quantize(pass, &options, ranges)
+            let ranges = ActivationRanges::choose(pass, &options, extremes, &histograms);
+            quantize(pass, &options, ranges)
+        })
     });
     trial.unwrap()
 }

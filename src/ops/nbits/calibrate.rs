@@ -175,7 +175,7 @@ impl<'a> WeightCalibrator<'a> {
 
         let results = layer.weights.par_iter().map(|blocks| {
             let weight = self.quantize_weight(*blocks, quantizer.as_ref(), seen);
-            let name = &self.pass.graph[blocks.weight.source].name;
+            let name = self.pass.weight_name(blocks.weight.source);
             Ok((*blocks, weight.with_context(|| format!("weight `{name}`"))?))
         });
         results.collect()
@@ -240,7 +240,7 @@ fn warn_of_poor_samples(pass: &mut Pass, layers: &[InputLayer], weights: &Calibr
         let Some(first) = affected.next() else {
             continue;
         };
-        let name = &pass.graph[first.weight.source].name;
+        let name = pass.weight_name(first.weight.source);
         let warning = match affected.count() {
             0 => format!("for `{name}`, {trouble}"),
             others => format!("for `{name}` and {others} more, {trouble}"),

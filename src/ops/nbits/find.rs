@@ -54,7 +54,7 @@ impl WeightReader {
 
 /// The products, and then the lookups.
 pub fn weight_uses(pass: &mut Pass, options: &NBits) -> Result<Vec<WeightUse>> {
-    let formats = NodeFormats::new(&pass.graph, options)?;
+    let formats = NodeFormats::new(pass, options)?;
     let lookups = if options.ops.contains(&BlockOperator::Gather) {
         find_lookups(pass)?
     } else {
@@ -93,10 +93,10 @@ struct NodeFormats<'a> {
 }
 
 impl<'a> NodeFormats<'a> {
-    fn new(graph: &Graph, options: &'a NBits) -> Result<Self> {
+    fn new(pass: &Pass, options: &'a NBits) -> Result<Self> {
         let mut matches = Vec::new();
         for entry in &options.overrides {
-            matches.push(entry.patterns.matching_nodes(graph, "overrides")?);
+            matches.push(pass.matching_nodes(&entry.patterns, "overrides")?);
         }
         Ok(Self { options, matches })
     }

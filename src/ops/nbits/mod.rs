@@ -14,15 +14,23 @@ use anyhow::Result;
 
 use super::op::{Calibration, Context, Converted, Goal, Op};
 use super::options::OptionError;
-use super::shared::pass::{Pass, is_any_float};
+use super::shared::folding::FoldFor;
+use super::shared::pass::Pass;
 use super::shared::selection::Selection;
 use options::{BlockMethod, Budget};
 pub use options::{NBits, check_block_size};
 
 fn rewrite(options: &NBits, model: &[u8], context: &Context) -> Result<Converted> {
-    let mut pass = Pass::new(model, context, &options.exclude, &options.only)?;
-    let uses = find::weight_uses(&mut pass, options)?;
-    let calibrated = calibrate::quantize(&mut pass, &uses, options.method)?;
+    let purpose = FoldFor::Quantizing(&|node| options.takes_weights_of(node));
+    let selection = Selection::new(&options.exclude, &options.only);
+    Pass::run(model, context, selection, purpose, |pass| {
+        quantize(pass, options)
+    })
+}
+
+fn quantize(pass: &mut Pass, options: &NBits) -> Result<()> {
+    let uses = find::weight_uses(pass, options)?;
+    let calibrated = calibrate::quantize(pass, &uses, options.method)?;
     let initializers = pass.convert_weights(
         uses.iter().map(|weight_use| weight_use.blocks),
         |blocks| blocks.weight,
@@ -34,8 +42,7 @@ fn rewrite(options: &NBits, model: &[u8], context: &Context) -> Result<Converted
             Ok(blocks.with_suffixes(tensors))
         },
     )?;
-    replace::nodes(&mut pass.graph, &uses, &initializers, options)?;
-    pass.finish(is_any_float)
+    replace::nodes(&mut pass.graph, &uses, &initializers, options)
 }
 
 impl Op for NBits {

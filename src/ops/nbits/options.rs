@@ -7,6 +7,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
+use crate::onnx::Node;
 use crate::ops::options::OptionError;
 use crate::ops::shared::selection::Globs;
 
@@ -93,6 +94,17 @@ impl Default for NBits {
 }
 
 impl NBits {
+    pub(super) fn takes_weights_of(&self, node: &Node) -> bool {
+        let operator = match node.standard_op() {
+            "MatMul" => BlockOperator::MatMul,
+            "Gemm" => BlockOperator::Gemm,
+            "Conv" => BlockOperator::Conv,
+            "Gather" => BlockOperator::Gather,
+            _ => return false,
+        };
+        self.ops.contains(&operator)
+    }
+
     pub(super) fn check(&self) -> Result<(), OptionError> {
         if self.accuracy_level > 4 {
             return Err(OptionError::at(

@@ -14,8 +14,10 @@ pub const LARGE_ELEMENTS: usize = 4096;
 const LARGE_VECTOR_ELEMENTS: usize = 16 * LARGE_ELEMENTS;
 
 pub struct WeightAccount {
-    /// How many values the input model has. Later ones are the op's own.
+    /// How many values the model had when the op began. Later ones are the op's own.
     input_values: usize,
+    /// The stored tensor by whose name users know each folded one.
+    sources: HashMap<ValueId, ValueId>,
     pub converted: BTreeSet<ValueId>,
     /// Why constants stay in float.
     pub reasons: HashMap<ValueId, String>,
@@ -23,13 +25,19 @@ pub struct WeightAccount {
 }
 
 impl WeightAccount {
-    pub fn new(input: &Graph) -> Self {
+    pub fn new(input: &Graph, sources: HashMap<ValueId, ValueId>) -> Self {
         Self {
             input_values: input.value_ids().len(),
+            sources,
             converted: BTreeSet::new(),
             reasons: HashMap::new(),
             warnings: Vec::new(),
         }
+    }
+
+    /// The name that a constant has in the input model.
+    pub fn name<'a>(&self, graph: &'a Graph, constant: ValueId) -> &'a str {
+        &graph[*self.sources.get(&constant).unwrap_or(&constant)].name
     }
 
     /// The first reason counts.
@@ -63,7 +71,7 @@ impl WeightAccount {
             }
             if is_large(tensor) {
                 coverage.kept.push(Kept {
-                    name: graph[value].name.clone(),
+                    name: self.name(graph, value).to_owned(),
                     bytes: tensor.byte_length(),
                     reason: self.why_kept(value, tensor, readers.get(&value).copied()),
                 });

@@ -3,7 +3,8 @@
 use anyhow::Result;
 use indexmap::IndexMap;
 
-use super::selection::Globs;
+use super::folding::FoldPlan;
+use super::selection::{Aliases, Globs};
 use crate::analysis::operators::{Operator, Property};
 use crate::analysis::roles;
 use crate::onnx::{Graph, NodeId};
@@ -21,15 +22,19 @@ pub fn candidates(model: &[u8], op: &ConfiguredOp) -> Result<Vec<Candidate>> {
     let Some(selection) = op.op.selection() else {
         return Ok(Vec::new());
     };
-    let is_excluded = matching_nodes(&graph, selection.exclude, "exclude")?;
-    let is_listed = matching_nodes(&graph, selection.only, "only")?;
+    let plan = FoldPlan::of(&graph);
+    let aliases = plan.aliases(&graph);
+    let folded_bytes = plan.weight_bytes();
+    let computes_weight = plan.nodes_on_the_way(&graph);
+    let is_excluded = matching_nodes(&graph, &aliases, selection.exclude, "exclude")?;
+    let is_listed = matching_nodes(&graph, &aliases, selection.only, "only")?;
     let mut found = IndexMap::new();
     for node in graph.node_ids() {
         let is_selected = selection.only.is_empty() || is_listed[node.0];
-        if is_excluded[node.0] || !is_selected {
+        if is_excluded[node.0] || !is_selected || computes_weight.contains(&node) {
             continue;
         }
-        let weight_bytes = matrix_bytes(&graph, node);
+        let weight_bytes = matrix_bytes(&graph, node) + folded_bytes.get(&node).unwrap_or(&0);
         let passes_weight_on = Operator::of(&graph[node]).has(Property::PassesWeight);
         let uses_weight = weight_bytes > 0 && !passes_weight_on;
         if uses_weight || op.op.changes_without_weights(&graph[node]) {
@@ -45,10 +50,10 @@ pub fn candidates(model: &[u8], op: &ConfiguredOp) -> Result<Vec<Candidate>> {
 }
 
 /// A pattern that matches nothing is for the step itself to report.
-fn matching_nodes(graph: &Graph, globs: &Globs, key: &str) -> Result<Vec<bool>> {
+fn matching_nodes(graph: &Graph, aliases: &Aliases, globs: &Globs, key: &str) -> Result<Vec<bool>> {
     let mut globs = globs.clone();
     globs.allow_unmatched();
-    globs.matching_nodes(graph, key)
+    globs.matching_nodes(graph, aliases, key)
 }
 
 /// The size of the float matrices that a node reads.

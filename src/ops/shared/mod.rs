@@ -3,6 +3,7 @@
 mod account;
 pub mod candidates;
 pub mod codes;
+pub mod folding;
 pub mod gemm;
 pub mod observe;
 pub mod pass;

@@ -84,8 +84,9 @@ fn watch<Statistic: Send + Serialize + DeserializeOwned>(
 ) -> Result<BTreeMap<ValueId, Statistic>> {
     let graph = &pass.graph;
     let runner = pass.runner.context("the step has no `calibration`")?;
+    let question = pass.question_about_all_values(question);
     // A value's number depends on how qbuild reads the graph, so the cache knows it by name.
-    let answers = runner.remember(&[question.to_owned()], &mut |_| {
+    let answers = runner.remember(&[question], &mut |_| {
         run_in_parts(pass, runner, &mut watched, &update)?;
         let by_name: BTreeMap<&str, &Statistic> = watched
             .iter()

@@ -9,7 +9,8 @@ use rayon::prelude::*;
 
 pub use super::account::LARGE_ELEMENTS;
 use super::account::WeightAccount;
-use super::selection::{Globs, Selection};
+use super::folding::{FoldFor, FoldPlan, Folding, Refusals};
+use super::selection::{Aliases, Globs, Selection};
 use crate::kernels::range::Magnitude;
 use crate::onnx::{DataType, Graph, NodeId, TensorProto, ValueId, Weight};
 use crate::ops::op::{Context, Converted};
@@ -23,20 +24,93 @@ pub struct Pass<'a> {
     pub progress: &'a (dyn Fn(u64, u64) + Sync),
     /// Why each of the input's nodes must stay as it is.
     vetoes: Vec<Option<&'static str>>,
+    aliases: Aliases,
+    folding: Folding,
     account: WeightAccount,
 }
 
 impl<'a> Pass<'a> {
-    pub fn new(model: &[u8], context: &Context<'a>, exclude: &Globs, only: &Globs) -> Result<Self> {
-        let graph = Graph::decode(model)?;
+    /// Lets `convert` edit the model, in which the weights that are constant expressions are folded.
+    ///
+    /// Only the result shows whether a fold paid. Where one did not, `convert` runs again on a graph
+    /// that keeps the expression, and so gives the bytes that it would without any folding.
+    pub fn run(
+        model: &[u8],
+        context: &Context<'a>,
+        selection: Selection,
+        purpose: FoldFor,
+        mut convert: impl FnMut(&mut Self) -> Result<()>,
+    ) -> Result<Converted> {
+        let mut refusals = Refusals::new();
+        loop {
+            let mut pass = Self::with_refusals(model, context, selection, purpose, &refusals)?;
+            convert(&mut pass)?;
+            let wasted = pass.folding.wasted(&pass.graph, &pass.account)?;
+            if wasted.is_empty() {
+                return pass.finish(purpose);
+            }
+            // Each round refuses more groups, so this ends. A third round is rare: it takes a node
+            // with two weights of which only one paid.
+            refusals.extend(wasted);
+        }
+    }
+
+    /// The graph as [`Self::run`] first shows it, for looking at what an op would do.
+    pub fn open(
+        model: &[u8],
+        context: &Context<'a>,
+        selection: Selection,
+        purpose: FoldFor,
+    ) -> Result<Self> {
+        Self::with_refusals(model, context, selection, purpose, &Refusals::new())
+    }
+
+    fn with_refusals(
+        model: &[u8],
+        context: &Context<'a>,
+        selection: Selection,
+        purpose: FoldFor,
+        refusals: &Refusals,
+    ) -> Result<Self> {
+        let mut graph = Graph::decode(model)?;
+        let plan = FoldPlan::of(&graph);
+        let aliases = plan.aliases(&graph);
+        let mut vetoes = selection.vetoes(&graph, &aliases)?;
+        let tensors = context.tensors;
+        let folding = Folding::apply(&mut graph, &plan, tensors, purpose, &mut vetoes, refusals)?;
+        let mut account = WeightAccount::new(&graph, folding.sources.clone());
+        for (constant, reason) in &folding.reasons {
+            account.leave(*constant, reason);
+        }
         Ok(Self {
-            vetoes: Selection { exclude, only }.vetoes(&graph)?,
-            account: WeightAccount::new(&graph),
             graph,
-            tensors: context.tensors,
+            tensors,
             runner: context.runner,
             progress: context.progress,
+            vetoes,
+            aliases,
+            folding,
+            account,
         })
+    }
+
+    /// For each node, whether one of the patterns in the option `key` means it.
+    pub fn matching_nodes(&self, patterns: &Globs, key: &str) -> Result<Vec<bool>> {
+        patterns.matching_nodes(&self.graph, &self.aliases, key)
+    }
+
+    /// The name that a constant has in the input model.
+    pub fn weight_name(&self, constant: ValueId) -> &str {
+        self.account.name(&self.graph, constant)
+    }
+
+    /// Folding removes values, so a cached answer about all of them holds only for the same folds.
+    pub fn question_about_all_values(&self, question: &str) -> String {
+        let folded = self.folding.group_indices();
+        if folded.is_empty() {
+            return question.to_owned();
+        }
+        format!("{question}, with the groups {folded:?} folded")
     }
 
     /// Why the recipe does not let this node change.
@@ -149,8 +223,8 @@ impl<'a> Pass<'a> {
         let done = AtomicU64::new(0);
         let run = |job: Job| {
             let constant = source(&job);
-            let output =
-                convert(&job).with_context(|| format!("weight `{}`", self.graph[constant].name))?;
+            let output = convert(&job)
+                .with_context(|| format!("weight `{}`", self.weight_name(constant)))?;
             let bytes = self.bytes_of(constant);
             (self.progress)(done.fetch_add(bytes, Ordering::Relaxed) + bytes, total);
             Ok((job, output))
@@ -171,18 +245,17 @@ impl<'a> Pass<'a> {
             .magnitude(tensor.context("it is not a constant")?)
     }
 
-    /// `reported` picks the element types that this op would have liked to convert.
-    pub fn finish(self, reported: impl Fn(DataType) -> bool) -> Result<Converted> {
+    fn finish(self, purpose: FoldFor) -> Result<Converted> {
+        let reported = |element: DataType| match purpose {
+            FoldFor::Quantizing(_) => element.widens_to_float() || element == DataType::Double,
+            FoldFor::Halving => matches!(element, DataType::Float | DataType::Double),
+        };
         let coverage = self.account.into_coverage(&self.graph, reported)?;
         Ok(Converted {
             model: self.graph.encode()?,
             coverage: Some(coverage),
         })
     }
-}
-
-pub fn is_any_float(element: DataType) -> bool {
-    element.widens_to_float() || element == DataType::Double
 }
 
 pub fn require_finite(is_finite: bool) -> Result<()> {

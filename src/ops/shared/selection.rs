@@ -1,6 +1,6 @@
 //! `exclude` and `only`: which nodes a step may change.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, HashMap};
 
 use anyhow::{Result, bail};
 use globset::{Glob, GlobBuilder, GlobSet, GlobSetBuilder};
@@ -9,6 +9,9 @@ use serde::{Deserialize, Serialize};
 
 use crate::onnx::{Graph, NodeId};
 use crate::suggest;
+
+/// Further names by which a pattern can mean a node.
+pub type Aliases = HashMap<NodeId, Vec<String>>;
 
 /// Globs over node and weight names.
 #[derive(Clone, Default, Serialize, Deserialize, JsonSchema)]
@@ -22,7 +25,7 @@ pub struct Globs {
 impl Globs {
     /// For each node, whether a pattern matches its name or that of a constant which it reads.
     /// `key` is the option that holds the patterns, for the error if one of them matches nothing.
-    pub fn matching_nodes(&self, graph: &Graph, key: &str) -> Result<Vec<bool>> {
+    pub fn matching_nodes(&self, graph: &Graph, aliases: &Aliases, key: &str) -> Result<Vec<bool>> {
         if self.patterns.is_empty() {
             return Ok(graph.node_ids().map(|_| false).collect());
         }
@@ -31,7 +34,7 @@ impl Globs {
         for node in graph.node_ids() {
             // Every name is tried, since each may be the only one that some pattern matches.
             let mut is_match = false;
-            for name in names_of(graph, node) {
+            for name in names_of(graph, aliases, node) {
                 is_match |= matcher.matches(name);
             }
             found.push(is_match);
@@ -41,7 +44,7 @@ impl Globs {
         {
             bail!(
                 "`{key}` pattern `{pattern}` matches no node or weight; {} (`for.MODEL.{key}` limits it to one model)",
-                hint(pattern, graph)
+                hint(pattern, graph, aliases)
             );
         }
         Ok(found)
@@ -71,11 +74,15 @@ pub struct Selection<'a> {
     pub only: &'a Globs,
 }
 
-impl Selection<'_> {
+impl<'a> Selection<'a> {
+    pub fn new(exclude: &'a Globs, only: &'a Globs) -> Self {
+        Self { exclude, only }
+    }
+
     /// For each node, why it must stay as it is.
-    pub fn vetoes(self, graph: &Graph) -> Result<Vec<Option<&'static str>>> {
-        let is_excluded = self.exclude.matching_nodes(graph, "exclude")?;
-        let is_listed = self.only.matching_nodes(graph, "only")?;
+    pub fn vetoes(self, graph: &Graph, aliases: &Aliases) -> Result<Vec<Option<&'static str>>> {
+        let is_excluded = self.exclude.matching_nodes(graph, aliases, "exclude")?;
+        let is_listed = self.only.matching_nodes(graph, aliases, "only")?;
         let mut vetoes = Vec::with_capacity(is_excluded.len());
         for node in graph.node_ids() {
             let veto = if is_excluded[node.0] {
@@ -143,7 +150,7 @@ fn compile(pattern: &str) -> Result<Glob, globset::Error> {
 }
 
 /// The names by which a pattern can mean a node.
-fn names_of(graph: &Graph, node: NodeId) -> Vec<&str> {
+fn names_of<'a>(graph: &'a Graph, aliases: &'a Aliases, node: NodeId) -> Vec<&'a str> {
     let mut names = Vec::new();
     for input in graph[node].inputs.iter().flatten() {
         if let Some(weight) = graph.weight(*input) {
@@ -152,15 +159,20 @@ fn names_of(graph: &Graph, node: NodeId) -> Vec<&str> {
         }
     }
     names.push(graph.label(node));
+    for alias in aliases.get(&node).into_iter().flatten() {
+        names.push(alias);
+    }
     names
 }
 
 /// What may be wrong with a pattern that matches nothing.
-fn hint(pattern: &str, graph: &Graph) -> String {
+fn hint(pattern: &str, graph: &Graph, aliases: &Aliases) -> String {
     if let Err(error) = compile(pattern) {
         return format!("as a glob it is not valid: {}", error.kind());
     }
-    let names = graph.node_ids().flat_map(|node| names_of(graph, node));
+    let names = graph
+        .node_ids()
+        .flat_map(|node| names_of(graph, aliases, node));
     match suggest::nearest(pattern, names) {
         Some(name) => format!("did you mean `{name}`?"),
         None => "a pattern must cover the whole name, as `*head*` does".to_owned(),

@@ -9,8 +9,10 @@ use crate::ops::nbits::find;
 use crate::ops::nbits::options::{Budget, NBits, Override};
 use crate::ops::op::{Context, Converted};
 use crate::ops::runner::ModelRunner;
+use crate::ops::shared::folding::FoldFor;
 use crate::ops::shared::pass::Pass;
 use crate::ops::shared::selection::Globs;
+use crate::ops::shared::selection::Selection;
 use crate::spelling;
 
 /// Four more bits make the steps 16 times finer, and damage goes by their square.
@@ -65,7 +67,9 @@ pub fn meet(
 }
 
 fn find_groups(options: &NBits, model: &[u8], context: &Context) -> Result<Vec<WeightGroup>> {
-    let mut pass = Pass::new(model, context, &options.exclude, &options.only)?;
+    let purpose = FoldFor::Quantizing(&|node| options.takes_weights_of(node));
+    let selection = Selection::new(&options.exclude, &options.only);
+    let mut pass = Pass::open(model, context, selection, purpose)?;
     let uses = find::weight_uses(&mut pass, options)?;
     Ok(weight_groups(&pass.graph, &uses))
 }

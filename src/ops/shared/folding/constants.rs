@@ -1,0 +1,75 @@
+//! Finds the values that may be the same in every run of a model. The search is linear and looks at
+//! no shapes, so a graph without constant expressions pays for little else.
+
+use crate::onnx::{Graph, Node, ValueId};
+
+pub struct ConstantValues {
+    states: Vec<SearchState>,
+    /// Those that a node computes, each after all that it depends on.
+    pub computed: Vec<ValueId>,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum SearchState {
+    Unseen,
+    /// Its operands are being looked at.
+    Open,
+    Constant,
+    Variable,
+}
+
+impl ConstantValues {
+    pub fn of(graph: &Graph) -> Self {
+        let mut found = Self {
+            states: vec![SearchState::Unseen; graph.value_ids().len()],
+            computed: Vec::new(),
+        };
+        // The stack is explicit, since chains of nodes can be very long.
+        let mut stack = Vec::new();
+        for start in graph.value_ids() {
+            stack.push(start);
+            while let Some(value) = stack.pop() {
+                found.visit(graph, value, &mut stack);
+            }
+        }
+        found
+    }
+
+    pub fn contains(&self, value: ValueId) -> bool {
+        self.states[value.0] == SearchState::Constant
+    }
+
+    fn visit(&mut self, graph: &Graph, value: ValueId, stack: &mut Vec<ValueId>) {
+        if graph[value].is_constant() && !graph.is_overridable(value) {
+            self.states[value.0] = SearchState::Constant;
+            return;
+        }
+        let Some(node) = graph.producer(value) else {
+            self.states[value.0] = SearchState::Variable;
+            return;
+        };
+        match self.states[value.0] {
+            SearchState::Unseen => {
+                self.states[value.0] = SearchState::Open;
+                stack.push(value);
+                stack.extend(operands(node));
+            }
+            SearchState::Open if operands(node).all(|operand| self.contains(operand)) => {
+                self.states[value.0] = SearchState::Constant;
+                self.computed.push(value);
+            }
+            SearchState::Open => self.states[value.0] = SearchState::Variable,
+            SearchState::Constant | SearchState::Variable => {}
+        }
+    }
+}
+
+/// The inputs whose values matter. A shape may be fixed though the tensor's values are not.
+fn operands(node: &Node) -> impl Iterator<Item = ValueId> {
+    let count = match node.standard_op() {
+        "Shape" | "Size" => 0,
+        "CastLike" => 1,
+        _ => node.inputs.len(),
+    };
+    node.inputs.iter().take(count).flatten().copied()
+}

@@ -1,0 +1,16 @@
+//! Folds the constant expressions that stand where a weight belongs into plain initializers, so that
+//! no op needs to know about them.
+
+mod apply;
+mod compute;
+mod constants;
+mod plan;
+mod rearrange;
+mod terms;
+#[cfg(test)]
+mod tests;
+mod translate;
+mod translator;
+
+pub use apply::{FoldFor, Folding, Refusals};
+pub use plan::FoldPlan;

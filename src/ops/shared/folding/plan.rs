@@ -1,0 +1,301 @@
+//! Finds the weights that are constant expressions, and what must be folded together with each.
+//!
+//! A stored tensor leaves the file only if all that is computed from it is folded. So the folds that
+//! share one form a group, which is folded as a whole or not at all.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+
+use indexmap::IndexMap;
+use petgraph::unionfind::UnionFind;
+
+use super::constants::ConstantValues;
+use super::terms::{BoundFormula, TermId};
+use super::translate::{Translation, translate};
+use crate::analysis::operators::{Operator, Property};
+use crate::analysis::roles::is_matrix;
+use crate::onnx::{DataType, Graph, NodeId, Slot, TensorProto, ValueId};
+use crate::ops::shared::account::LARGE_ELEMENTS;
+use crate::ops::shared::selection::Aliases;
+
+/// A smaller computed constant is a table of frequencies or the like, and not worth the change.
+const MIN_WEIGHT_ELEMENTS: usize = 256;
+
+/// It depends on the graph alone, and takes no look at the values of any weight.
+#[derive(Default)]
+pub struct FoldPlan {
+    pub groups: Vec<FoldGroup>,
+}
+
+#[derive(Default)]
+pub struct FoldGroup {
+    pub folds: Vec<Fold>,
+    /// All constants that the folds read.
+    pub stored: BTreeSet<ValueId>,
+    /// Shape nodes that look at the stored tensors, or at values computed from them, with their results.
+    pub shape_readers: Vec<(ValueId, Vec<i64>)>,
+}
+
+/// One tensor that takes the place of a constant expression.
+pub struct Fold {
+    pub bound: BoundFormula,
+    /// The largest constant that it reads, by whose name users know it.
+    pub source: ValueId,
+    pub slots: Vec<Slot>,
+    /// Those of the slots where a weight belongs.
+    pub weight_paths: Vec<WeightPath>,
+}
+
+pub struct WeightPath {
+    pub reader: NodeId,
+    /// The constants and computed values on the way to it, without single numbers and indices.
+    pub way: Vec<ValueId>,
+}
+
+impl FoldPlan {
+    pub fn of(graph: &Graph) -> Self {
+        let constants = ConstantValues::of(graph);
+        let mut reads = Vec::new();
+        for reader in graph.node_ids() {
+            for (index, input) in graph[reader].inputs.iter().enumerate() {
+                if let Some(value) = *input
+                    && constants.contains(value)
+                    && !graph[value].is_constant()
+                    && graph.weight(value).is_none()
+                {
+                    reads.push(ConstantRead {
+                        reader,
+                        index,
+                        value,
+                    });
+                }
+            }
+        }
+        if !reads.iter().any(|read| read.is_at_weight_slot(graph)) {
+            return Self::default();
+        }
+        let translation = translate(graph, &constants.computed);
+        let mut groups = group(graph, find_folds(graph, &translation, &reads));
+        groups.retain(|group| group.weight_paths().next().is_some());
+        add_shape_readers(graph, &translation, &mut groups);
+        Self { groups }
+    }
+
+    /// A pattern that matches anything on a weight's way means the node that reads the weight.
+    pub fn aliases(&self, graph: &Graph) -> Aliases {
+        let mut aliases = Aliases::new();
+        for path in self.groups.iter().flat_map(FoldGroup::weight_paths) {
+            let names = aliases.entry(path.reader).or_default();
+            for value in &path.way {
+                names.push(graph[*value].name.clone());
+            }
+            for node in path.nodes_on_the_way(graph) {
+                names.push(graph.label(node).to_owned());
+            }
+        }
+        aliases
+    }
+
+    /// For each node with weights that are constant expressions, their size.
+    pub fn weight_bytes(&self) -> HashMap<NodeId, u64> {
+        let mut bytes = HashMap::new();
+        for fold in self.groups.iter().flat_map(|group| &group.folds) {
+            for path in &fold.weight_paths {
+                *bytes.entry(path.reader).or_default() += fold.outline().byte_length();
+            }
+        }
+        bytes
+    }
+
+    /// The nodes that compute weights.
+    pub fn nodes_on_the_way(&self, graph: &Graph) -> BTreeSet<NodeId> {
+        let paths = self.groups.iter().flat_map(FoldGroup::weight_paths);
+        paths
+            .flat_map(|path| path.nodes_on_the_way(graph))
+            .collect()
+    }
+}
+
+impl FoldGroup {
+    pub fn weight_paths(&self) -> impl Iterator<Item = &WeightPath> {
+        self.folds.iter().flat_map(|fold| &fold.weight_paths)
+    }
+
+    /// Whether any fold does more than pick and rearrange values.
+    pub fn computes(&self) -> bool {
+        let mut terms = self.folds.iter().flat_map(|fold| &fold.bound.formula.terms);
+        terms.any(|term| term.operation.computes())
+    }
+}
+
+impl Fold {
+    /// The folded tensor without its bytes.
+    pub fn outline(&self) -> TensorProto {
+        let formula = &self.bound.formula;
+        let shape = formula.terms.last().map_or(&[][..], |term| &term.shape);
+        TensorProto::inline(formula.element, shape, Vec::new())
+    }
+}
+
+impl WeightPath {
+    pub fn nodes_on_the_way(&self, graph: &Graph) -> impl Iterator<Item = NodeId> {
+        self.way.iter().filter_map(|value| graph[*value].producer)
+    }
+}
+
+/// An input of a node that may be a constant expression, and that `Graph::weight` does not resolve.
+struct ConstantRead {
+    reader: NodeId,
+    index: usize,
+    value: ValueId,
+}
+
+impl ConstantRead {
+    fn is_at_weight_slot(&self, graph: &Graph) -> bool {
+        Operator::of(&graph[self.reader]).has(Property::WeightAt(self.index))
+    }
+
+    fn is_weight(&self, graph: &Graph, translation: &Translation, term: TermId) -> bool {
+        if !self.is_at_weight_slot(graph) || translation.table.shape(term).len() < 2 {
+            return false;
+        }
+        let node = &graph[self.reader];
+        let count = translation.table.element_count(term);
+        match (node.standard_op(), self.index) {
+            // With a weight on the right, what stands on the left is the layer's input.
+            ("MatMul" | "Gemm", 0) => {
+                let has_other_weight = node.input(1).is_some_and(|right| {
+                    graph.weight(right).is_some() || translation.terms.contains_key(&right)
+                });
+                !has_other_weight && count >= LARGE_ELEMENTS
+            }
+            // Its two weights are converted together, however small one of them is.
+            ("LSTM", _) => true,
+            _ => count >= MIN_WEIGHT_ELEMENTS,
+        }
+    }
+}
+
+/// One fold for each distinct float expression that the rest of the graph reads.
+fn find_folds(graph: &Graph, translation: &Translation, reads: &[ConstantRead]) -> Vec<Fold> {
+    let mut folds: IndexMap<(TermId, DataType), Option<Fold>> = IndexMap::new();
+    for read in reads {
+        let reader = &graph[read.reader];
+        let mut results = reader.outputs.iter().flatten();
+        let is_inner = results.any(|result| translation.terms.contains_key(result));
+        if is_inner || reader.standard_op() == "Shape" {
+            continue;
+        }
+        let Some(term) = translation.terms.get(&read.value).copied() else {
+            continue;
+        };
+        let Some(element) = graph[read.value].ty.element() else {
+            continue;
+        };
+        let entry = folds.entry((term, element));
+        let Some(fold) = entry.or_insert_with(|| new_fold(graph, translation, term, element))
+        else {
+            continue;
+        };
+        fold.slots.push(Slot::Input(read.reader, read.index));
+        if read.is_weight(graph, translation, term) {
+            fold.weight_paths.push(WeightPath {
+                reader: read.reader,
+                way: way_to(graph, translation, read.value),
+            });
+        }
+    }
+    folds.into_values().flatten().collect()
+}
+
+fn new_fold(
+    graph: &Graph,
+    translation: &Translation,
+    term: TermId,
+    element: DataType,
+) -> Option<Fold> {
+    let bound = translation.table.formula(term, element)?;
+    let source = largest(graph, &bound.stored)?;
+    // Integers with a scale beside them are a weight that was converted already.
+    if !element.widens_to_float() || !graph.constant(source)?.element().widens_to_float() {
+        return None;
+    }
+    Some(Fold {
+        bound,
+        source,
+        slots: Vec::new(),
+        weight_paths: Vec::new(),
+    })
+}
+
+/// Of equals, the first.
+fn largest(graph: &Graph, constants: &[ValueId]) -> Option<ValueId> {
+    let size = |value: &ValueId| graph.constant(*value).map(TensorProto::element_count);
+    constants.iter().copied().rev().max_by_key(size)
+}
+
+/// Exporters share single numbers and indices between layers, so those belong to no one weight.
+fn way_to(graph: &Graph, translation: &Translation, weight: ValueId) -> Vec<ValueId> {
+    let mut way = BTreeSet::new();
+    let mut stack = vec![weight];
+    while let Some(value) = stack.pop() {
+        let count = match (translation.terms.get(&value), graph.constant(value)) {
+            (Some(term), _) => translation.table.element_count(*term),
+            (None, Some(tensor)) if tensor.element().widens_to_float() => tensor.element_count(),
+            _ => 0,
+        };
+        if count > 1
+            && way.insert(value)
+            && let Some(node) = graph.producer(value)
+        {
+            // The second input of a CastLike only lends its type.
+            let is_cast = node.standard_op() == "CastLike";
+            let inputs = node
+                .inputs
+                .iter()
+                .take(if is_cast { 1 } else { usize::MAX });
+            stack.extend(inputs.flatten());
+        }
+    }
+    way.into_iter().collect()
+}
+
+/// Joins the folds that read the same weight. Small vectors, which layers may share, join nothing.
+fn group(graph: &Graph, folds: Vec<Fold>) -> Vec<FoldGroup> {
+    let is_heavy =
+        |tensor: &TensorProto| is_matrix(tensor) || tensor.element_count() >= LARGE_ELEMENTS;
+    let mut sets = UnionFind::new(folds.len());
+    let mut first_readers = HashMap::new();
+    for (index, fold) in folds.iter().enumerate() {
+        for constant in &fold.bound.stored {
+            if *constant == fold.source || graph.constant(*constant).is_some_and(is_heavy) {
+                sets.union(index, *first_readers.entry(*constant).or_insert(index));
+            }
+        }
+    }
+    let mut groups: BTreeMap<usize, FoldGroup> = BTreeMap::new();
+    for (index, fold) in folds.into_iter().enumerate() {
+        let group = groups.entry(sets.find(index)).or_default();
+        group.stored.extend(&fold.bound.stored);
+        group.folds.push(fold);
+    }
+    groups.into_values().collect()
+}
+
+/// A node that only asks for a shape would otherwise keep the float tensor in the file.
+fn add_shape_readers(graph: &Graph, translation: &Translation, groups: &mut [FoldGroup]) {
+    let mut owners = HashMap::new();
+    for (index, group) in groups.iter().enumerate() {
+        for value in group.weight_paths().flat_map(|path| &path.way) {
+            owners.insert(*value, index);
+        }
+    }
+    for node in graph.node_ids().map(|node| &graph[node]) {
+        if node.standard_op() == "Shape"
+            && let Some(index) = node.input(0).and_then(|input| owners.get(&input))
+            && let Some(result) = node.output(0)
+            && let Some(sizes) = translation.shapes.ints(result)
+        {
+            groups[*index].shape_readers.push((result, sizes));
+        }
+    }
+}
