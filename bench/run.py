@@ -53,14 +53,21 @@ def native(*arguments: object) -> Cost:
     return Cost(float(subprocess.run(command, cwd=ROOT, check=True, stdout=subprocess.PIPE).stdout), 0)
 
 
-class Bench:
+class Benchmark:
     def __init__(self, folder: Path, runs: int) -> None:
         self.folder, self.runs = folder, runs
         self.out, self.cache = folder / "out", folder / "cache"
 
     def median(self, run: Callable[[], Cost]) -> Cost:
-        costs = [run() for _ in range(self.runs)]
-        return Cost(statistics.median(cost.seconds for cost in costs), max(cost.mebibytes for cost in costs))
+        return self.in_turns(run)[0]
+
+    def in_turns(self, *runs: Callable[[], Cost]) -> list[Cost]:
+        """The median time and highest peak of each. Taking turns spreads the machine's moods over all alike."""
+        rounds = [[run() for run in runs] for _ in range(self.runs)]
+        return [
+            Cost(statistics.median(cost.seconds for cost in costs), max(cost.mebibytes for cost in costs))
+            for costs in zip(*rounds, strict=True)
+        ]
 
     def cold(self, source: Path, run: Callable[[], Cost]) -> Cost:
         """Starts with the source in memory, nothing waiting for the disk, and no cache or outputs."""
@@ -101,15 +108,32 @@ class Bench:
 
         theirs = self.cold(source, lambda: self.python("python_tools.py", "parakeet", source, self.out))
         sizes = [path.stat().st_size for path in self.out.iterdir()]
-        floor = self.median(lambda: self.cold(source, lambda: native("floor", source, self.out, *sizes)))
-        cold = self.median(lambda: self.cold(source, build))
+        floor, cold = self.in_turns(
+            lambda: self.cold(source, lambda: native("floor", source, self.out, *sizes)),
+            lambda: self.cold(source, build),
+        )
         row("Parakeet, empty cache", cold, "Python", theirs)
         row("Parakeet, empty cache", cold, "hashing the source and writing the outputs' bytes", floor, faster=False)
+        cached = sum(path.stat().st_size for path in self.cache.rglob("*") if path.is_file())
+        print(f"| Parakeet, the cache's size | {cached / 1e6:.0f} MB | the outputs: {sum(sizes) / 1e6:,.0f} MB | |")
         row("Parakeet, nothing changed", self.median(build), "Python", theirs)
         (self.folder / "copies").mkdir()
-        copy = self.median(copy_encoders)
+        copy, rewrite = self.in_turns(copy_encoders, rewrite_encoders)
         shutil.rmtree(self.folder / "copies")
-        row("Parakeet, one metadata value", self.median(rewrite_encoders), "`cp` of the encoders", copy, faster=False)
+        row("Parakeet, one metadata value", rewrite, "`cp` of the encoders", copy, faster=False)
+
+    def gptq(self, model: Path, tokenizer: Path, text: Path) -> None:
+        recipe = self.folder / "recipe.toml"
+        samples = f"{{ text = {quoted(text)}, tokenizer = {quoted(tokenizer)} }}"
+        step = f'op = "nbits", method = "gptq", calibration = {samples}, exclude = "{{exclude}}", output = "q4.onnx"'
+        recipe.write_text(f"vars.exclude = []\nmodels.model = {quoted(model)}\nsteps.q4 = {{ {step} }}\n")
+        facts = subprocess.run([QBUILD, "inspect", model, "--json"], check=True, stdout=subprocess.PIPE).stdout
+        weight = next(tensor["name"] for tensor in json.loads(facts)["tensors"] if "MatMul" in tensor["name"])
+        first, again = self.in_turns(
+            lambda: self.cold(model.parent, lambda: self.build(recipe)),
+            lambda: self.build(recipe, "--set", f"exclude={json.dumps([weight])}"),
+        )
+        row(f"`gptq` on {model.name}, one weight excluded", again, "its first build", first, faster=False)
 
     def op(self, op: str, model: Path, name: str, samples: Path | None = None) -> None:
         arguments = [op, model, self.out / "result.onnx", *filter(None, [samples])]
@@ -149,13 +173,14 @@ def main() -> None:
     parser.add_argument("parakeet", type=path, nargs="?", help="a folder with a Parakeet export: times the whole job")
     parser.add_argument("--ops", type=path, nargs="+", default=[], metavar="MODEL", help="times each op alone")
     parser.add_argument("--static", type=path, nargs=2, metavar=("MODEL", "SAMPLES.npz"), help="times int8-static")
+    parser.add_argument("--gptq", type=path, nargs=3, metavar=("MODEL", "TOKENIZER", "TEXT"), help="times a rebuild")
     parser.add_argument("--scaling", action="store_true", help="times threads, and large made-up models and recipes")
     parser.add_argument("--runs", type=int, default=3, help="qbuild's figures are the median of this many runs")
     args = parser.parse_args()
     subprocess.run(["cargo", "build", "--quiet", "--release", "--bins", "--bench", "native"], cwd=ROOT, check=True)
     print("| Work | qbuild | Compared with | Ratio |\n|---|---|---|---|")
     with tempfile.TemporaryDirectory(dir=ROOT / "target") as folder:
-        bench = Bench(Path(folder), args.runs)
+        bench = Benchmark(Path(folder), args.runs)
         if args.parakeet:
             bench.parakeet(args.parakeet)
         for model in args.ops:
@@ -163,6 +188,8 @@ def main() -> None:
                 bench.op(op, model, model.name)
         if args.static:
             bench.op("int8-static", args.static[0], args.static[0].name, args.static[1])
+        if args.gptq:
+            bench.gptq(*args.gptq)
         if args.scaling:
             bench.scaling()
 
