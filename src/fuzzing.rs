@@ -4,7 +4,7 @@ use std::io::Write;
 use std::sync::LazyLock;
 
 use anyhow::Result;
-use prost::Message;
+
 use rayon::{ThreadPool, ThreadPoolBuilder};
 use serde_json::json;
 
@@ -70,12 +70,12 @@ fn read_model(bytes: &[u8], storage: &MemoryStorage) -> Result<Vec<u8>> {
     for extent in &source.extents {
         digests.push(storage.put(&bytes[extent.offset as usize..][..extent.length as usize])?);
     }
-    Ok(source.with_digests(&digests).encode_to_vec())
+    source.with_digests(&digests)
 }
 
 fn raise_opset(model: &[u8]) -> Result<Vec<u8>> {
     let mut graph = Graph::decode(model)?;
-    graph.require_opset(Opset::V13)?;
+    graph.require_opset(Opset::V21)?;
     graph.encode()
 }
 

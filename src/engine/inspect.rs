@@ -7,7 +7,7 @@ use std::path::PathBuf;
 use anyhow::{Context as _, Result};
 use fs_err::File;
 use indexmap::IndexMap;
-use prost::Message;
+
 use rayon::{ThreadPool, ThreadPoolBuilder};
 use serde::Serialize;
 use tempfile::TempDir;
@@ -15,7 +15,9 @@ use tempfile::TempDir;
 use super::inputs::{data_file_of, require_beside};
 use super::work::Conversion;
 use crate::digest::Digest;
-use crate::onnx::{Extent, Graph, Interface, ModelProto, Piece, SourceModel, TensorProto, lay_out};
+use crate::onnx::{
+    Extent, Graph, Interface, Piece, SourceModel, TensorProto, lay_out, read_encoded_outline,
+};
 use crate::ops::{self, Context};
 use crate::source::{Hub, Location};
 use crate::tensors::{Evaluator, PieceReader, TensorStorage};
@@ -67,9 +69,9 @@ impl Inspected {
         let path = location
             .fetch(hub)?
             .with_context(|| format!("{location} does not exist"))?;
-        let (model, files) = UnhashedFiles::read(location, path, hub)
+        let (encoded, files) = UnhashedFiles::read(location, path, hub)
             .with_context(|| format!("cannot read {location}"))?;
-        let encoded = model.encode_to_vec();
+        let model = read_encoded_outline(&encoded)?;
         let graph = Graph::decode(&encoded)?;
         let pool = ThreadPoolBuilder::new().build()?;
         let tensors = tensors_by_name(&graph);
@@ -89,7 +91,7 @@ impl Inspected {
                 .to_owned(),
             opsets: IndexMap::new(),
             metadata: IndexMap::new(),
-            interface: Interface::of(&model),
+            interface: Interface::of(&encoded)?,
             types: tally_types(tensors.values()),
             ops: tally_operators(&graph),
             tensors: listed,
@@ -235,7 +237,7 @@ struct UnhashedFiles {
 }
 
 impl UnhashedFiles {
-    fn read(location: &Location, path: PathBuf, hub: &Hub) -> Result<(ModelProto, Self)> {
+    fn read(location: &Location, path: PathBuf, hub: &Hub) -> Result<(Vec<u8>, Self)> {
         let mut files = Self {
             paths: Vec::new(),
             extents: HashMap::new(),
@@ -260,7 +262,7 @@ impl UnhashedFiles {
             .copied()
             .zip(source.extents.iter().copied())
             .collect();
-        Ok((source.with_digests(&digests), files))
+        Ok((source.with_digests(&digests)?, files))
     }
 }
 

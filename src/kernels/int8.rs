@@ -7,6 +7,9 @@ use super::scalar::round_ties_even;
 use super::simd::Simd;
 use super::tile::{Region, Tile};
 
+/// Narrowing a whole vector of codes at once takes far fewer shuffles than narrowing eight.
+const CODES_PER_VECTOR: usize = 32;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Scheme {
     pub signed: bool,
@@ -75,43 +78,58 @@ impl Quantizer {
 
     #[inline(always)]
     fn quantize_rows(&self, tile: &Tile, region: &Region, codes: &mut [u8]) {
-        let (first, last) = if self.signed { (-128, 127) } else { (0, 255) };
         let columns = &tile.region.columns;
         let left_margin = columns.start - region.columns.start;
+        let start_of = |row: usize| (row - region.rows.start) * region.columns.len() + left_margin;
+        // A convolution's rows may have a single value, so rows that need no telling apart go as one run.
+        if self.channels == Channels::Whole && *columns == region.columns {
+            let start = start_of(tile.region.rows.start);
+            return self.quantize_run(0, tile.values, &mut codes[start..]);
+        }
         for (row, values) in tile.rows() {
-            let start = (row - region.rows.start) * region.columns.len() + left_margin;
-            let target = &mut codes[start..start + values.len()];
-            // Each case gets a loop of its own, so that neither has a branch inside.
-            if self.channels == Channels::Columns {
-                let scales = &self.scales[columns.clone()];
-                let zero_points = &self.zero_points[columns.clone()];
-                fill(target, first, last, |index| {
-                    (values[index] / scales[index], zero_points[index])
-                });
-            } else {
-                let channel = match self.channels {
-                    Channels::Rows => row,
-                    _ => 0,
-                };
-                let scale = self.scales[channel];
-                let zero_point = self.zero_points[channel];
-                fill(target, first, last, move |index| {
-                    (values[index] / scale, zero_point)
-                });
+            let target = &mut codes[start_of(row)..];
+            match self.channels {
+                Channels::Whole => self.quantize_run(0, values, target),
+                Channels::Rows => self.quantize_run(row, values, target),
+                Channels::Columns => {
+                    let scales = &self.scales[columns.clone()];
+                    let zero_points = &self.zero_points[columns.clone()];
+                    for ((code, value), (scale, zero_point)) in target
+                        .iter_mut()
+                        .zip(values)
+                        .zip(scales.iter().zip(zero_points))
+                    {
+                        *code = self.code(value / scale, *zero_point) as u8;
+                    }
+                }
             }
         }
     }
-}
 
-/// `scaled` gives each value divided by its scale, and its zero point. Codes are clamped to
-/// `first..=last`.
-#[inline(always)]
-fn fill(target: &mut [u8], first: i32, last: i32, scaled: impl Fn(usize) -> (f32, i32)) {
-    for (index, code) in target.iter_mut().enumerate() {
-        let (value, zero_point) = scaled(index);
-        *code = round_ties_even(value)
+    /// Quantizes values that share a channel, into the start of `target`.
+    #[inline(always)]
+    fn quantize_run(&self, channel: usize, values: &[f32], target: &mut [u8]) {
+        let scale = self.scales[channel];
+        let zero_point = self.zero_points[channel];
+        let (chunks, rest) = values.as_chunks::<CODES_PER_VECTOR>();
+        let (targets, rest_target) = target[..values.len()].as_chunks_mut::<CODES_PER_VECTOR>();
+        for (codes, chunk) in targets.iter_mut().zip(chunks) {
+            for lane in 0..CODES_PER_VECTOR {
+                codes[lane] = self.code(chunk[lane] / scale, zero_point) as u8;
+            }
+        }
+        for (code, value) in rest_target.iter_mut().zip(rest) {
+            *code = self.code(value / scale, zero_point) as u8;
+        }
+    }
+
+    /// The code of a value that is already divided by its scale.
+    #[inline(always)]
+    fn code(&self, scaled: f32, zero_point: i32) -> i32 {
+        let (first, last) = if self.signed { (-128, 127) } else { (0, 255) };
+        round_ties_even(scaled)
             .wrapping_add(zero_point)
             .max(first)
-            .min(last) as u8;
+            .min(last)
     }
 }

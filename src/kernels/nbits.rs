@@ -93,6 +93,8 @@ impl Strip {
         let first_column = tile.region.columns.start - self.columns.start;
         let first_block = tile.region.rows.start / block_size;
         for (block, values) in (first_block..).zip(tile.values.chunks(block_size * width)) {
+            // This pass goes in the order of memory, and so also fetches the block into the cache for those below.
+            self.is_finite &= are_finite(values);
             let place = |column: usize| (first_column + column) * blocks + block;
             // Columns go a vector at a time, and those that are left over one by one.
             let whole = width - width % LANES;
@@ -124,20 +126,14 @@ impl Strip {
                 .expect("a row has N more columns")
         };
 
-        // First pass: each column's extremes. `poison` stays zero unless a value is infinite or NaN.
+        // First pass: each column's extremes.
         let mut low = row(0);
         let mut high = row(0);
-        let mut poison = [0.0; N];
         for index in 0..height {
             let row = row(index);
             low = from_fn(|lane| lesser(row[lane], low[lane]));
             high = from_fn(|lane| greater(row[lane], high[lane]));
-            poison = from_fn(|lane| poison[lane] + row[lane] * 0.0);
         }
-        // `all` would stop early, and so take a branch for each lane.
-        self.is_finite &= poison
-            .iter()
-            .fold(true, |all, lane: &f32| all & (*lane == 0.0));
 
         let (scale, zero) = fit(format, low, high);
         let reciprocal: [f32; N] = from_fn(|lane| reciprocal_or_zero(scale[lane]));
@@ -205,6 +201,16 @@ impl Strip {
             .map(|pair| pair[0] | pair.get(1).unwrap_or(&8) << 4)
             .collect();
     }
+}
+
+/// `all` would stop early, and so take a branch for each value.
+#[inline(always)]
+fn are_finite(values: &[f32]) -> bool {
+    let largest = values
+        .iter()
+        .map(|value| value.abs().to_bits())
+        .fold(0, u32::max);
+    largest < f32::INFINITY.to_bits()
 }
 
 /// The scales and the zero points for blocks with these extremes.

@@ -86,6 +86,13 @@ pub fn has_nested_attribute(node: &[u8]) -> bool {
         .any(|kind| matches!(kind, Some(FieldKind::Message(_))))
 }
 
+/// Of the main graph.
+pub fn node_count(model: &[u8]) -> usize {
+    contents(model, number::MODEL_GRAPH)
+        .flat_map(|graph| contents(graph, number::GRAPH_NODE))
+        .count()
+}
+
 pub fn initializer_names(model: &[u8]) -> impl Iterator<Item = &str> {
     contents(model, number::MODEL_GRAPH)
         .flat_map(|graph| contents(graph, number::GRAPH_INITIALIZER))

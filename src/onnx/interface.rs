@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use super::encoded::{initializer_names, read_encoded_outline};
 use super::proto::tensor_shape_proto::dimension::Value as Dimension;
 use super::proto::type_proto::{self, Value as Declared};
-use super::proto::{DataType, ModelProto, TensorProto, TypeProto, ValueInfoProto};
+use super::proto::{DataType, TypeProto, ValueInfoProto};
 
 /// Inputs that have a default are left out.
 #[derive(Clone, Default, Serialize, Deserialize)]
@@ -36,35 +36,23 @@ impl Port {
 
 impl Interface {
     /// Of an encoded canonical model.
-    pub fn of_encoded(encoded: &[u8]) -> Result<Self> {
+    pub fn of(encoded: &[u8]) -> Result<Self> {
         let outline = read_encoded_outline(encoded)?;
-        Ok(Self::without_defaults(&outline, initializer_names(encoded)))
-    }
-
-    pub fn of(model: &ModelProto) -> Self {
-        let initializers = model.graph.iter().flat_map(|graph| &graph.initializer);
-        Self::without_defaults(model, initializers.map(TensorProto::name))
-    }
-
-    fn without_defaults<'a>(
-        model: &'a ModelProto,
-        initializers: impl Iterator<Item = &'a str>,
-    ) -> Self {
-        let Some(graph) = &model.graph else {
-            return Self::default();
+        let Some(graph) = &outline.graph else {
+            return Ok(Self::default());
         };
         let mut required: HashSet<&str> = graph.input.iter().map(ValueInfoProto::name).collect();
-        for name in initializers {
+        for name in initializer_names(encoded) {
             required.remove(name);
         }
         let inputs = graph
             .input
             .iter()
             .filter(|input| required.contains(input.name()));
-        Self {
+        Ok(Self {
             inputs: inputs.map(Port::of).collect(),
             outputs: graph.output.iter().map(Port::of).collect(),
-        }
+        })
     }
 }
 

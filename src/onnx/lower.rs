@@ -12,7 +12,7 @@ use super::graph::{Graph, Scope, Value};
 use super::ids::{NodeId, ScopeId, ValueId};
 use super::node::{Node, canonical_domain, subgraphs_mut};
 use super::order::reject_cycles;
-use super::proto::{DataType, ModelProto, NodeProto, TensorProto, ValueInfoProto};
+use super::proto::{DataType, NodeProto, TensorProto, ValueInfoProto};
 use super::schema::number;
 use super::type_inference::infer_types;
 use super::types::Type;
@@ -27,13 +27,6 @@ impl Graph {
         reject_cycles(&graph)?;
         infer_types(&mut graph);
         Ok(graph)
-    }
-
-    /// Like `decode`, for a model that is decoded already.
-    pub fn new(model: ModelProto) -> Result<Self> {
-        let encoded = model.encode_to_vec();
-        drop(model);
-        Self::decode(&encoded)
     }
 }
 

@@ -39,7 +39,7 @@ mod wire;
 mod write;
 
 #[allow(unused_imports, reason = "for steps that leave the nodes alone")]
-pub use encoded::{read_encoded_outline, with_metadata};
+pub use encoded::{node_count, read_encoded_outline, with_metadata};
 pub use flow::{Flow, FlowNode};
 pub use graph::Graph;
 pub use ids::{NodeId, ScopeId, Slot, ValueId};
@@ -56,6 +56,6 @@ pub use shape::{Dim, Shapes};
 pub use signature::{Rule, Signature};
 pub use types::Type;
 pub use uses::Uses;
-pub use visit::{map_tensors, pieces_of, stored_pieces};
+pub use visit::{map_tensors, stored_pieces};
 pub use weight::Weight;
 pub use write::{DataFiles, FilePlan, Segment, lay_out};

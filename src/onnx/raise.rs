@@ -11,7 +11,7 @@ use super::names::Names;
 use super::node::{STANDARD, subgraphs_mut};
 use super::order::Order;
 use super::proto::type_proto::{self, Value as Declared};
-use super::proto::{ModelProto, NodeProto, OperatorSetIdProto, ValueInfoProto};
+use super::proto::{NodeProto, OperatorSetIdProto, ValueInfoProto};
 
 /// The opset of standard nodes that an op adds to a model of `ai.onnx.ml` nodes only.
 pub const IMPLIED_OPSET: i64 = 13;
@@ -26,8 +26,8 @@ impl Graph {
     }
 
     /// The model that `encode` encodes. It takes many times the memory.
-    #[cfg_attr(not(test), allow(dead_code, reason = "tests look at the result"))]
-    pub fn into_model(mut self) -> Result<ModelProto> {
+    #[cfg(test)]
+    pub fn into_model(mut self) -> Result<super::proto::ModelProto> {
         self.model.graph = Some(self.raise_main()?);
         Ok(self.model)
     }

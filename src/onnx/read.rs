@@ -46,7 +46,7 @@ impl SourceModel {
     }
 
     /// The encoded canonical model, given the digest of each extent.
-    pub fn encode_with_digests(self, digests: &[Digest]) -> Result<Vec<u8>> {
+    pub fn with_digests(self, digests: &[Digest]) -> Result<Vec<u8>> {
         if self.extents.is_empty() {
             return Ok(self.encoded);
         }
@@ -61,13 +61,6 @@ impl SourceModel {
             }
             Ok(())
         })
-    }
-
-    /// The model that `encode_with_digests` encodes. It takes many times the memory.
-    pub fn with_digests(self, digests: &[Digest]) -> ModelProto {
-        let encoded = self.encode_with_digests(digests);
-        let decoded = encoded.and_then(|encoded| Ok(ModelProto::decode(&encoded[..])?));
-        decoded.expect("reading has decoded all of it, and has bounded its depth")
     }
 }
 

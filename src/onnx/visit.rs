@@ -116,13 +116,6 @@ pub fn stored_pieces(encoded: &[u8]) -> Result<Vec<Piece>> {
     Ok(pieces)
 }
 
-pub fn pieces_of(model: &mut ModelProto) -> Vec<Piece> {
-    let tensors = TensorList::of_model(model).0.into_iter();
-    tensors
-        .flat_map(|found| found.tensor.pieces.clone())
-        .collect()
-}
-
 impl TensorProto {
     /// Adds its own pieces, or those that its expression reads.
     pub fn collect_pieces(&self, pieces: &mut Vec<Piece>) {

@@ -84,7 +84,7 @@ impl<'a> Evaluator<'a> {
         }
         let reader = TensorReader::new(self.storage);
         for part in function.parts(&operands[0]) {
-            let part_bytes = function.evaluate(&reader, operands, &part)?;
+            let part_bytes = function.evaluate(&reader, operands, &part, Vec::new())?;
             for (result, bytes) in results.iter_mut().zip(part_bytes) {
                 if let Some(inline) = &mut result.raw_data {
                     inline.extend(bytes);

@@ -168,28 +168,29 @@ impl Function {
         results.iter().map(TensorProto::byte_length).collect()
     }
 
-    /// The bytes that `part` has in each result.
+    /// The bytes that `part` has in each result. `spare` is memory to use again, whatever it holds.
     pub(super) fn evaluate(
         &self,
         tensors: &dyn OpenTensor,
         operands: &[TensorProto],
         part: &Part,
+        mut spare: Vec<u8>,
     ) -> Result<Vec<Vec<u8>>> {
         let mut matrix = Matrix::open(tensors, &operands[0], part.view)?;
         let region = &part.region;
         match self {
             Self::Float16 => {
-                let mut bytes = vec![0; 2 * region.area()];
-                narrow(&mut matrix, region, &mut bytes)?;
-                Ok(vec![bytes])
+                spare.resize(2 * region.area(), 0);
+                narrow(&mut matrix, region, &mut spare)?;
+                Ok(vec![spare])
             }
             Self::Int8(codes) => {
                 let quantizer = codes.quantizer(tensors, operands, part)?;
-                let mut bytes = vec![0; region.area()];
+                spare.resize(region.area(), 0);
                 matrix.for_each_tile(region, 1, |tile| {
-                    quantizer.quantize(Simd::best(), tile, region, &mut bytes);
+                    quantizer.quantize(Simd::best(), tile, region, &mut spare);
                 })?;
-                Ok(vec![bytes])
+                Ok(vec![spare])
             }
             Self::Blocks(blocks) => {
                 let mut strip = Strip::new(blocks.format, part.view.rows, region.columns.clone());

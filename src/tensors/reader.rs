@@ -94,30 +94,30 @@ impl<'a> TensorReader<'a> {
         Some(&self.loaded[place.clone()])
     }
 
+    /// Keeps the part, since other results of the call, or tensors derived from them, may need it next.
     pub fn evaluate(&self, call: &Call, index: usize) -> Result<PartBytes> {
-        if let Some((recent, bytes)) = self.recent.borrow().get(&call.id)
-            && *recent == index
-        {
-            return Ok(bytes.clone());
-        }
-        self.forget(call);
-        let part = &call.parts[index];
-        let bytes = Rc::new(call.function.evaluate(self, call.operands, part)?);
-        let lengths = bytes.iter().map(|result| result.len() as u64);
-        ensure!(
-            lengths.eq(part.lengths.iter().copied()),
-            "{:?} gave another size than it forecast",
-            call.function
-        );
+        let recent = self.recent.borrow_mut().remove(&call.id);
+        let bytes = match recent {
+            Some((recent, bytes)) if recent == index => bytes,
+            _ => Rc::new(self.evaluate_once(call, index, Vec::new())?),
+        };
         self.recent
             .borrow_mut()
             .insert(call.id, (index, bytes.clone()));
         Ok(bytes)
     }
 
-    /// Frees the part of `call` that was evaluated last.
-    pub fn forget(&self, call: &Call) {
-        self.recent.borrow_mut().remove(&call.id);
+    /// `spare` is memory to use again.
+    pub fn evaluate_once(&self, call: &Call, index: usize, spare: Vec<u8>) -> Result<Vec<Vec<u8>>> {
+        let part = &call.parts[index];
+        let results = call.function.evaluate(self, call.operands, part, spare)?;
+        let lengths = results.iter().map(|result| result.len() as u64);
+        ensure!(
+            lengths.eq(part.lengths.iter().copied()),
+            "{:?} gave another size than it forecast",
+            call.function
+        );
+        Ok(results)
     }
 }
 

@@ -11,7 +11,7 @@ use rayon::prelude::*;
 
 use super::evaluator::Evaluator;
 use super::reader::TensorReader;
-use super::work::{Batch, Content, Destination, WorkItem, WorkPlan};
+use super::work::{Batch, Content, Destination, WorkPlan};
 use crate::onnx::{FilePlan, PIECE_BYTES, Piece};
 
 /// An empty file, what it is to hold, and what to say if it cannot be written.
@@ -93,71 +93,79 @@ fn produce(evaluator: Evaluator, files: &[&FilePlan], deliver: Deliver) -> Resul
     evaluator.storage.prefetch(&pieces);
 
     let batches = work.take_batches();
-    // Threads take batches in order, each with one buffer for all its batches.
-    let buffers: Mutex<Vec<Vec<u8>>> = Mutex::default();
+    // Threads take the batches in order, so that each file fills from its start.
     evaluator.pool.install(|| {
-        batches.iter().par_bridge().try_for_each(|batch| {
-            let mut buffer = buffers.lock().pop().unwrap_or_default();
-            produce_batch(evaluator, &work, batch, &mut buffer, deliver)?;
-            buffers.lock().push(buffer);
-            Ok(())
-        })
+        batches
+            .iter()
+            .par_bridge()
+            .try_for_each_init(Buffers::default, |buffers, batch| {
+                produce_batch(evaluator, &work, batch, buffers, deliver)
+            })
     })
+}
+
+/// One thread's memory. Fresh memory would have to be cleared, which takes as long as filling it.
+#[derive(Default)]
+struct Buffers {
+    loaded: Vec<u8>,
+    output: Vec<u8>,
 }
 
 fn produce_batch(
     evaluator: Evaluator,
     work: &WorkPlan,
     batch: &Batch,
-    buffer: &mut Vec<u8>,
+    buffers: &mut Buffers,
     deliver: Deliver,
 ) -> Result<()> {
-    let reader = TensorReader::with_loaded(evaluator.storage, &work.shared_pieces(batch), buffer)?;
+    let Buffers { loaded, output } = buffers;
+    let reader = TensorReader::with_loaded(evaluator.storage, &work.shared_pieces(batch), loaded)?;
     for item in &batch.items {
+        // `start` counts from the start of the item's bytes.
+        let deliver_all = |start: u64, results: &[&[u8]]| {
+            item.destinations.iter().try_for_each(|destination| {
+                let offset = destination.offset + start;
+                deliver(
+                    Destination {
+                        offset,
+                        ..*destination
+                    },
+                    results[destination.result],
+                )
+            })
+        };
         match item.content {
-            Content::Piece(index) => {
-                copy_piece(evaluator, &reader, work.pieces[index], item, deliver)?;
+            Content::Piece(index) => match reader.loaded(work.pieces[index]) {
+                Some(bytes) => deliver_all(0, &[bytes])?,
+                None => copy_piece(evaluator, work.pieces[index], output, deliver_all)?,
+            },
+            Content::Part { call, part } if work.calls[call].parts[part].lengths.len() == 1 => {
+                *output = reader
+                    .evaluate_once(&work.calls[call], part, std::mem::take(output))?
+                    .remove(0);
+                deliver_all(0, &[output])?;
             }
             Content::Part { call, part } => {
                 let results = reader.evaluate(&work.calls[call], part)?;
-                for destination in &item.destinations {
-                    deliver(*destination, &results[destination.result])?;
-                }
+                deliver_all(0, &Vec::from_iter(results.iter().map(Vec::as_slice)))?;
             }
         }
     }
     Ok(())
 }
 
+/// A file that is published as it is makes one piece of any size, so a piece is copied in chunks.
 fn copy_piece(
     evaluator: Evaluator,
-    reader: &TensorReader,
     piece: &Piece,
-    item: &WorkItem,
-    deliver: Deliver,
+    buffer: &mut Vec<u8>,
+    deliver: impl Fn(u64, &[&[u8]]) -> Result<()>,
 ) -> Result<()> {
-    let deliver_everywhere = |start: u64, bytes: &[u8]| {
-        item.destinations.iter().try_for_each(|destination| {
-            let offset = destination.offset + start;
-            deliver(
-                Destination {
-                    offset,
-                    ..*destination
-                },
-                bytes,
-            )
-        })
-    };
-    if let Some(bytes) = reader.loaded(piece) {
-        return deliver_everywhere(0, bytes);
-    }
-    // A file that is published as it is makes one piece, of any size.
     let mut file = evaluator.storage.open(piece)?;
-    let mut buffer = Vec::new();
     for start in (0..piece.length).step_by(PIECE_BYTES) {
         buffer.resize((piece.length - start).min(PIECE_BYTES as u64) as usize, 0);
-        file.read_at(start, &mut buffer)?;
-        deliver_everywhere(start, &buffer)?;
+        file.read_at(start, buffer)?;
+        deliver(start, &[buffer])?;
     }
     Ok(())
 }

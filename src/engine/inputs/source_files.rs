@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use anyhow::{Context, Result, ensure};
 use parking_lot::Mutex;
-use prost::Message;
+
 use rayon::prelude::*;
 use serde::{Deserialize, Serialize};
 
@@ -193,7 +193,7 @@ impl SourceFiles {
 
         let digests: Vec<Digest> = pieces.iter().map(|piece| piece.digest).collect();
         let digest = match model {
-            Some(model) => put(&model.with_digests(&digests).encode_to_vec())?,
+            Some(model) => put(&model.with_digests(&digests)?)?,
             None => digests[0],
         };
         let listing = put(&serde_json::to_vec(&pieces)?)?;

@@ -11,9 +11,12 @@ use super::step_cache::CachedResult;
 use crate::digest::Digest;
 use crate::engine::inputs::{Artifact, ArtifactStorage, SampleSet};
 use crate::engine::session::Session;
-use crate::onnx::{DataFiles, FilePlan, Interface, Piece, Segment, lay_out};
+use crate::onnx::{DataFiles, FilePlan, Interface, Piece, Segment, lay_out, node_count};
 use crate::ops::{ConfiguredOp, Context, Converted, Coverage, Goal, ModelRunner};
 use crate::recipe::Gate;
+
+/// Converting a graph takes up to 3 kB for each node.
+const LARGE_GRAPH_NODES: usize = 50_000;
 
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Conversion {
@@ -98,9 +101,12 @@ impl Conversion {
         progress: &(dyn Fn(u64, u64) + Sync),
     ) -> Result<ConversionResult> {
         let storage = ArtifactStorage::new(session, &self.source);
+        let input = session.store.read(self.input.digest)?;
+        let is_large = self.op.converts_weights() && node_count(&input) >= LARGE_GRAPH_NODES;
+        let _turn = is_large.then(|| session.large_graph_turn.lock());
         let converted = self
             .source
-            .while_unchanged(session, || self.apply(storage, progress))?;
+            .while_unchanged(session, || self.apply(&input, storage, progress))?;
         let graph = session.store.put(&converted.model)?;
 
         let (file, data_files) = lay_out(&converted.model, &Self::default_layout())?;
@@ -115,7 +121,7 @@ impl Conversion {
         Ok(ConversionResult {
             graph,
             coverage: converted.coverage,
-            interface: Interface::of_encoded(&converted.model)?,
+            interface: Interface::of(&converted.model)?,
             bytes,
             blobs,
         })
@@ -123,6 +129,7 @@ impl Conversion {
 
     fn apply(
         &self,
+        input: &[u8],
         storage: ArtifactStorage,
         progress: &(dyn Fn(u64, u64) + Sync),
     ) -> Result<Converted> {
@@ -142,9 +149,7 @@ impl Conversion {
             },
             progress,
         };
-        self.op
-            .op
-            .apply(&storage.session.store.read(self.input.digest)?, &context)
+        self.op.op.apply(input, &context)
     }
 }
 

@@ -11,10 +11,8 @@ use crate::onnx::graph::Graph;
 use crate::onnx::ids::{ScopeId, ValueId};
 use crate::onnx::node::{Node, STANDARD};
 use crate::onnx::proto::tensor_shape_proto::{Dimension, dimension};
-use crate::onnx::proto::{DataType, TensorProto, type_proto};
+use crate::onnx::proto::{TensorProto, type_proto};
 
-/// How many values `Graph::ints` looks at for one answer. It bounds the depth too.
-const MAX_VALUES_FOR_INTS: usize = 512;
 /// Older opsets broadcast by other rules.
 const OLDEST_OPSET: i64 = 7;
 
@@ -23,15 +21,10 @@ pub struct Shapes {
     known: HashMap<ValueId, KnownTensor>,
 }
 
-#[allow(dead_code, reason = "for passes that need shapes")]
 impl Shapes {
     /// `None` if even the rank is unknown, or the value is no tensor.
     pub fn of(&self, value: ValueId) -> Option<&[Dim]> {
         Some(&self.known.get(&value)?.shape)
-    }
-
-    pub fn rank(&self, value: ValueId) -> Option<usize> {
-        Some(self.of(value)?.len())
     }
 
     /// The shape, if all of its sizes are numbers.
@@ -39,7 +32,8 @@ impl Shapes {
         all_fixed(self.of(value)?)
     }
 
-    /// Like `Graph::ints`, but with no bound on how far back the answer lies.
+    /// The elements of a small integer or boolean tensor, if they are the same in every run of the model.
+    /// It may be a constant, or be computed from constants and fixed shapes.
     pub fn ints(&self, value: ValueId) -> Option<Vec<i64>> {
         all_fixed(self.known.get(&value)?.elements.as_ref()?)
     }
@@ -48,27 +42,11 @@ impl Shapes {
 impl Graph {
     /// Works out the shapes of all values. Keep the result: each call does the work again.
     pub fn shapes(&self) -> Shapes {
-        let mut inference = ShapeInference::new(self, usize::MAX);
+        let mut inference = ShapeInference::new(self);
         for value in self.value_ids() {
             inference.learn(value);
         }
         inference.shapes
-    }
-
-    /// The elements of a small integer or boolean tensor, if they are the same in every run of the model.
-    /// It may be a constant, or be computed from constants and fixed shapes.
-    #[allow(dead_code, reason = "for passes that read axes and bounds")]
-    pub fn ints(&self, value: ValueId) -> Option<Vec<i64>> {
-        if let Some(tensor) = self.fixed_constant(value) {
-            return tensor.small_ints();
-        }
-        let element = self[value].ty.element()?;
-        if !element.is_integer() && element != DataType::Bool {
-            return None;
-        }
-        let mut inference = ShapeInference::new(self, MAX_VALUES_FOR_INTS);
-        inference.learn(value);
-        inference.shapes.ints(value)
     }
 }
 
@@ -77,7 +55,6 @@ struct ShapeInference<'a> {
     opset: i64,
     shapes: Shapes,
     visited: HashSet<ValueId>,
-    max_visited: usize,
 }
 
 enum Visit {
@@ -88,7 +65,7 @@ enum Visit {
 }
 
 impl<'a> ShapeInference<'a> {
-    fn new(graph: &'a Graph, max_visited: usize) -> Self {
+    fn new(graph: &'a Graph) -> Self {
         Self {
             graph,
             opset: graph.opset(STANDARD).unwrap_or(OLDEST_OPSET),
@@ -96,7 +73,6 @@ impl<'a> ShapeInference<'a> {
                 known: HashMap::new(),
             },
             visited: HashSet::new(),
-            max_visited,
         }
     }
 
@@ -106,10 +82,7 @@ impl<'a> ShapeInference<'a> {
         while let Some(visit) = stack.pop() {
             match visit {
                 Visit::Enter(value) => {
-                    // A constant is always worth a look, as it ends the search.
-                    let is_over_budget =
-                        self.visited.len() >= self.max_visited && !self.graph[value].is_constant();
-                    if is_over_budget || !self.visited.insert(value) {
+                    if !self.visited.insert(value) {
                         continue;
                     }
                     stack.push(Visit::Leave(value));

@@ -17,7 +17,7 @@ fn shape_of(builder: &GraphBuilder, name: &str) -> String {
 
 fn ints_of(builder: &GraphBuilder, name: &str) -> Option<Vec<i64>> {
     let graph = builder.graph();
-    graph.ints(graph.value_named(name))
+    graph.shapes().ints(graph.value_named(name))
 }
 
 /// The shape of a node's output. An input is a float tensor of that shape, or after `=` a list of constant integers.
@@ -166,7 +166,7 @@ fn sizes_pass_through_integer_arithmetic() {
 
     let graph = builder.graph();
     let shapes = graph.shapes();
-    assert_eq!(shapes.rank(graph.value_named("y")), Some(3));
+    assert_eq!(shapes.of(graph.value_named("y")).map(<[_]>::len), Some(3));
     assert_eq!(shapes.fixed(graph.value_named("y")), None);
     assert_eq!(shapes.fixed(graph.value_named("target")), Some(vec![3]));
 }
@@ -220,7 +220,7 @@ fn integers_pass_through_a_matrix() {
 }
 
 #[test]
-fn the_search_for_integers_is_bounded() {
+fn integers_are_followed_far_but_only_while_they_are_few() {
     let mut builder = GraphBuilder::new();
     builder.ints("v0", &[5]).ints("many", &[1 << 40]);
     for index in 0..2000 {
@@ -229,9 +229,11 @@ fn the_search_for_integers_is_bounded() {
     }
     builder.node("Expand", &["v0", "many"], &["huge"]);
     let graph = builder.graph();
-    assert_eq!(graph.ints(graph.value_named("v100")), Some(vec![5]));
-    assert_eq!(graph.ints(graph.value_named("huge")), None);
+    assert_eq!(
+        graph.shapes().ints(graph.value_named("v100")),
+        Some(vec![5])
+    );
+    assert_eq!(graph.shapes().ints(graph.value_named("huge")), None);
     let last = graph.value_named("v2000");
-    assert_eq!(graph.ints(last), None);
     assert_eq!(graph.shapes().ints(last), Some(vec![5]));
 }

@@ -30,7 +30,7 @@ fn last_node(graph: &Graph) -> &Node {
 }
 
 fn input_ints(graph: &Graph, input: usize) -> Option<Vec<i64>> {
-    graph.ints(last_node(graph).input(input)?)
+    graph.shapes().ints(last_node(graph).input(input)?)
 }
 
 #[test]
@@ -150,7 +150,7 @@ fn a_group_norm_gets_a_scale_for_each_channel() {
             .int("num_groups", 2);
         let graph = moved(&builder, 21);
         let scale = last_node(&graph).input(1).unwrap();
-        assert_eq!(graph.shapes().rank(scale), Some(1));
+        assert_eq!(graph.shapes().of(scale).map(<[_]>::len), Some(1));
         assert_eq!(graph.shapes().fixed(scale), expected);
     }
 }

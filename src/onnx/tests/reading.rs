@@ -29,7 +29,7 @@ fn read_with_data(bytes: &[u8], data: &[u8]) -> Result<Vec<u8>> {
             &file[extent.offset as usize..][..extent.length as usize],
         ));
     }
-    source.encode_with_digests(&digests)
+    source.with_digests(&digests)
 }
 
 fn error_of(bytes: &[u8], data: &[u8]) -> String {
@@ -124,7 +124,10 @@ fn integers_of_every_type_are_exact() {
         let mut tensor = without_data(*element, expected.len());
         tensor.int32_data = stored.to_vec();
         let graph = Graph::decode(&read_with_data(&model_with(tensor), &[]).unwrap()).unwrap();
-        assert_eq!(graph.ints(graph.value_named("w")).unwrap(), *expected);
+        assert_eq!(
+            graph.shapes().ints(graph.value_named("w")).unwrap(),
+            *expected
+        );
     }
     let too_large = TensorProto::inline(DataType::Uint64, &[], vec![0xff; 8]);
     assert_eq!(too_large.small_ints(), None);

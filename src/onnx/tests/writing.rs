@@ -97,7 +97,10 @@ fn an_unchanged_graph_keeps_its_bytes() {
 
     assert_eq!(Graph::decode(&encoded).unwrap().encode().unwrap(), encoded);
     assert_eq!(
-        Graph::new(model.clone()).unwrap().into_model().unwrap(),
+        Graph::decode(&model.encode_to_vec())
+            .unwrap()
+            .into_model()
+            .unwrap(),
         model
     );
     assert_eq!(map_tensors(&encoded, |_| Ok(())).unwrap(), encoded);
@@ -205,7 +208,7 @@ fn an_outline_has_the_ports_and_no_nodes() {
     ports.output = main.output;
     assert_eq!(outline, expected);
 
-    let interface = Interface::of_encoded(&builder.encode()).unwrap();
+    let interface = Interface::of(&builder.encode()).unwrap();
     let expected = serde_json::json!({
         "inputs": [{"name": "flag", "type": "bool[]"}],
         "outputs": [{"name": "y", "type": "uint8[n, ?]"}],

@@ -60,12 +60,16 @@ impl WeightAccount {
             ..Coverage::default()
         };
         for value in graph.value_ids().take(self.input_values) {
-            let Some(tensor) = graph.constant(value) else {
-                continue;
-            };
-            if !is_live[value.0] || !reported(tensor.element()) {
+            // Asking for a tensor decodes it, so the dead ones are passed over first.
+            if !is_live[value.0] {
                 continue;
             }
+            let Some(tensor) = graph
+                .constant(value)
+                .filter(|tensor| reported(tensor.element()))
+            else {
+                continue;
+            };
             if tensor.element() == DataType::Float {
                 coverage.float32_bytes += tensor.byte_length();
             }

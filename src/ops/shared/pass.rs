@@ -17,6 +17,14 @@ use crate::ops::op::{Context, Converted};
 use crate::ops::runner::ModelRunner;
 use crate::tensors::{Evaluator, MatrixView, NOT_FINITE};
 
+/// New tensors are large until the graph has taken them in, and a model may have 50,000 weights.
+const FORMS_AT_A_TIME: usize = 1024;
+
+struct BytesConverted {
+    done: AtomicU64,
+    total: u64,
+}
+
 pub struct Pass<'a> {
     pub graph: Graph,
     pub tensors: Evaluator<'a>,
@@ -188,23 +196,26 @@ impl<'a> Pass<'a> {
         weight_of: impl Fn(&Form) -> Weight + Sync,
         convert: impl Fn(&Self, &Form) -> Result<Vec<(Suffix, TensorProto)>> + Sync,
     ) -> Result<BTreeMap<Form, Vec<ValueId>>> {
-        let converted = self.convert_each(
-            forms,
-            |form| weight_of(form).source,
-            |form| convert(self, form),
-        )?;
+        let mut remaining = distinct(forms).into_iter();
+        let source = |form: &Form| weight_of(form).source;
+        let progress = self.progress_over(remaining.as_slice().iter().map(source));
         let mut stored = BTreeMap::new();
-        for (form, tensors) in converted {
-            let weight = weight_of(&form);
-            let mut values = Vec::with_capacity(tensors.len());
-            for (suffix, tensor) in tensors {
-                let suffix = weight.suffix(suffix.as_ref());
-                let value = self
-                    .graph
-                    .derive_initializer(weight.source, &suffix, tensor);
-                values.push(value);
+        while remaining.len() > 0 {
+            let batch = remaining.by_ref().take(FORMS_AT_A_TIME).collect();
+            for (form, tensors) in
+                self.convert_in_parallel(batch, source, |form| convert(self, form), &progress)?
+            {
+                let weight = weight_of(&form);
+                let mut values = Vec::with_capacity(tensors.len());
+                for (suffix, tensor) in tensors {
+                    let suffix = weight.suffix(suffix.as_ref());
+                    values.push(
+                        self.graph
+                            .derive_initializer(weight.source, &suffix, tensor),
+                    );
+                }
+                stored.insert(form, values);
             }
-            stored.insert(form, values);
         }
         Ok(stored)
     }
@@ -217,16 +228,32 @@ impl<'a> Pass<'a> {
         source: impl Fn(&Job) -> ValueId + Sync,
         convert: impl Fn(&Job) -> Result<Output> + Sync,
     ) -> Result<BTreeMap<Job, Output>> {
-        let distinct: BTreeSet<Job> = jobs.into_iter().collect();
-        let jobs: Vec<Job> = distinct.into_iter().collect();
-        let total = jobs.iter().map(|job| self.bytes_of(source(job))).sum();
-        let done = AtomicU64::new(0);
+        let jobs = distinct(jobs);
+        let progress = self.progress_over(jobs.iter().map(&source));
+        self.convert_in_parallel(jobs, source, convert, &progress)
+    }
+
+    fn progress_over(&self, constants: impl Iterator<Item = ValueId>) -> BytesConverted {
+        BytesConverted {
+            done: AtomicU64::new(0),
+            total: constants.map(|constant| self.bytes_of(constant)).sum(),
+        }
+    }
+
+    fn convert_in_parallel<Job: Ord + Send + Sync, Output: Send>(
+        &self,
+        jobs: Vec<Job>,
+        source: impl Fn(&Job) -> ValueId + Sync,
+        convert: impl Fn(&Job) -> Result<Output> + Sync,
+        progress: &BytesConverted,
+    ) -> Result<BTreeMap<Job, Output>> {
         let run = |job: Job| {
             let constant = source(&job);
             let output = convert(&job)
                 .with_context(|| format!("weight `{}`", self.weight_name(constant)))?;
             let bytes = self.bytes_of(constant);
-            (self.progress)(done.fetch_add(bytes, Ordering::Relaxed) + bytes, total);
+            let done = progress.done.fetch_add(bytes, Ordering::Relaxed) + bytes;
+            (self.progress)(done, progress.total);
             Ok((job, output))
         };
         // Weights differ widely in size, so threads take them one at a time.
@@ -271,4 +298,9 @@ pub fn matrix_view(graph: &Graph, weight: Weight) -> MatrixView {
         [leading @ .., _] => MatrixView::new(tensor, leading.iter().product()),
         [] => MatrixView::new(tensor, 1),
     }
+}
+
+/// In order.
+fn distinct<T: Ord>(items: impl IntoIterator<Item = T>) -> Vec<T> {
+    BTreeSet::from_iter(items).into_iter().collect()
 }
