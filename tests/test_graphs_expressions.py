@@ -114,7 +114,7 @@ FOLDED = {
     "fake_quantized_per_axis": layer(
         """q = QuantizeLinear<axis=0>(w, s, z) c = Clip(q, low, high) d = DequantizeLinear<axis=0>(c, s, z)
         v = Transpose(d)""",
-        low=np.uint8(40), high=np.uint8(220), **PER_AXIS,
+        low=np.uint8(40), high=np.uint8(220), spared_by="int8 uint8 int8_activations static", **PER_AXIS,
     ),
     "widened": layer("c = Cast<to=1>(w) v = Reshape(c, shape)", w=matrix(32, 128).astype(np.float16), shape=[64, 64],
                      spared_by="fp16 fp16_io"),
@@ -231,10 +231,103 @@ def test_equal_expressions_share_one_weight(batch):
     assert batch.weights("in_branches", "q4")["converted"] == 1
 
 
-@pytest.mark.parametrize("name", ["fake_quantized", "fake_quantized_per_axis", "lora"])
+@pytest.mark.parametrize("name", ["fake_quantized", "lora"])
 def test_static_quantizes_only_the_layer(batch, name):
     expected = ["DequantizeLinear"] * 3 + ["MatMul"] + ["QuantizeLinear"] * 2
     assert sorted(op_types(batch.load(name, "static"))) == expected
+
+
+def test_static_leaves_an_unfolded_expression_in_float(batch):
+    assert op_types(batch.load("lstm", "static")) == op_types(FOLDED["lstm"].model)
+
+
+def trained(axis, ending="v = Identity(d)"):
+    """The scales span 1:100 along `axis`. The input is an identity matrix, so the output is the weight."""
+    w = matrix(64, 64) * np.expand_dims(np.geomspace(0.01, 1, 64, dtype=np.float32), 1 - axis)
+    return layer(
+        f"q = QuantizeLinear<axis={axis}>(w, s, z) d = DequantizeLinear<axis={axis}>(q, s, z) {ending}",
+        io="(float[64,64] x) => (float[64,64] y)",
+        x=np.eye(64, dtype=np.float32),
+        w=w,
+        s=np.abs(w).max(axis=1 - axis) / 127,
+        z=np.zeros(64, np.int8),
+    )
+
+
+TRAINED = {
+    "columns": trained(1),
+    "transposed_rows": trained(0, "v = Transpose(d)"),
+    "rows": trained(0),
+    "negated": trained(1, "v = Neg(d)"),
+}
+PER_TENSOR_STEPS = {"uint8": STEPS["uint8"], "static": STATIC}
+PER_CHANNEL_STEPS = {f"{name}_channels": step | {"per_channel": True} for name, step in PER_TENSOR_STEPS.items()}
+PER_CHANNEL_STEPS["weights"] = STEPS["weights"]
+
+
+@pytest.fixture(scope="module")
+def retrained(tmp_path_factory):
+    return build(tmp_path_factory.mktemp("trained"), TRAINED, PER_TENSOR_STEPS | PER_CHANNEL_STEPS)
+
+
+@pytest.mark.parametrize("variant", PER_TENSOR_STEPS | PER_CHANNEL_STEPS)
+@pytest.mark.parametrize("name", TRAINED)
+def test_trained_scales_are_not_traded_for_coarser_ones(retrained, name, variant):
+    each, result = TRAINED[name], retrained.load(name, variant)
+    kept = [(kept["name"], kept["reason"]) for kept in retrained.weights(name, variant)["kept"]]
+    if variant in PER_CHANNEL_STEPS and name in ("columns", "transposed_rows"):
+        assert kept == []
+    else:
+        assert kept == [("w", "trained with scales per channel, which would be lost")]
+    # The output's one scale would hide the small columns, so the weight is read where the layer takes it.
+    if variant.startswith("static"):
+        [product] = [node for node in nodes(result) if node.op_type == "MatMul"]
+        result.graph.output[0].name = product.input[1]
+    [expected], [actual] = run(each.model, each.feeds), run(result, each.feeds)
+    assert np.all(np.abs(actual - expected) <= 0.02 * np.abs(expected).max(axis=0))
+
+
+def tied(body):
+    io = "(int64[4] ids) => (float[4,128] y)"
+    arrays = {"w": matrix(128, 64), "k": 8.0, "ids": np.array([1, 5, 100, 60])}
+    return case(f"{body} h = Gather(v, ids) y = MatMul(h, t)", io, **arrays)
+
+
+SHARED = {
+    "tied_fold": tied("v = Concat<axis=0>(w1, w2) t = Transpose(v)"),
+    "tied_behind_scale": tied("v = Mul(w, k) t = Transpose(w)"),
+    "constant_input": case(
+        "v = Reshape(w, shape) h = MatMul(t, v) y = Add(x, h)",
+        "(float[128,256] x) => (float[128,256] y)",
+        t=normal(128, 64),
+        w=matrix(256, 64),
+        shape=[64, 256],
+    ),
+}
+
+
+@pytest.fixture(scope="module")
+def shared(tmp_path_factory):
+    steps = {name: ALL_STEPS[name] for name in ["q4", "bnb4", "int8", "static"]}
+    return build(tmp_path_factory.mktemp("shared"), SHARED, steps)
+
+
+@pytest.mark.parametrize("variant", ["int8", "static"])
+def test_folded_tied_table_is_stored_once(shared, variant):
+    each, result = SHARED["tied_fold"], shared.load("tied_fold", variant)
+    assert_computes_the_same(each, result, variant)
+    assert weight_bytes(result) <= 0.26 * weight_bytes(each.model)
+
+
+@pytest.mark.parametrize("variant", ["q4", "bnb4"])
+def test_layer_tied_to_an_unfolded_table_stays(shared, variant):
+    assert_unchanged(SHARED["tied_behind_scale"].model, shared.load("tied_behind_scale", variant))
+
+
+def test_layer_with_a_constant_input_is_no_low_rank_update(shared):
+    result = shared.load("constant_input", "q4")
+    assert_computes_the_same(SHARED["constant_input"], result, "q4")
+    assert op_types(result) == ["MatMulNBits", "Add"]
 
 
 SELECTIONS = {

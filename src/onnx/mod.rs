@@ -38,7 +38,6 @@ mod weight;
 mod wire;
 mod write;
 
-#[allow(unused_imports, reason = "for steps that leave the nodes alone")]
 pub use encoded::{node_count, read_encoded_outline, with_metadata};
 pub use flow::{Flow, FlowNode};
 pub use graph::Graph;
@@ -51,8 +50,7 @@ pub use pieces::{INLINE_BYTES, PIECE_BYTES};
 pub use proto::tensor_proto::DataType;
 pub use proto::{Expression, ModelProto, Piece, TensorProto};
 pub use read::{SourceModel, data_locations, read_outline};
-#[allow(unused_imports, reason = "for passes that need shapes")]
-pub use shape::{Dim, Shapes};
+pub use shape::{OLDEST_OPSET, Shapes, distinct_positions, position};
 pub use signature::{Rule, Signature};
 pub use types::Type;
 pub use uses::Uses;

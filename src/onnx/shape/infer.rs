@@ -14,7 +14,7 @@ use crate::onnx::proto::tensor_shape_proto::{Dimension, dimension};
 use crate::onnx::proto::{TensorProto, type_proto};
 
 /// Older opsets broadcast by other rules.
-const OLDEST_OPSET: i64 = 7;
+pub const OLDEST_OPSET: i64 = 7;
 
 /// What is known of all values at one moment. Later edits of the graph do not show in it.
 pub struct Shapes {

@@ -1,7 +1,7 @@
 //! The shapes that come out of operators which rearrange, select or repeat elements.
 
 use super::dim::{Dim, product};
-use super::operands::{IntList, Operands, all_axes, positions};
+use super::operands::{IntList, Operands, all_axes, distinct_positions};
 
 pub fn reshape(operands: &Operands) -> Option<Vec<Dim>> {
     let mut result = operands.vector(1)?;
@@ -74,7 +74,10 @@ pub fn squeeze(operands: &Operands) -> Option<Vec<Dim>> {
     match operands.list("axes", 1)? {
         // Runtimes disagree on whether an empty list means no axis or all of them.
         IntList::Given(axes) if axes.is_empty() => None,
-        IntList::Given(axes) => Some(without_axes(input, &positions(&axes, input.len())?)),
+        IntList::Given(axes) => Some(without_axes(
+            input,
+            &distinct_positions(&axes, input.len())?,
+        )),
         IntList::Absent => {
             let mut result = Vec::new();
             for size in input {
@@ -92,7 +95,7 @@ pub fn unsqueeze(operands: &Operands) -> Option<Vec<Dim>> {
     let IntList::Given(axes) = operands.list("axes", 1)? else {
         return None;
     };
-    let mut axes = positions(&axes, result.len() + axes.len())?;
+    let mut axes = distinct_positions(&axes, result.len() + axes.len())?;
     axes.sort_unstable();
     for axis in axes {
         result.insert(axis, Dim::Fixed(1));
@@ -105,7 +108,7 @@ pub fn permutation(operands: &Operands) -> Option<Vec<usize>> {
     let rank = operands.shape(0)?.len();
     match operands.node.ints("perm") {
         None => Some((0..rank).rev().collect()),
-        Some(axes) if axes.len() == rank => positions(axes, rank),
+        Some(axes) if axes.len() == rank => distinct_positions(axes, rank),
         Some(_) => None,
     }
 }
@@ -187,7 +190,7 @@ impl AxisSlice {
         let ends = bounds("ends", 2)?;
         let axes = operands.list("axes", 3)?.or(all_axes(starts.len()));
         let steps = operands.list("steps", 4)?.or(vec![1; starts.len()]);
-        let axes = positions(&axes, operands.shape(0)?.len())?;
+        let axes = distinct_positions(&axes, operands.shape(0)?.len())?;
         let mut slices = Vec::new();
         for (index, axis) in axes.into_iter().enumerate() {
             slices.push(Self {
@@ -284,7 +287,7 @@ pub fn pad(operands: &Operands) -> Option<Vec<Dim>> {
     let (Some(pads), Some(axes)) = (pads, operands.list("axes", 3)) else {
         return Some(vec![Dim::Unknown; rank]);
     };
-    let axes = positions(&axes.or(all_axes(rank)), rank)?;
+    let axes = distinct_positions(&axes.or(all_axes(rank)), rank)?;
     if pads.len() != 2 * axes.len() {
         return None;
     }

@@ -11,5 +11,6 @@ mod rules;
 mod tests;
 mod windows;
 
-pub use dim::Dim;
-pub use infer::Shapes;
+pub use dim::{Dim, position};
+pub use infer::{OLDEST_OPSET, Shapes};
+pub use operands::distinct_positions;

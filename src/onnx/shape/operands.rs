@@ -97,7 +97,7 @@ impl Operands<'_> {
 }
 
 /// The positions of `axes`, provided that they are in range and all differ.
-pub fn positions(axes: &[i64], rank: usize) -> Option<Vec<usize>> {
+pub fn distinct_positions(axes: &[i64], rank: usize) -> Option<Vec<usize>> {
     let mut found = Vec::new();
     for axis in axes {
         let axis = position(*axis, rank)?;

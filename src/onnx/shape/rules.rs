@@ -1,7 +1,7 @@
 //! The shape of each operator's outputs. A rule gives `None` where even the rank is unknown.
 
 use super::dim::{Dim, broadcast};
-use super::operands::{Operands, all_axes, positions};
+use super::operands::{Operands, all_axes, distinct_positions};
 use super::{layout, windows};
 
 /// Operators whose outputs all have the shape of the first input.
@@ -209,7 +209,7 @@ fn reduce(operands: &Operands) -> Option<Vec<Dim>> {
 
 fn reduce_axes(operands: &Operands, axes: &[i64]) -> Option<Vec<Dim>> {
     let mut result = operands.shape(0)?.to_vec();
-    let axes = positions(axes, result.len())?;
+    let axes = distinct_positions(axes, result.len())?;
     if !operands.flag("keepdims", true) {
         return Some(layout::without_axes(&result, &axes));
     }

@@ -1,7 +1,7 @@
 //! The shapes that come out of convolutions, pools and resizing.
 
 use super::dim::Dim;
-use super::operands::{Operands, all_axes, positions};
+use super::operands::{Operands, all_axes, distinct_positions};
 
 /// How a kernel moves along one spatial axis. The numbers are wide, so that no attribute can overflow them.
 struct SlidingWindow {
@@ -151,8 +151,8 @@ pub fn resize(operands: &Operands) -> Option<Vec<Dim>> {
     let mut result = operands.shape(0)?.to_vec();
     let rank = result.len();
     let axes = match operands.node.ints("axes") {
-        Some(axes) => positions(axes, rank)?,
-        None => positions(&all_axes(rank), rank)?,
+        Some(axes) => distinct_positions(axes, rank)?,
+        None => distinct_positions(&all_axes(rank), rank)?,
     };
     let sizes = stated_sizes(operands).unwrap_or_default();
     let scales = constant_scales(operands).unwrap_or_default();

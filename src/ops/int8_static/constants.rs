@@ -53,6 +53,7 @@ pub fn store(pass: &mut Pass, marks: &QdqMarks) -> Result<BTreeMap<Int8Form, Qua
 
     let mut constants = Vec::new();
     for &form in scales.keys() {
+        pass.record_scales(form.weight, form.granularity.axis());
         let parts = (0..biases.of(&form).len()).map(LayerPart::Bias);
         for part in parts.chain([LayerPart::Weight]) {
             constants.push(StoredConstant { form, part });

@@ -11,6 +11,7 @@ use crate::analysis::operators::QdqRule;
 use crate::analysis::roles::is_matrix;
 use crate::onnx::{Graph, Node, NodeId, ScopeId, Slot, Type, Uses, ValueId};
 use crate::ops::shared::codes::{Granularity, Int8Form, ScaleAndZeroPoint};
+use crate::ops::shared::folding::ConstantValues;
 use crate::ops::shared::pass::Pass;
 use crate::ops::shared::products;
 use crate::tensors::ValueRange;
@@ -27,6 +28,7 @@ struct QdqMarker<'a> {
     ranges: BTreeMap<ValueId, ValueRange>,
     protected: ProtectedValues,
     embeddings: HashSet<ValueId>,
+    constants: ConstantValues,
     uses: Uses,
     marks: QdqMarks,
 }
@@ -53,6 +55,7 @@ pub fn mark(
         ranges,
         protected,
         embeddings: products::embeddings(graph, &HashSet::new()),
+        constants: ConstantValues::independent_of_inputs(graph),
         uses: graph.uses(),
         marks: QdqMarks::new(graph.node_ids().count()),
     };
@@ -75,6 +78,11 @@ impl QdqMarker<'_> {
             return self.mark_layer(id, input, output);
         }
         if !self.may_quantize_data(node, rule, output) {
+            return false;
+        }
+        // The runtime computes a constant expression once, in float. Only a table gains from codes.
+        let is_lookup = matches!(node.standard_op(), "Gather" | "GatherElements");
+        if self.constants.contains(output) && !is_lookup {
             return false;
         }
         match node.standard_op() {
@@ -192,7 +200,11 @@ impl QdqMarker<'_> {
 
     /// A Relu or Clip is dropped if quantizing its output clamps at least as tightly.
     fn mark_clamp(&mut self, id: NodeId, input: ValueId, output: ValueId) -> bool {
-        if !self.marks.activations.contains_key(&input) || !self.mark_activation(output) {
+        if !self.marks.activations.contains_key(&input) {
+            return false;
+        }
+        let is_marked = self.mark_activation(output);
+        if !is_marked {
             return false;
         }
         // The input's producer will write the output, so it must stay, and nothing else may read the input.
@@ -227,13 +239,16 @@ impl QdqMarker<'_> {
         let (Some(first), Some(second)) = (node.input(1), node.input(2)) else {
             return false;
         };
-        self.marks.activations.contains_key(&first)
-            && self.marks.activations.contains_key(&second)
-            && self.mark_activation(output)
+        let activations = &self.marks.activations;
+        if !activations.contains_key(&first) || !activations.contains_key(&second) {
+            return false;
+        }
+        self.mark_activation(output)
     }
 
     fn mark_split_or_pad(&mut self, node: &Node, input: ValueId, output: ValueId) -> bool {
-        if !self.mark_activation(input) {
+        let is_marked = self.mark_activation(input);
+        if !is_marked {
             return false;
         }
         // Every range includes zero, but any other fill value may lie outside the input's.
@@ -280,6 +295,10 @@ impl QdqMarker<'_> {
     /// Marks an activation, with a scale of its own unless it shares one already.
     fn mark_activation(&mut self, value: ValueId) -> bool {
         if self.graph[value].ty != Type::FLOAT || self.protected.always[value.0] {
+            return false;
+        }
+        // Of the constants, only the rows of a quantized table have a scale.
+        if self.constants.contains(value) && !self.marks.activations.contains_key(&value) {
             return false;
         }
         let Some(range) = self.range_of(value) else {

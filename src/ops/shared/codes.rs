@@ -76,6 +76,9 @@ impl Int8Encoder {
             |form| form.weight,
             |pass, form| self.encode(pass, form, &self.fit_channels(pass, form)?),
         )?;
+        for form in stored.keys() {
+            pass.record_scales(form.weight, form.granularity.axis());
+        }
         Ok(stored
             .into_iter()
             .map(|(form, values)| (form, QuantizedValue::from_slice(&values)))

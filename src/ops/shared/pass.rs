@@ -163,6 +163,17 @@ impl<'a> Pass<'a> {
         }
     }
 
+    /// Records that a weight gets scales along `axis`, or else one scale. A fold that was trained with
+    /// finer ones is then taken back.
+    pub fn record_scales(&mut self, weight: Weight, axis: Option<usize>) {
+        self.folding.record_scales(weight, axis);
+    }
+
+    /// The stored tensors behind the tables that a Gather reads and that stay expressions.
+    pub fn unfolded_tables(&self) -> impl Iterator<Item = ValueId> {
+        self.folding.unfolded_tables.iter().copied()
+    }
+
     pub fn warn(&mut self, warning: String) {
         self.account.warnings.push(warning);
     }

@@ -1,18 +1,20 @@
 //! Puts folded tensors into the graph before an op runs, and judges afterwards whether that paid.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, HashMap, HashSet};
 
 use anyhow::{Context, Result};
 use rayon::prelude::*;
 
 use super::plan::{Fold, FoldGroup, FoldPlan};
-use crate::onnx::{Graph, Node, TensorProto, ValueId};
+use super::trained::TrainedScales;
+use crate::onnx::{Graph, Node, TensorProto, ValueId, Weight};
 use crate::ops::shared::account::WeightAccount;
 use crate::tensors::Evaluator;
 
 /// No op shrinks a weight to less than an eighth, so a group that grows by more cannot pay.
 const MAX_EXPANSION: u64 = 8;
 const TOO_MANY_FORMS: &str = "read in forms that together would be larger";
+const LOSES_TRAINED_SCALES: &str = "trained with scales per channel, which would be lost";
 
 /// The kind of op that weights are folded for.
 #[derive(Clone, Copy)]
@@ -33,6 +35,11 @@ pub struct Folding {
     pub sources: HashMap<ValueId, ValueId>,
     /// Why the tensors behind the other groups stay in float.
     pub reasons: Vec<(ValueId, String)>,
+    /// The stored tensors behind the tables that a Gather reads and that stay expressions.
+    pub unfolded_tables: HashSet<ValueId>,
+    trained_scales: HashMap<ValueId, TrainedScales>,
+    /// The folded tensors that the op gave coarser scales than they were trained with.
+    coarsened: HashSet<ValueId>,
 }
 
 struct FoldedGroup {
@@ -69,6 +76,9 @@ impl Folding {
                 Some(reason) => {
                     let reasons = group.stored.iter().map(|stored| (*stored, reason.clone()));
                     folding.reasons.extend(reasons);
+                    folding
+                        .unfolded_tables
+                        .extend(group.gathered_constants(graph));
                 }
                 None if is_halved_anyway && !group.computes() => {}
                 None => {
@@ -92,7 +102,22 @@ impl Folding {
         self.groups.iter().map(|group| group.index).collect()
     }
 
-    /// The groups in which the op converted nothing, or which now take more bytes than they freed.
+    /// Records that the op gives a weight scales along `axis`, or else one scale for all of it.
+    pub fn record_scales(&mut self, weight: Weight, axis: Option<usize>) {
+        let stored_axis = match axis {
+            Some(0) if weight.transposed => Some(1),
+            Some(_) if weight.transposed => Some(0),
+            axis => axis,
+        };
+        if let Some(trained) = self.trained_scales.get(&weight.source)
+            && !trained.are_kept_by(stored_axis)
+        {
+            self.coarsened.insert(weight.source);
+        }
+    }
+
+    /// The groups in which the op converted nothing or lost trained scales, or which now take more
+    /// bytes than they freed.
     pub fn wasted(&self, graph: &Graph, account: &WeightAccount) -> Result<Refusals> {
         let mut wasted = Refusals::new();
         if self.groups.is_empty() {
@@ -101,7 +126,13 @@ impl Folding {
         let is_live = graph.live_values()?;
         let added_bytes = self.added_bytes(graph, &is_live);
         for group in &self.groups {
-            if let Some(reason) = group.why_wasted(account, &is_live, &added_bytes) {
+            if group
+                .folded
+                .iter()
+                .any(|value| self.coarsened.contains(value))
+            {
+                wasted.insert(group.index, LOSES_TRAINED_SCALES.to_owned());
+            } else if let Some(reason) = group.why_wasted(account, &is_live, &added_bytes) {
                 wasted.insert(group.index, reason);
             }
         }
@@ -133,6 +164,7 @@ impl Folding {
                     graph.redirect(*slot, value);
                 }
                 self.sources.insert(value, fold.source);
+                self.trained_scales.insert(value, fold.trained_scales);
                 folded.push(value);
             }
             if let Some(group) = folded_groups.next() {

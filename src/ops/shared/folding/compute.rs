@@ -1,8 +1,8 @@
 //! The terms of operators that do arithmetic.
 
 use super::terms::TermId;
-use super::translator::{Translator, distinct_positions, single_value};
-use crate::onnx::{DataType, Node, TensorProto, ValueId};
+use super::translator::{Translator, single_value};
+use crate::onnx::{DataType, Node, TensorProto, ValueId, distinct_positions};
 use crate::tensors::BinaryOperation::{self, Add, Div, Max, Min, Mul, Sub};
 use crate::tensors::UnaryOperation::{self, Abs, Neg, Reciprocal, Round, Sqrt};
 

@@ -5,6 +5,8 @@ use crate::onnx::{Graph, Node, ValueId};
 
 pub struct ConstantValues {
     states: Vec<SearchState>,
+    /// Whether what is computed from the shape of an activation is taken for constant.
+    trusts_shapes: bool,
     /// Those that a node computes, each after all that it depends on.
     pub computed: Vec<ValueId>,
 }
@@ -20,7 +22,17 @@ enum SearchState {
 
 impl ConstantValues {
     pub fn of(graph: &Graph) -> Self {
+        Self::search(graph, true)
+    }
+
+    /// Only those that depend on no input of the model, not even on its shape.
+    pub fn independent_of_inputs(graph: &Graph) -> Self {
+        Self::search(graph, false)
+    }
+
+    fn search(graph: &Graph, trusts_shapes: bool) -> Self {
         let mut found = Self {
+            trusts_shapes,
             states: vec![SearchState::Unseen; graph.value_ids().len()],
             computed: Vec::new(),
         };
@@ -48,26 +60,35 @@ impl ConstantValues {
             self.states[value.0] = SearchState::Variable;
             return;
         };
+        // A subgraph may read any value around it.
+        if matches!(node.standard_op(), "If" | "Loop" | "Scan") {
+            self.states[value.0] = SearchState::Variable;
+            return;
+        }
+        let mut operands = operands(node, self.trusts_shapes);
         match self.states[value.0] {
             SearchState::Unseen => {
                 self.states[value.0] = SearchState::Open;
                 stack.push(value);
-                stack.extend(operands(node));
+                stack.extend(operands);
             }
-            SearchState::Open if operands(node).all(|operand| self.contains(operand)) => {
-                self.states[value.0] = SearchState::Constant;
-                self.computed.push(value);
+            SearchState::Open => {
+                if operands.all(|operand| self.contains(operand)) {
+                    self.states[value.0] = SearchState::Constant;
+                    self.computed.push(value);
+                } else {
+                    self.states[value.0] = SearchState::Variable;
+                }
             }
-            SearchState::Open => self.states[value.0] = SearchState::Variable,
             SearchState::Constant | SearchState::Variable => {}
         }
     }
 }
 
 /// The inputs whose values matter. A shape may be fixed though the tensor's values are not.
-fn operands(node: &Node) -> impl Iterator<Item = ValueId> {
+fn operands(node: &Node, trusts_shapes: bool) -> impl Iterator<Item = ValueId> {
     let count = match node.standard_op() {
-        "Shape" | "Size" => 0,
+        "Shape" | "Size" if trusts_shapes => 0,
         "CastLike" => 1,
         _ => node.inputs.len(),
     };

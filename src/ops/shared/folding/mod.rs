@@ -9,8 +9,10 @@ mod rearrange;
 mod terms;
 #[cfg(test)]
 mod tests;
+mod trained;
 mod translate;
 mod translator;
 
 pub use apply::{FoldFor, Folding, Refusals};
+pub use constants::ConstantValues;
 pub use plan::FoldPlan;

@@ -3,13 +3,14 @@
 //! A stored tensor leaves the file only if all that is computed from it is folded. So the folds that
 //! share one form a group, which is folded as a whole or not at all.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 
 use indexmap::IndexMap;
 use petgraph::unionfind::UnionFind;
 
 use super::constants::ConstantValues;
 use super::terms::{BoundFormula, TermId};
+use super::trained::TrainedScales;
 use super::translate::{Translation, translate};
 use crate::analysis::operators::{Operator, Property};
 use crate::analysis::roles::is_matrix;
@@ -40,6 +41,7 @@ pub struct Fold {
     pub bound: BoundFormula,
     /// The largest constant that it reads, by whose name users know it.
     pub source: ValueId,
+    pub trained_scales: TrainedScales,
     pub slots: Vec<Slot>,
     /// Those of the slots where a weight belongs.
     pub weight_paths: Vec<WeightPath>,
@@ -73,7 +75,8 @@ impl FoldPlan {
         if !reads.iter().any(|read| read.is_at_weight_slot(graph)) {
             return Self::default();
         }
-        let translation = translate(graph, &constants.computed);
+        let mut translation = translate(graph, &constants.computed);
+        forget_layers(graph, &mut translation, &constants.computed, &reads);
         let mut groups = group(graph, find_folds(graph, &translation, &reads));
         groups.retain(|group| group.weight_paths().next().is_some());
         add_shape_readers(graph, &translation, &mut groups);
@@ -118,6 +121,18 @@ impl FoldPlan {
 impl FoldGroup {
     pub fn weight_paths(&self) -> impl Iterator<Item = &WeightPath> {
         self.folds.iter().flat_map(|fold| &fold.weight_paths)
+    }
+
+    /// The constants behind those of its weights that a Gather reads.
+    pub fn gathered_constants(&self, graph: &Graph) -> Vec<ValueId> {
+        let mut constants = Vec::new();
+        for fold in &self.folds {
+            let mut paths = fold.weight_paths.iter();
+            if paths.any(|path| graph[path.reader].standard_op() == "Gather") {
+                constants.extend(&fold.bound.stored);
+            }
+        }
+        constants
     }
 
     /// Whether any fold does more than pick and rearrange values.
@@ -175,28 +190,99 @@ impl ConstantRead {
     }
 }
 
-/// One fold for each distinct float expression that the rest of the graph reads.
-fn find_folds(graph: &Graph, translation: &Translation, reads: &[ConstantRead]) -> Vec<Fold> {
-    let mut folds: IndexMap<(TermId, DataType), Option<Fold>> = IndexMap::new();
+/// A product of constants that leads to no weight is a layer with a constant input, and no low-rank
+/// update. It loses its term, as does all that is computed from it, so that its own weight is folded.
+fn forget_layers(
+    graph: &Graph,
+    translation: &mut Translation,
+    computed: &[ValueId],
+    reads: &[ConstantRead],
+) {
+    let mut leads_to_weight = HashSet::new();
+    for read in reads {
+        if let Some(term) = translation.terms.get(&read.value)
+            && read.is_weight(graph, translation, *term)
+        {
+            leads_to_weight.insert(read.value);
+        }
+    }
+    for value in computed.iter().rev() {
+        if leads_to_weight.contains(value)
+            && let Some(node) = graph.producer(*value)
+        {
+            leads_to_weight.extend(node.inputs.iter().flatten());
+        }
+    }
+    let mut forgotten = HashSet::new();
+    for value in computed {
+        let Some(node) = graph.producer(*value) else {
+            continue;
+        };
+        let mut inputs = node.inputs.iter().flatten();
+        let follows_layer = inputs.any(|input| forgotten.contains(input));
+        if !leads_to_weight.contains(value) && (follows_layer || node.standard_op() == "MatMul") {
+            translation.terms.remove(value);
+            forgotten.insert(*value);
+        }
+    }
+}
+
+/// The reads by nodes that are no part of an expression themselves, each with the term that it reads.
+fn outer_reads<'a>(
+    graph: &Graph,
+    translation: &Translation,
+    reads: &'a [ConstantRead],
+) -> Vec<(&'a ConstantRead, TermId)> {
+    let mut outer = Vec::new();
     for read in reads {
         let reader = &graph[read.reader];
         let mut results = reader.outputs.iter().flatten();
         let is_inner = results.any(|result| translation.terms.contains_key(result));
-        if is_inner || reader.standard_op() == "Shape" {
-            continue;
+        if !is_inner
+            && reader.standard_op() != "Shape"
+            && let Some(term) = translation.terms.get(&read.value)
+        {
+            outer.push((read, *term));
         }
-        let Some(term) = translation.terms.get(&read.value).copied() else {
-            continue;
-        };
+    }
+    outer
+}
+
+/// The input of the Transpose that computes `value`, if that is a computed matrix, with its term.
+fn transposed_matrix(
+    graph: &Graph,
+    translation: &Translation,
+    value: ValueId,
+) -> Option<(Slot, ValueId, TermId)> {
+    let node = graph[value].producer?;
+    let matrix = graph[node].input(0)?;
+    let term = *translation.terms.get(&matrix)?;
+    if graph[node].standard_op() != "Transpose" || translation.table.shape(term).len() != 2 {
+        return None;
+    }
+    Some((Slot::Input(node, 0), matrix, term))
+}
+
+/// One fold for each distinct float expression that the rest of the graph reads.
+fn find_folds(graph: &Graph, translation: &Translation, reads: &[ConstantRead]) -> Vec<Fold> {
+    let reads = outer_reads(graph, translation, reads);
+    let read_terms: HashSet<TermId> = reads.iter().map(|(_, term)| *term).collect();
+    let mut folds: IndexMap<(TermId, DataType), Option<Fold>> = IndexMap::new();
+    for (read, term) in reads {
         let Some(element) = graph[read.value].ty.element() else {
             continue;
         };
-        let entry = folds.entry((term, element));
-        let Some(fold) = entry.or_insert_with(|| new_fold(graph, translation, term, element))
-        else {
+        // The Transpose of another fold stays, so that ops see one tied table and store it once.
+        let (slot, value, folded_term) = transposed_matrix(graph, translation, read.value)
+            .filter(|(_, _, matrix)| read_terms.contains(matrix))
+            .unwrap_or((Slot::Input(read.reader, read.index), read.value, term));
+        let fold = folds
+            .entry((folded_term, element))
+            .or_insert_with(|| new_fold(graph, translation, value, folded_term, element));
+        let Some(fold) = fold else {
             continue;
         };
-        fold.slots.push(Slot::Input(read.reader, read.index));
+        fold.slots.push(slot);
         if read.is_weight(graph, translation, term) {
             fold.weight_paths.push(WeightPath {
                 reader: read.reader,
@@ -210,6 +296,7 @@ fn find_folds(graph: &Graph, translation: &Translation, reads: &[ConstantRead]) 
 fn new_fold(
     graph: &Graph,
     translation: &Translation,
+    value: ValueId,
     term: TermId,
     element: DataType,
 ) -> Option<Fold> {
@@ -219,9 +306,11 @@ fn new_fold(
     if !element.widens_to_float() || !graph.constant(source)?.element().widens_to_float() {
         return None;
     }
+    let way = way_to(graph, translation, value);
     Some(Fold {
         bound,
         source,
+        trained_scales: TrainedScales::of(graph, translation, value, &way),
         slots: Vec::new(),
         weight_paths: Vec::new(),
     })
@@ -243,10 +332,11 @@ fn way_to(graph: &Graph, translation: &Translation, weight: ValueId) -> Vec<Valu
             (None, Some(tensor)) if tensor.element().widens_to_float() => tensor.element_count(),
             _ => 0,
         };
-        if count > 1
-            && way.insert(value)
-            && let Some(node) = graph.producer(value)
-        {
+        if count <= 1 || way.contains(&value) {
+            continue;
+        }
+        way.insert(value);
+        if let Some(node) = graph.producer(value) {
             // The second input of a CastLike only lends its type.
             let is_cast = node.standard_op() == "CastLike";
             let inputs = node

@@ -1,8 +1,8 @@
 //! The terms of operators that only pick and rearrange values.
 
 use super::terms::TermId;
-use super::translator::{Translator, distinct_positions, position};
-use crate::onnx::{Node, ValueId};
+use super::translator::Translator;
+use crate::onnx::{Node, ValueId, distinct_positions, position};
 use crate::tensors::strides_of;
 
 /// Indices are held as float32, which is exact up to here.

@@ -5,10 +5,7 @@ use std::collections::{HashMap, HashSet};
 
 use super::terms::{TermId, TermTable};
 use super::translator::Translator;
-use crate::onnx::{Graph, Shapes, ValueId};
-
-/// Older opsets broadcast by other rules.
-const OLDEST_OPSET: i64 = 7;
+use crate::onnx::{Graph, OLDEST_OPSET, Shapes, ValueId};
 
 pub struct Translation {
     pub shapes: Shapes,

@@ -5,7 +5,7 @@ use std::collections::{HashMap, HashSet};
 use half::{bf16, f16};
 
 use super::terms::{TermId, TermTable};
-use crate::onnx::{DataType, Graph, Node, Shapes, TensorProto, ValueId};
+use crate::onnx::{DataType, Graph, Node, Shapes, TensorProto, ValueId, position};
 
 pub struct Translator<'a> {
     pub graph: &'a Graph,
@@ -69,25 +69,4 @@ pub fn single_value(tensor: &TensorProto) -> Option<f32> {
         _ if tensor.element_count() == 1 => tensor.small_values()?.first().copied(),
         _ => None,
     }
-}
-
-/// A negative index counts from the end.
-pub fn position(index: i64, count: usize) -> Option<usize> {
-    let count = count as i64;
-    if !(-count..count).contains(&index) {
-        return None;
-    }
-    Some(index.rem_euclid(count) as usize)
-}
-
-pub fn distinct_positions(indices: &[i64], count: usize) -> Option<Vec<usize>> {
-    let mut positions = Vec::new();
-    for index in indices {
-        let position = position(*index, count)?;
-        if positions.contains(&position) {
-            return None;
-        }
-        positions.push(position);
-    }
-    Some(positions)
 }

@@ -41,7 +41,8 @@ pub fn find(
         found.push(product_at(pass, gemm, matmul));
     }
 
-    let embeddings = embeddings(&pass.graph, lookups);
+    let mut embeddings = embeddings(&pass.graph, lookups);
+    embeddings.extend(pass.unfolded_tables());
     let feeds_log = roles::feeds_log(&pass.graph, &Flow::of(&pass.graph));
     let mut products = Vec::new();
     for product in found.into_iter().flatten() {
