@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 
 use super::args::BuildArgs;
 use super::flags::RunArgs;
-use super::progress::Progress;
+use super::progress::ProgressDisplay;
 use super::report::{self, Variant};
 use super::terminal::{SUCCESS, print_error, print_json};
 use super::{depfile, requests, summary};
@@ -106,7 +106,7 @@ fn build(
     started: Instant,
 ) -> Result<Vec<Report>> {
     let PreparedBuild { requests, options } = prepared;
-    let mut reports = engine::build(requests, options, &Progress::new(args))?;
+    let mut reports = engine::build(requests, options, &ProgressDisplay::new(args))?;
 
     let has_steps = reports.iter().any(|report| !report.steps.is_empty());
     if !report_files.is_empty() && has_steps && !args.dry_run {

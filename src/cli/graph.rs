@@ -4,7 +4,7 @@ use anyhow::Result;
 use console::style;
 
 use super::args::{GraphArgs, GraphFormat};
-use super::progress::Progress;
+use super::progress::ProgressDisplay;
 use super::requests;
 use super::terminal::{SUCCESS, one_line, print_error, to_stdout};
 use crate::engine::{self, Options, OutlineNode, Status};
@@ -20,7 +20,7 @@ pub fn run(args: &GraphArgs) -> Result<u8> {
     };
     let (load_options, options) = args.load.apply(options, false);
     let requests = requests::load(&paths, None, &load_options)?;
-    let outline = engine::outline(&requests, &options, &Progress::plain(true))?;
+    let outline = engine::outline(&requests, &options, &ProgressDisplay::plain(true))?;
     let lines = match args.format {
         GraphFormat::Tree => tree(&outline.nodes),
         GraphFormat::Mermaid => mermaid(&outline.nodes),

@@ -6,7 +6,7 @@ use std::path::{MAIN_SEPARATOR, Path, PathBuf};
 use anyhow::{Context, Result, anyhow, bail};
 
 use super::args::InitArgs;
-use super::progress::Progress;
+use super::progress::ProgressDisplay;
 use super::terminal::{SUCCESS, printable, to_stdout, usage_error};
 use crate::conventions::starter::{ModelFolder, StarterRecipe};
 use crate::paths::{real_folder, with_slashes};
@@ -16,7 +16,7 @@ use crate::source::{Hub, HubFile, Location};
 const PLACEHOLDER: &str = "_";
 
 pub fn run(args: &InitArgs) -> Result<u8> {
-    let progress = Progress::plain(false);
+    let progress = ProgressDisplay::plain(false);
     let hub = progress.hub();
     // For `-o -` this is the working directory, as it is without `-o`.
     let output = args.output.as_deref();

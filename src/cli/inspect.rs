@@ -8,7 +8,7 @@ use serde_json::json;
 
 use super::args::InspectArgs;
 use super::model_diff::{self, Difference};
-use super::progress::Progress;
+use super::progress::ProgressDisplay;
 use super::table::Align::{Left, Right};
 use super::table::print_section;
 use super::terminal::{
@@ -21,7 +21,7 @@ use crate::source::Location;
 const ALL_ROWS: usize = usize::MAX;
 
 pub fn run(args: &InspectArgs) -> Result<u8> {
-    let progress = Progress::plain(false);
+    let progress = ProgressDisplay::plain(false);
     let first = read_model(&args.model, &progress)?;
     let Some(other) = &args.other else {
         if args.json {
@@ -47,7 +47,7 @@ pub fn run(args: &InspectArgs) -> Result<u8> {
     Ok(SUCCESS)
 }
 
-fn read_model(source: &str, progress: &Progress) -> Result<Inspected> {
+fn read_model(source: &str, progress: &ProgressDisplay) -> Result<Inspected> {
     let location = Location::parse(source, Path::new(""))
         .map_err(|expected| usage_error(anyhow!("`{source}` is not a model: {expected}")))?;
     Inspected::read(&location, &progress.hub())

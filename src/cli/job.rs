@@ -3,7 +3,7 @@
 use anyhow::{Context, Result};
 
 use super::args::JobArgs;
-use super::progress::Progress;
+use super::progress::ProgressDisplay;
 use super::terminal::{SUCCESS, print_error};
 use crate::digest::Digest;
 use crate::engine::{self, Options, Unreachable};
@@ -18,7 +18,7 @@ pub fn run(args: &JobArgs) -> Result<u8> {
         remote: args.remote.options()?,
         ..Options::new(cache.path())
     };
-    match engine::run_job(spec, &options, &Progress::plain(false)) {
+    match engine::run_job(spec, &options, &ProgressDisplay::plain(false)) {
         Ok(()) => Ok(SUCCESS),
         Err(error) if error.is::<Unreachable>() => {
             print_error(&error);

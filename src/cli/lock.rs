@@ -3,7 +3,7 @@
 use anyhow::Result;
 
 use super::args::LockArgs;
-use super::progress::Progress;
+use super::progress::ProgressDisplay;
 use super::requests;
 use super::terminal::{SUCCESS, printable, to_stdout};
 use crate::engine::{self, Options};
@@ -12,7 +12,7 @@ use crate::recipe::Recipe;
 pub fn run(args: &LockArgs) -> Result<u8> {
     let (load_options, options) = args.load.apply(Options::new(&args.cache.path), args.update);
     for request in requests::load(&args.recipes, None, &load_options)? {
-        let changes = engine::lock(&request, &options, &Progress::plain(false))?;
+        let changes = engine::lock(&request, &options, &ProgressDisplay::plain(false))?;
         to_stdout(&printable(&describe(&request.recipe, &changes)));
     }
     Ok(SUCCESS)

@@ -20,7 +20,7 @@ const MAX_BAR_WIDTH: u16 = 24;
 /// How many reasons for keeping weights in float are shown for a step.
 const SHOWN_REASONS: usize = 2;
 
-pub struct Progress {
+pub struct ProgressDisplay {
     bars: MultiProgress,
     bars_by_task: Mutex<HashMap<String, ProgressBar>>,
     /// A line is printed once, however often its event comes.
@@ -30,7 +30,7 @@ pub struct Progress {
     explains: bool,
 }
 
-impl Progress {
+impl ProgressDisplay {
     pub fn new(args: &RunArgs) -> Self {
         Self {
             is_dry_run: args.dry_run,
@@ -135,7 +135,7 @@ impl Progress {
     }
 }
 
-impl Observer for Progress {
+impl Observer for ProgressDisplay {
     fn notify(&self, event: Event) {
         match event {
             Event::Progress { task, done, total } => self.update_bar(task, done, total),

@@ -6,7 +6,7 @@ use anyhow::{Result, ensure};
 use serde_json::json;
 
 use super::args::RankArgs;
-use super::progress::Progress;
+use super::progress::ProgressDisplay;
 use super::table::{self, Align};
 use super::terminal::{SUCCESS, print_json, printable, size, to_stdout};
 use crate::engine::{self, BuildRequest, Options, RankedNode, Ranking};
@@ -47,7 +47,7 @@ pub fn run(args: RankArgs) -> Result<u8> {
         &request,
         &options,
         args.samples as usize,
-        &Progress::new(&args.run),
+        &ProgressDisplay::new(&args.run),
     )?;
     if args.run.json {
         print_json(&json!({ "rankings": rankings }));

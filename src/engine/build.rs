@@ -22,7 +22,7 @@ pub fn build(
     options: &Options,
     observer: &dyn Observer,
 ) -> Result<Vec<Report>> {
-    build_and_read(requests, options, observer, reports)
+    plan_and_run(requests, options, observer, reports)
 }
 
 /// The graph of a build, as far as users know its parts. The options should ask for a dry run.
@@ -31,7 +31,7 @@ pub fn outline(
     options: &Options,
     observer: &dyn Observer,
 ) -> Result<RunOutline> {
-    build_and_read(requests, options, observer, |run| RunOutline {
+    plan_and_run(requests, options, observer, |run| RunOutline {
         nodes: outline_nodes(run),
         errors: reports(run)
             .into_iter()
@@ -40,11 +40,11 @@ pub fn outline(
     })
 }
 
-fn build_and_read<T>(
+fn plan_and_run<T>(
     requests: &[BuildRequest],
     options: &Options,
     observer: &dyn Observer,
-    read: impl FnOnce(&Run) -> T,
+    answer: impl FnOnce(&Run) -> T,
 ) -> Result<T> {
     let selected = plan::select_requests(requests, &options.targets)?;
     let graph = plan::plan_build(&selected, options)?;
@@ -62,7 +62,10 @@ fn build_and_read<T>(
     }
     run::run_all(&run);
     session.finish();
-    Ok(read(&run))
+    if graph.ids().any(|id| run.at(id).has_errors()) {
+        actions::guard_reports(&run)?;
+    }
+    Ok(answer(&run))
 }
 
 /// Ranks the nodes of each target by the error that they cause, on at most `samples` samples.
@@ -115,7 +118,7 @@ fn reports(run: &Run) -> Vec<Report> {
         report.read.extend(actions::files_read(run, index));
         let mut steps: Vec<ActionContext> = run.actions_of(index).collect();
         steps.sort_by_cached_key(|action| report_order(*action));
-        report.steps = steps.iter().filter_map(|action| action.report()).collect();
+        report.steps = steps.iter().copied().filter_map(final_report).collect();
 
         // Models come in the order of their steps, and then the other files.
         let mut published = recipe_run.folder.published();
@@ -140,14 +143,50 @@ fn reports(run: &Run) -> Vec<Report> {
     reports
 }
 
-/// Conversions keep the recipe's order. An export comes before them all, unless it reads from one.
-fn report_order(action: ActionContext) -> usize {
+/// An export whose input could not be read has failed for that reason.
+fn final_report(action: ActionContext) -> Option<StepReport> {
+    let mut report = action.report()?;
+    if let ActionKind::Export(_) = action.kind {
+        for input in action.run.graph.inputs(action.id) {
+            if let Some(error) = action.run.state(input.action).errors.first() {
+                report.fail(error);
+                break;
+            }
+        }
+    }
+    Some(report)
+}
+
+/// Steps keep the recipe's order within each of these groups.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+enum ReportOrder {
+    Export(usize),
+    Conversion(usize),
+    ExportOfResults,
+    NoStep,
+}
+
+fn report_order(action: ActionContext) -> ReportOrder {
     let graph = action.run.graph;
     let is_conversion = |id| matches!(graph.action(id).kind, ActionKind::Convert(_));
     match action.kind {
-        ActionKind::Convert(step) => 1 + step,
-        ActionKind::Export(_) if graph.with_ancestors(action.id).any(is_conversion) => usize::MAX,
-        _ => 0,
+        ActionKind::Convert(step) => ReportOrder::Conversion(*step),
+        ActionKind::Export(_) if graph.with_ancestors(action.id).any(is_conversion) => {
+            ReportOrder::ExportOfResults
+        }
+        ActionKind::Export(index) => {
+            // It moves up before the first export that reads from it.
+            let mut first = *index;
+            for later in graph.with_descendants(action.id) {
+                if let ActionKind::Export(other) = graph.action(later).kind
+                    && !graph.with_ancestors(later).any(is_conversion)
+                {
+                    first = first.min(other);
+                }
+            }
+            ReportOrder::Export(first)
+        }
+        _ => ReportOrder::NoStep,
     }
 }
 

@@ -114,6 +114,10 @@ impl<'a> ActionContext<'a> {
             .map(move |id| self.run.at(id))
     }
 
+    pub fn successful_inputs(self, role: Role) -> impl Iterator<Item = Self> {
+        self.inputs(role).filter(|input| input.produced().is_some())
+    }
+
     /// A conversion, then the one that it starts from, and so on.
     pub fn chain(self) -> impl Iterator<Item = Self> {
         self.run.graph.chain(self.id).map(move |id| self.run.at(id))
@@ -157,6 +161,10 @@ impl<'a> ActionContext<'a> {
             Progress::Done(produced) => Some(produced),
             _ => None,
         }
+    }
+
+    pub fn last_produced(self) -> Option<Arc<Produced>> {
+        self.run.state(self.id).last_produced.clone()
     }
 
     pub fn is_suspect(self) -> bool {
@@ -209,31 +217,35 @@ impl<'a> ActionContext<'a> {
     }
 }
 
-/// Products. Each is `None` or empty unless the action has succeeded.
+/// Products. Each is `None` or empty until the action has succeeded once.
 impl ActionContext<'_> {
     pub fn model(self) -> Option<Artifact> {
-        match &self.produced()?.product {
+        match &self.last_produced()?.product {
             Product::Model(model) => Some(model.clone()),
             _ => None,
         }
     }
 
-    pub fn files(self) -> Option<BTreeMap<String, Artifact>> {
-        match &self.produced()?.product {
+    pub fn files(self) -> Option<Arc<BTreeMap<String, Artifact>>> {
+        match &self.last_produced()?.product {
             Product::Files(files) => Some(files.clone()),
             _ => None,
         }
     }
 
     pub fn published_sources(self) -> Vec<PublishedSource> {
-        match self.produced().as_ref().map(|produced| &produced.product) {
+        match self
+            .last_produced()
+            .as_ref()
+            .map(|produced| &produced.product)
+        {
             Some(Product::PublishedSources(files)) => files.clone(),
             _ => Vec::new(),
         }
     }
 
     fn samples(self) -> Option<SampleSet> {
-        match &self.produced()?.product {
+        match &self.last_produced()?.product {
             Product::Samples(samples) => Some(samples.clone()),
             _ => None,
         }
@@ -269,13 +281,13 @@ impl ActionContext<'_> {
             let Role::CommandInput(name) = &input.role else {
                 continue;
             };
-            for (inner, file) in self.run.at(input.action).files().unwrap_or_default() {
+            for (inner, file) in self.run.at(input.action).files().unwrap_or_default().iter() {
                 let path = if inner.is_empty() {
                     name.clone()
                 } else {
                     format!("{name}/{inner}")
                 };
-                files.insert(path, file);
+                files.insert(path, file.clone());
             }
         }
         files

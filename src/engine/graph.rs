@@ -18,15 +18,16 @@ pub struct Action {
 pub enum ActionKind {
     /// Fetches and hashes a model with its data files.
     ReadModel(usize),
-    /// The same for an entry of `[files]`.
+    /// Fetches and hashes an entry of `[files]`.
     ReadFile(usize),
     ReadCompanions,
     ReadSamples(Samples),
-    /// The same for a file or folder that a command gets.
+    /// Fetches and hashes a file or folder that a command gets.
     ReadCommandInput(NamedSource),
     /// Runs a command with `outputs`.
     Export(usize),
-    /// Refuses a build that would overwrite what it read or stray from its lock file, and else adds to that.
+    /// Refuses a build that would overwrite what it read or stray from its lock file. Otherwise it
+    /// sweeps the output folder and pins what was read.
     CheckInputs,
     /// The same once more, for all recipes together and with what they read from steps.
     CheckAllInputs,
@@ -67,7 +68,7 @@ pub enum Role {
     Result,
     /// Files that are published as they are.
     Files,
-    /// Only the order matters.
+    /// An action that must end first, and whose product is not used. Checks and gates are such inputs.
     Order,
 }
 

@@ -189,10 +189,14 @@ impl<'a> RecipePlanner<'a> {
         published.retain(|step| recipe.steps[*step].output.is_some());
         let files = self.files();
 
-        let mut checks = Vec::from_iter(self.consumer_check(&published, &files)?);
-        checks.push(self.input_check());
+        let consumer_check = self.consumer_check(&published, &files)?;
+        let mut checks = vec![self.input_check()];
+        // A dry run judges nothing, and lists the outputs of all results that it has.
+        if !options.dry_run {
+            checks.extend(consumer_check);
+        }
         // Every gate comes before every output, so that a failed one leaves the whole set as it was.
-        if !options.keep_going {
+        if !options.keep_going && !options.dry_run {
             checks.extend(self.gates.values());
         }
         self.add_publishing(&published, files, &checks);

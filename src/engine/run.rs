@@ -29,7 +29,7 @@ pub fn run_all(run: &Run) {
             &waiting,
             run.session.options.jobs,
             |id| priority(run.at(id)),
-            |id, slot| runner.settle(run.at(id), slot),
+            |id, slot| runner.attempt(run.at(id), slot),
         );
         runner.plan_repairs();
     }
@@ -78,7 +78,7 @@ struct Runner<'a> {
 
 impl Runner<'_> {
     /// Runs an action whose inputs have all ended, if it can run.
-    fn settle(&self, action: ActionContext, slot: &JobSlot) {
+    fn attempt(&self, action: ActionContext, slot: &JobSlot) {
         let progress = match self.obstacle(action) {
             Some(Progress::Unavailable) => {
                 actions::report_missing_input(action);
@@ -88,10 +88,15 @@ impl Runner<'_> {
             None => self.perform(action, slot),
         };
         self.run.session.pass_on_warnings();
-        self.run.state(action.id).progress = progress;
+        let mut state = self.run.state(action.id);
+        if let Progress::Done(produced) = &progress {
+            state.last_produced = Some(produced.clone());
+        }
+        state.progress = progress;
     }
 
-    /// What becomes of an action that cannot run.
+    /// What becomes of an action that cannot run. A step that lacks a source says so in its report,
+    /// while one behind a failed step or check has nothing to add to that error.
     fn obstacle(&self, action: ActionContext) -> Option<Progress> {
         let mut is_stopped = self.is_stopping.load(Ordering::Relaxed);
         let mut lacks_input = false;
@@ -207,9 +212,11 @@ impl Runner<'_> {
         }
     }
 
+    /// What has failed stays so, except for a gate: it judges whatever its step now gives.
     fn reset(&self, id: ActionId) {
+        let is_gate = matches!(self.run.at(id).kind, ActionKind::Gate(_));
         let mut state = self.run.state(id);
-        if !matches!(state.progress, Progress::Failed) {
+        if is_gate || !matches!(state.progress, Progress::Failed) {
             state.progress = Progress::Waiting;
         }
     }

@@ -10,6 +10,8 @@ use crate::digest::Digest;
 #[derive(Default)]
 pub struct ActionState {
     pub progress: Progress,
+    /// Of its last success. It outlasts a failed repair, since what was published from it stays.
+    pub last_produced: Option<Arc<Produced>>,
     /// Present for exports and conversions, which are the steps that users see.
     pub report: Option<StepReport>,
     pub errors: Vec<anyhow::Error>,
@@ -43,7 +45,7 @@ pub enum Product {
     /// A source model, or a step's result.
     Model(Artifact),
     /// What a command gets or writes. A single file that it gets has an empty name.
-    Files(BTreeMap<String, Artifact>),
+    Files(Arc<BTreeMap<String, Artifact>>),
     PublishedSources(Vec<PublishedSource>),
     Samples(SampleSet),
     Ranking(Ranking),
@@ -60,7 +62,7 @@ impl Progress {
         Self::done(Product::Nothing, Vec::new())
     }
 
-    /// For what was read from outside the cache.
+    /// For the product of an action that only reads.
     pub fn read(product: Product) -> Self {
         let artifacts = product.artifacts().into_iter();
         let blobs = artifacts.flat_map(Artifact::index_blobs).copied().collect();

@@ -62,12 +62,7 @@ impl Guard<'_> {
             }
             placed.push((claim, lower_case(&path)));
         }
-        for report in self.reports {
-            if let Some(other) = taken.get(&lower_case(&resolver.file(report))) {
-                let message = format!("writing {} would overwrite {other}", report.display());
-                return Err(RecipeError::plain(message));
-            }
-        }
+        self.require_free_reports(&taken, &mut resolver)?;
         for (claim, path) in placed {
             if let Some(other) = clash(claim, &path, &taken) {
                 return Err(claim.error(&format!("clash with {other}")));
@@ -77,6 +72,27 @@ impl Guard<'_> {
     }
 
     /// A source that is a link takes its own path and that of its target.
+    /// Refuses only reports that would overwrite a source.
+    pub fn check_reports(&self) -> Result<(), RecipeError> {
+        let mut resolver = PathResolver::default();
+        let taken = self.source_paths(&mut resolver);
+        self.require_free_reports(&taken, &mut resolver)
+    }
+
+    fn require_free_reports(
+        &self,
+        taken: &TakenPaths,
+        resolver: &mut PathResolver,
+    ) -> Result<(), RecipeError> {
+        for report in self.reports {
+            if let Some(other) = taken.get(&lower_case(&resolver.file(report))) {
+                let message = format!("writing {} would overwrite {other}", report.display());
+                return Err(RecipeError::plain(message));
+            }
+        }
+        Ok(())
+    }
+
     fn source_paths(&self, resolver: &mut PathResolver) -> TakenPaths {
         let mut taken = TakenPaths::new();
         for source in self.sources {

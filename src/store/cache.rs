@@ -218,7 +218,7 @@ impl Store {
     }
 
     /// Uploads a record after its blobs, so that no one finds a record before them. Unless `is_new`,
-    /// a record that the remote has already is taken to be whole. Returns whether the remote now has it.
+    /// a record that the remote has is not uploaded again. Returns whether the remote now has it.
     pub fn share(
         &self,
         kind: RecordKind,

@@ -54,7 +54,7 @@ impl LocalCache {
         lock_exclusively(&self.layout.lock(name), on_wait)
     }
 
-    /// Fails if the record is there but damaged, and then removes it.
+    /// Fails if the record is there but unreadable or damaged. A damaged one is removed.
     pub fn record<T: DeserializeOwned>(&self, kind: RecordKind, key: Digest) -> Result<Option<T>> {
         let path = self.layout.record(kind, key);
         let bytes = match std::fs::read(&path) {
@@ -64,7 +64,7 @@ impl LocalCache {
             {
                 return Ok(None);
             }
-            Err(_) => Vec::new(),
+            Err(error) => bail!("cannot read the cache record {}: {error}", path.display()),
         };
         if let Some(record) = records::decode(key, &bytes) {
             return Ok(Some(record));

@@ -102,7 +102,11 @@ impl SharedCache {
     pub fn read_blob(&self, digest: Digest) -> Option<Vec<u8>> {
         let mut bytes = Vec::new();
         let has_come = self.remote.download(&blob_name(digest), &mut bytes);
-        (has_come && self.accept(digest, Digest::of(&bytes))).then_some(bytes)
+        if !has_come {
+            return None;
+        }
+        let is_sound = self.accept(digest, Digest::of(&bytes));
+        is_sound.then_some(bytes)
     }
 
     /// Whether a download has the content that its name promises.

@@ -10,13 +10,13 @@ use crate::consumers::{CheckedFiles, CheckedResult, consumer_of};
 use crate::digest::Digest;
 use crate::engine::context::{ActionContext, Run};
 use crate::engine::graph::{ActionKind, Role};
-use crate::engine::inputs::{Artifact, PinUpdate, update_pins};
+use crate::engine::inputs::{Artifact, PinUpdate, companion_locations, update_pins};
 use crate::engine::options::{BuildRequest, Options};
 use crate::engine::session::Session;
 use crate::engine::state::Progress;
 use crate::onnx::{ModelProto, read_encoded_outline};
 use crate::publish::{Claims, Guard, data_files_near};
-use crate::recipe::{NamedSource, RecipeError};
+use crate::recipe::{NamedSource, Recipe, RecipeError};
 use crate::store::{RecordKind, Store};
 
 /// Guards the files that the recipes name. Data files and companions are known only once they are read.
@@ -35,6 +35,43 @@ pub fn guard_declared_files(
         )?;
     }
     Ok(())
+}
+
+/// A build that fails has a report too, though its guard may have refused or may never have run.
+pub fn guard_reports(run: &Run) -> Result<(), RecipeError> {
+    let mut sources = declared_files(run.all_requests);
+    for (index, recipe_run) in run.recipes.iter().enumerate() {
+        sources.extend(files_read(run, index));
+        sources.extend(data_files_of_unread_models(run, index));
+        sources.extend(local_companions(&recipe_run.request.recipe));
+    }
+    for recipe_run in &run.recipes {
+        let guard = Guard {
+            out: &recipe_run.request.out,
+            cache: &Store::root(&run.session.options.cache),
+            sources: &sources,
+            reports: &run.session.options.reports,
+        };
+        guard.check_reports()?;
+    }
+    Ok(())
+}
+
+fn local_companions(recipe: &Recipe) -> Vec<PathBuf> {
+    let mut paths = Vec::new();
+    let Some(model) = recipe.models.first() else {
+        return paths;
+    };
+    for name in &recipe.publish.companions {
+        for location in companion_locations(&model.location, name) {
+            if let Some(path) = location.local()
+                && path.is_file()
+            {
+                paths.push(path.to_owned());
+            }
+        }
+    }
+    paths
 }
 
 pub fn inputs(action: ActionContext) -> Result<Progress> {
@@ -125,7 +162,10 @@ fn declared_files(requests: &[BuildRequest]) -> Vec<PathBuf> {
 /// The files outside the cache that one recipe has read so far.
 pub fn files_read(run: &Run, recipe: usize) -> Vec<PathBuf> {
     let mut paths = Vec::new();
-    for produced in run.actions_of(recipe).filter_map(ActionContext::produced) {
+    for produced in run
+        .actions_of(recipe)
+        .filter_map(ActionContext::last_produced)
+    {
         for artifact in produced.product.artifacts() {
             paths.extend_from_slice(artifact.paths());
         }
@@ -159,7 +199,7 @@ struct PassedCheck {
 
 /// What a consumer's check looks at.
 #[derive(Default, Serialize)]
-struct CheckInputs {
+struct ConsumerInputs {
     /// By the label of their step.
     results: Vec<(String, Artifact)>,
     sources: BTreeMap<&'static str, Artifact>,
@@ -175,8 +215,8 @@ pub fn consumer(action: ActionContext) -> Result<Progress> {
     let needs = consumer
         .requirements()
         .context("the consumer has no check")?;
-    let mut inputs = CheckInputs::default();
-    for conversion in action.inputs(Role::Result) {
+    let mut inputs = ConsumerInputs::default();
+    for conversion in action.successful_inputs(Role::Result) {
         if let (Some(step), Some(result)) = (conversion.step(), conversion.model()) {
             inputs.results.push((action.recipe.label(step), result));
         }
@@ -216,7 +256,7 @@ pub fn consumer(action: ActionContext) -> Result<Progress> {
     Ok(Progress::passed())
 }
 
-impl CheckInputs {
+impl ConsumerInputs {
     fn load(self, session: &Session) -> Result<CheckedFiles> {
         let outline = |model: &Artifact| -> Result<ModelProto> {
             read_encoded_outline(&session.store.read(model.digest)?)

@@ -10,6 +10,7 @@ use super::provenance::ProvenanceWriter;
 use super::publish::write_bytes;
 use crate::consumers::{PublishedModel, consumer_of};
 use crate::engine::context::ActionContext;
+use crate::engine::graph::ActionKind;
 use crate::engine::state::Progress;
 use crate::onnx::data_locations;
 use crate::publish::{self, MANIFEST_NAME, OutputFolder, Receipt};
@@ -41,7 +42,9 @@ pub fn folder(action: ActionContext) -> Result<Progress> {
     let models: Vec<PresentModel> = outputs
         .filter_map(|output| present_model(folder, output))
         .collect();
-    if let Some(name) = edited_file {
+    if let Some(name) = edited_file
+        && is_original_known(action, name)
+    {
         write_edited_file(action, name, &models)?;
     }
     if let Some(name) = &settings.checksums {
@@ -80,6 +83,16 @@ fn sums(receipt: &Receipt) -> Sums {
         .iter()
         .map(|file| (file.name.clone(), file.sha256.clone()))
         .collect()
+}
+
+/// Written without its original, an edited file would lose all that the original says.
+fn is_original_known(action: ActionContext, name: &str) -> bool {
+    let mut readers = action.siblings().filter(|other| match other.kind {
+        ActionKind::ReadCompanions => true,
+        ActionKind::ReadFile(index) => action.recipe.files[*index].name == name,
+        _ => false,
+    });
+    readers.all(|reader| reader.last_produced().is_some())
 }
 
 fn write_edited_file(action: ActionContext, name: &str, models: &[PresentModel]) -> Result<()> {

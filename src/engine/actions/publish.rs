@@ -11,7 +11,7 @@ use crate::consumers::consumer_of;
 use crate::digest::Digest;
 use crate::engine::context::ActionContext;
 use crate::engine::events::Event;
-use crate::engine::graph::Role;
+use crate::engine::graph::{ActionKind, Role};
 use crate::engine::inputs::{Artifact, ArtifactKind, ArtifactStorage};
 use crate::engine::state::Progress;
 use crate::onnx::{FilePlan, lay_out};
@@ -22,14 +22,17 @@ use crate::store::Damaged;
 
 /// Raise this when the same result and options would be laid out as other bytes.
 const WRITER_VERSION: u32 = 1;
-/// Outputs that are written together are all open at once, and a process may open only so many files.
-const MAX_FILES_TOGETHER: usize = 32;
+/// Over all jobs. Each file that is being written takes three of the 256 descriptors that macOS gives.
+const MAX_OPEN_OUTPUTS: usize = 48;
+const MIN_FILES_TOGETHER: usize = 4;
 
 /// Writes the results of one model together, so that its weights are read once for all of them.
+/// Most converted weights are computed here, as they are written.
 pub fn models(action: ActionContext) -> Result<Progress> {
+    let max_files = max_files_together(action);
     let mut batch: Vec<PlannedOutput> = Vec::new();
     let mut source = None;
-    for conversion in action.inputs(Role::Result) {
+    for conversion in action.successful_inputs(Role::Result) {
         let has_failed_gate = conversion
             .gate()
             .is_some_and(|gate| gate.produced().is_none());
@@ -52,16 +55,40 @@ pub fn models(action: ActionContext) -> Result<Progress> {
             .chain([&planned])
             .map(|output| output.files.len())
             .sum();
-        if files > MAX_FILES_TOGETHER {
-            write(action, &std::mem::take(&mut batch), &result)?;
+        if files > max_files {
+            write_batch(action, &std::mem::take(&mut batch), &result)?;
         }
         batch.push(planned);
         source = Some(result);
     }
     if let Some(source) = source {
-        write(action, &batch, &source)?;
+        write_batch(action, &batch, &source)?;
     }
     Ok(Progress::passed())
+}
+
+fn max_files_together(action: ActionContext) -> usize {
+    let graph = action.run.graph;
+    let writers = graph
+        .ids()
+        .filter(|id| matches!(graph.action(*id).kind, ActionKind::PublishModels));
+    let at_once = writers.count().min(action.session.options.jobs).max(1);
+    (MAX_OPEN_OUTPUTS / at_once).max(MIN_FILES_TOGETHER)
+}
+
+/// In a build that keeps going, an output that cannot be written holds back no other.
+fn write_batch(action: ActionContext, batch: &[PlannedOutput], source: &Artifact) -> Result<()> {
+    match write(action, batch, source) {
+        Err(error) if action.session.options.keep_going && !error.is::<Damaged>() => {}
+        outcome => return outcome,
+    }
+    for output in batch {
+        match write(action, std::slice::from_ref(output), source) {
+            Err(error) if !error.is::<Damaged>() => action.add_error(error),
+            outcome => outcome?,
+        }
+    }
+    Ok(())
 }
 
 /// `None` if the folder has this output already.
@@ -106,7 +133,7 @@ pub fn files(action: ActionContext) -> Result<Progress> {
     let edited = consumer_of(action.recipe).edited_file();
     let mut resolver = PathResolver::default();
     for file in action
-        .inputs(Role::Files)
+        .successful_inputs(Role::Files)
         .flat_map(ActionContext::published_sources)
     {
         let name = &file.source.name;

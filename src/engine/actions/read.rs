@@ -1,5 +1,7 @@
 //! The actions that fetch and hash what a recipe names.
 
+use std::sync::Arc;
+
 use anyhow::Result;
 
 use crate::engine::context::ActionContext;
@@ -7,6 +9,7 @@ use crate::engine::graph::{ActionKind, Role};
 use crate::engine::inputs::{ArtifactKind, PublishedSource, SourceFinder, StepFiles};
 use crate::engine::state::{Product, Progress};
 use crate::recipe::{NamedSource, Samples};
+use crate::source::Location;
 
 pub fn model(action: ActionContext, model: &NamedSource) -> Result<Progress> {
     let artifact = finder(action).require(model, ArtifactKind::Model)?;
@@ -24,7 +27,8 @@ pub fn file(action: ActionContext, file: &NamedSource) -> Result<Progress> {
 
 pub fn companions(action: ActionContext) -> Result<Progress> {
     let model_has_failed = action.inputs(Role::Order).any(ActionContext::has_errors);
-    if model_has_failed {
+    let is_on_hub = matches!(action.recipe.models[0].location, Location::Hub(_));
+    if model_has_failed && is_on_hub {
         // Looking beside a model that cannot be reached would only repeat that error.
         return Ok(Progress::Unavailable);
     }
@@ -41,7 +45,7 @@ pub fn samples(action: ActionContext, samples: &Samples) -> Result<Progress> {
 
 pub fn command_input(action: ActionContext, source: &NamedSource) -> Result<Progress> {
     Ok(Progress::read(Product::Files(
-        finder(action).command_input(source)?,
+        finder(action).command_input(source)?.into(),
     )))
 }
 
@@ -67,10 +71,8 @@ fn step_files(action: ActionContext) -> StepFiles {
             );
         } else if let (Some(step), Some(result)) = (producer.step(), producer.model()) {
             let name = format!("{}.onnx", recipe.models[step.model].name);
-            files
-                .entry(step.name.clone())
-                .or_default()
-                .insert(name, result);
+            let results = files.entry(step.name.clone()).or_default();
+            Arc::make_mut(results).insert(name, result);
         }
     }
     files

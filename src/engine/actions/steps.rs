@@ -53,7 +53,7 @@ pub fn export(action: ActionContext, export: &Export) -> Result<Progress> {
             return Ok(Progress::Unavailable);
         };
         let blobs = result.blobs().to_vec();
-        Ok(Progress::done(Product::Files(result.files), blobs))
+        Ok(Progress::done(Product::Files(result.files.into()), blobs))
     })
 }
 

@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, HashMap};
 use std::path::Path;
+use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
 use glob::{MatchOptions, Pattern};
@@ -18,7 +19,7 @@ use crate::samples::SampleForm;
 use crate::source::{Hub, Location, Network, NotDownloaded};
 
 /// The files of the steps that have run, by step and by name.
-pub type StepFiles = HashMap<String, BTreeMap<String, Artifact>>;
+pub type StepFiles = HashMap<String, Arc<BTreeMap<String, Artifact>>>;
 
 /// A folder's files by name.
 type Listing = BTreeMap<String, Location>;
@@ -108,9 +109,7 @@ impl SourceFinder<'_> {
         let Some(model) = recipe.models.first() else {
             return Ok(None);
         };
-        let mut neighbours = vec![model.location.clone()];
-        neighbours.extend(model.location.folder_named("onnx"));
-        for location in neighbours.iter().map(|neighbour| neighbour.sibling(name)) {
+        for location in companion_locations(&model.location, name) {
             // Offline, a companion that was never downloaded counts as absent, unless the lock file has it.
             let may_be_absent = self.session.options.dry_run || !recipe.lock.has(&location);
             let found = match self.find(&location, ArtifactKind::Plain) {
@@ -272,7 +271,7 @@ impl SourceFinder<'_> {
             .step_files
             .get(step)
             .into_iter()
-            .flat_map(BTreeMap::keys)
+            .flat_map(|files| files.keys())
         {
             if let Some(name) = path.strip_prefix(&prefix) {
                 listing.insert(
@@ -291,4 +290,13 @@ impl SourceFinder<'_> {
         listing.retain(|name, _| pattern.matches_with(name, IN_FOLDER));
         Ok(Some(listing))
     }
+}
+
+/// Where a model's companion may lie, in the order of the search.
+pub fn companion_locations(model: &Location, name: &str) -> Vec<Location> {
+    let mut locations = vec![model.sibling(name)];
+    if let Some(folder) = model.folder_named("onnx") {
+        locations.push(folder.sibling(name));
+    }
+    locations
 }
