@@ -1,7 +1,6 @@
 //! One recipe's output folder, and what this run has put there.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::fs::File;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
@@ -157,8 +156,8 @@ impl<'a> OutputFolder<'a> {
                 }
             }
         }
-        close_side_by_side(replaced_files);
         publication.evaluator.pool.install(|| {
+            replaced_files.into_par_iter().for_each(drop);
             committed
                 .par_iter_mut()
                 .try_for_each(|replacement| self.add_sums(replacement))
@@ -224,16 +223,6 @@ impl<'a> OutputFolder<'a> {
         }
         published.insert(receipt.name().to_owned(), receipt);
     }
-}
-
-/// Closing a replaced file frees its blocks. That mostly waits for the disk, so each gets a thread.
-fn close_side_by_side(files: Vec<File>) {
-    std::thread::scope(|scope| {
-        for file in files {
-            // Where no thread can be started, the file is closed here.
-            let _ = std::thread::Builder::new().spawn_scoped(scope, move || drop(file));
-        }
-    });
 }
 
 fn write_temporaries(replacements: &mut [Replacement], publication: &Publication) -> Result<()> {
