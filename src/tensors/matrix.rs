@@ -7,6 +7,7 @@ use half::slice::HalfFloatSliceExt;
 use half::{bf16, f16};
 use serde::{Deserialize, Serialize};
 
+use super::buffer::aligned;
 use crate::kernels::{Region, Tile, transpose};
 use crate::onnx::{DataType, TensorProto};
 
@@ -151,9 +152,9 @@ impl<'a> Matrix<'a> {
             let mut values = match self.in_memory(&region) {
                 Some(values) => values,
                 None => {
-                    copied.resize(region.area(), 0.0);
-                    self.copy_stored(&region, &mut copied)?;
-                    &copied
+                    let target = aligned(&mut copied, region.area());
+                    self.copy_stored(&region, target)?;
+                    target
                 }
             };
             if self.view.transposed {

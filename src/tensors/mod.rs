@@ -3,6 +3,7 @@
 //! streams tensors into files.
 
 mod arithmetic;
+mod buffer;
 mod evaluator;
 mod fold;
 mod formula;
@@ -16,6 +17,7 @@ mod stream;
 mod tests;
 mod work;
 
+pub use buffer::aligned;
 pub use evaluator::{Evaluator, tensor_digest};
 pub use formula::{
     BinaryOperation, Formula, Term, TermOperation, UnaryOperation, broadcast_strides, strides_of,

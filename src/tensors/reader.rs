@@ -9,6 +9,7 @@ use std::rc::Rc;
 use anyhow::{Context, Result, ensure};
 use prost::Message;
 
+use super::buffer::aligned;
 use super::function::{Function, Part, narrow};
 use super::matrix::{Matrix, MatrixView, OpenTensor, TensorBytes};
 use super::storage::{PieceReader, TensorStorage};
@@ -75,12 +76,11 @@ impl<'a> TensorReader<'a> {
         buffer: &'a mut Vec<u8>,
     ) -> Result<Self> {
         let mut reader = Self::new(storage);
+        let total: u64 = pieces.iter().map(|piece| piece.length).sum();
+        let buffer = aligned(buffer, total as usize);
         let mut start = 0;
         for piece in pieces {
             let end = start + piece.length as usize;
-            if buffer.len() < end {
-                buffer.resize(end, 0);
-            }
             storage.open(piece)?.read_at(0, &mut buffer[start..end])?;
             reader.loaded_places.insert(&piece.digest, start..end);
             start = end;

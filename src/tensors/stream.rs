@@ -9,6 +9,7 @@ use anyhow::{Context, Result, ensure};
 use parking_lot::Mutex;
 use rayon::prelude::*;
 
+use super::buffer::aligned;
 use super::evaluator::Evaluator;
 use super::reader::TensorReader;
 use super::work::{Batch, Content, Destination, WorkPlan};
@@ -163,9 +164,10 @@ fn copy_piece(
 ) -> Result<()> {
     let mut file = evaluator.storage.open(piece)?;
     for start in (0..piece.length).step_by(PIECE_BYTES) {
-        buffer.resize((piece.length - start).min(PIECE_BYTES as u64) as usize, 0);
-        file.read_at(start, buffer)?;
-        deliver(start, &[buffer])?;
+        let length = (piece.length - start).min(PIECE_BYTES as u64);
+        let chunk = aligned(buffer, length as usize);
+        file.read_at(start, chunk)?;
+        deliver(start, &[chunk])?;
     }
     Ok(())
 }

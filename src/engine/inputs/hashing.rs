@@ -12,6 +12,7 @@ use crate::digest::Digest;
 use crate::kernels::range::{Channels, Ranges};
 use crate::kernels::{Region, Simd, Tile};
 use crate::onnx::Extent;
+use crate::tensors::aligned;
 
 /// Small enough to stay in the CPU's cache between the read and the hash.
 const CHUNK_BYTES: usize = 128 << 10;
@@ -28,7 +29,7 @@ impl HashedPiece {
     pub fn read(path: &Path, extent: Extent, buffer: &mut Vec<f32>) -> Result<Self> {
         let mut file = File::open(path)?;
         file.seek(SeekFrom::Start(extent.offset))?;
-        buffer.resize(CHUNK_BYTES / 4, 0.0);
+        let buffer = aligned(buffer, CHUNK_BYTES / 4);
         let mut hasher = blake3::Hasher::new();
         let mut ranges = Ranges::new(Channels::Whole, &Region::whole(1, 1));
         for start in (0..extent.length).step_by(CHUNK_BYTES) {
