@@ -25,8 +25,9 @@ pub struct Session<'a> {
     /// Only arithmetic and copying run here. A pool thread that waited for a lock could be the one that
     /// the lock's holder is waiting for.
     pub pool: ThreadPool,
-    /// Held while a very large graph is converted, so that only one such is in memory at a time.
-    pub large_graph_turn: Mutex<()>,
+    /// Very large graphs are converted in turn, so that only one is in memory. They share this one
+    /// thread, because the allocator keeps what a thread frees for that thread.
+    pub large_graph_thread: Mutex<ThreadPool>,
     /// The keys that this run has worked out, which `--force` need not work out again.
     fresh: Mutex<HashSet<Digest>>,
     uploads: Mutex<IndexMap<Digest, Upload>>,
@@ -56,7 +57,7 @@ impl<'a> Session<'a> {
             observer,
             store: Store::open(&options.cache, options.dry_run).with_remote(remote),
             pool: ThreadPoolBuilder::new().num_threads(options.jobs).build()?,
-            large_graph_turn: Mutex::default(),
+            large_graph_thread: Mutex::new(ThreadPoolBuilder::new().num_threads(1).build()?),
             fresh: Mutex::default(),
             uploads: Mutex::default(),
         })

@@ -100,13 +100,25 @@ impl Conversion {
         session: &Session,
         progress: &(dyn Fn(u64, u64) + Sync),
     ) -> Result<ConversionResult> {
-        let storage = ArtifactStorage::new(session, &self.source);
         let input = session.store.read(self.input.digest)?;
         let is_large = self.op.converts_weights() && node_count(&input) >= LARGE_GRAPH_NODES;
-        let _turn = is_large.then(|| session.large_graph_turn.lock());
+        if is_large {
+            let thread = session.large_graph_thread.lock();
+            return thread.install(|| self.apply_and_store(session, &input, progress));
+        }
+        self.apply_and_store(session, &input, progress)
+    }
+
+    fn apply_and_store(
+        &self,
+        session: &Session,
+        input: &[u8],
+        progress: &(dyn Fn(u64, u64) + Sync),
+    ) -> Result<ConversionResult> {
+        let storage = ArtifactStorage::new(session, &self.source);
         let converted = self
             .source
-            .while_unchanged(session, || self.apply(&input, storage, progress))?;
+            .while_unchanged(session, || self.apply(input, storage, progress))?;
         let graph = session.store.put(&converted.model)?;
 
         let (file, data_files) = lay_out(&converted.model, &Self::default_layout())?;
