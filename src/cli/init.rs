@@ -1,7 +1,7 @@
 //! `qbuild init`: finds the folder that a user means, and saves a first recipe for it.
 
 use std::io::{ErrorKind, Write};
-use std::path::{MAIN_SEPARATOR, Path, PathBuf};
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, bail};
 
@@ -9,7 +9,7 @@ use super::args::InitArgs;
 use super::progress::ProgressDisplay;
 use super::terminal::{SUCCESS, printable, to_stdout, usage_error};
 use crate::conventions::starter::{ModelFolder, StarterRecipe};
-use crate::paths::{real_folder, with_slashes};
+use crate::paths::{as_text, files_matching, is_model_name, real_folder};
 use crate::source::{Hub, HubFile, Location};
 
 /// A location is always a file, so a folder is represented by a file of this name in it.
@@ -99,7 +99,7 @@ fn is_bare_repository_name(text: &str) -> bool {
     let Some((owner, name)) = text.split_once('/') else {
         return false;
     };
-    let is_repository = !owner.is_empty() && !name.contains('/') && !name.ends_with(".onnx");
+    let is_repository = !owner.is_empty() && !name.contains('/') && !is_model_name(name);
     is_repository && !Path::new(owner).exists()
 }
 
@@ -111,7 +111,7 @@ fn folder_on_hub<'a>(address: &str, hub: &'a Hub) -> Result<ModelFolder<'a>> {
     let all_files = hub.list(&placeholder)?;
     let path = without_placeholder(&placeholder.path);
     let is_file = all_files.iter().any(|file| file == path);
-    let ExportRoot { root, named_file } = ExportRoot::of(Path::new(path), is_file);
+    let ExportRoot { root, named_file } = ExportRoot::of(Path::new(path), is_file)?;
 
     let mut files = Vec::new();
     for file in &all_files {
@@ -149,9 +149,9 @@ fn without_placeholder(path: &str) -> &str {
 
 fn folder_on_disk<'a>(path: &Path, recipe_folder: &Path, hub: &'a Hub) -> Result<ModelFolder<'a>> {
     let is_file = !fs_err::metadata(path)?.is_dir();
-    let ExportRoot { root, named_file } = ExportRoot::of(path, is_file);
+    let ExportRoot { root, named_file } = ExportRoot::of(path, is_file)?;
     let real_root = fs_err::canonicalize(Path::new(".").join(&root))?;
-    let files = list_files(&real_root)?;
+    let files = list_files(&real_root, named_file.is_none())?;
 
     // A relative path in a recipe starts at the recipe, not at the working directory.
     let source = if path.is_absolute() {
@@ -174,20 +174,14 @@ fn folder_on_disk<'a>(path: &Path, recipe_folder: &Path, hub: &'a Hub) -> Result
     })
 }
 
-/// The files of a folder and of its `onnx` folder, without hidden ones.
-fn list_files(root: &Path) -> Result<Vec<String>> {
+/// The files of a folder and of its `onnx` folder. A recipe cannot spell a name that is not UTF-8, so such a file is
+/// passed over, unless it is a model and the recipe `needs_all_models`.
+fn list_files(root: &Path, needs_all_models: bool) -> Result<Vec<String>> {
     let mut files = Vec::new();
-    for prefix in ["", "onnx/"] {
-        let folder = root.join(prefix);
-        if !folder.is_dir() {
-            continue;
-        }
-        for entry in fs_err::read_dir(folder)?.flatten() {
-            if let Some(name) = entry.file_name().to_str()
-                && !name.starts_with('.')
-                && entry.path().is_file()
-            {
-                files.push(format!("{prefix}{name}"));
+    for pattern in ["*", "onnx/*"] {
+        for name in files_matching(root, pattern)? {
+            if name.to_str().is_some() || (needs_all_models && is_model_name(&name)) {
+                files.push(as_text(&name)?);
             }
         }
     }
@@ -196,8 +190,7 @@ fn list_files(root: &Path) -> Result<Vec<String>> {
 }
 
 fn spell_for_recipe(folder: &Path) -> Result<String> {
-    let text = folder.to_str().context("its path is not UTF-8")?;
-    let mut text = text.replace(MAIN_SEPARATOR, "/");
+    let mut text = as_text(folder)?;
     // With `/NAME` after them, these would mean the root and the home folder.
     if text.is_empty() || text.starts_with('~') {
         text.insert_str(0, "./");
@@ -213,7 +206,7 @@ struct ExportRoot {
 }
 
 impl ExportRoot {
-    fn of(path: &Path, is_file: bool) -> Self {
+    fn of(path: &Path, is_file: bool) -> Result<Self> {
         let mut root = path;
         if is_file {
             root = root.parent().unwrap_or(root);
@@ -222,13 +215,13 @@ impl ExportRoot {
             root = root.parent().unwrap_or(root);
         }
         let named_file = match path.strip_prefix(root) {
-            Ok(file) if is_file => Some(with_slashes(file)),
+            Ok(file) if is_file => Some(as_text(file)?),
             _ => None,
         };
-        Self {
+        Ok(Self {
             root: root.to_owned(),
             named_file,
-        }
+        })
     }
 }
 
@@ -255,7 +248,7 @@ mod tests {
             ("export/onnx/m.onnx", Some("onnx/m.onnx")),
         ];
         for (path, named_file) in cases {
-            let found = ExportRoot::of(Path::new(path), named_file.is_some());
+            let found = ExportRoot::of(Path::new(path), named_file.is_some()).unwrap();
             assert_eq!(found.root, Path::new("export"));
             assert_eq!(found.named_file.as_deref(), named_file);
         }

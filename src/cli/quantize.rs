@@ -1,7 +1,6 @@
 //! `qbuild quantize`: Optimum's command line, turned into a recipe.
 
 use std::collections::BTreeMap;
-use std::ffi::OsStr;
 use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
@@ -11,6 +10,7 @@ use super::build::{self, PreparedBuild};
 use super::terminal::usage_error;
 use crate::conventions::optimum::{self, OrtConfig};
 use crate::engine::BuildRequest;
+use crate::paths::{FileSearch, as_text, model_stem};
 use crate::recipe::{LoadOptions, Recipe};
 
 pub fn run(args: &QuantizeArgs) -> u8 {
@@ -55,6 +55,12 @@ fn read_config(file_or_folder: &Path) -> Result<OrtConfig> {
     let mut path = file_or_folder.to_owned();
     if path.is_dir() {
         path.push(optimum::CONFIG_FILE);
+        ensure!(
+            path.is_file(),
+            "{} has no {}",
+            file_or_folder.display(),
+            optimum::CONFIG_FILE
+        );
     }
     let text = fs_err::read_to_string(&path)?;
     OrtConfig::parse(&text).with_context(|| format!("cannot use {}", path.display()))
@@ -68,19 +74,18 @@ fn models_in(folder: &Path) -> Result<BTreeMap<String, String>> {
         folder.display()
     );
     let mut models = BTreeMap::new();
-    for entry in fs_err::read_dir(folder)? {
-        let entry = entry?;
-        let path = entry.path();
-        // macOS leaves `._model.onnx` beside a model that it copies.
-        let is_hidden = entry.file_name().as_encoded_bytes().starts_with(b".");
-        if is_hidden || path.is_dir() || path.extension() != Some(OsStr::new("onnx")) {
-            continue;
+    let found = FileSearch::new(folder, "*.onnx")?.run()?;
+    for name in found.files.union(&found.special_files) {
+        let mut path = as_text(&folder.join(name))?;
+        // In a recipe, this would mean the home folder.
+        if path.starts_with("~/") {
+            path.insert_str(0, "./");
         }
-        let stem = path.file_stem().unwrap_or_default();
-        let (Some(stem), Some(text)) = (stem.to_str(), path.to_str()) else {
-            bail!("the path {} is not UTF-8", path.display());
-        };
-        models.insert(stem.to_owned(), text.to_owned());
+        let name = as_text(name)?;
+        let stem = model_stem(&name).unwrap_or(&name);
+        if let Some(other) = models.insert(stem.to_owned(), path.clone()) {
+            bail!("{other} and {path} would have the same output; rename one");
+        }
     }
     ensure!(!models.is_empty(), "{} has no .onnx file", folder.display());
     Ok(models)

@@ -8,6 +8,7 @@ use clap::CommandFactory;
 
 use super::args::Cli;
 use crate::engine::BuildRequest;
+use crate::paths::{files_matching, is_model_name, is_recipe_name};
 use crate::recipe::{LoadOptions, Recipe, RecipeError, RecipePath};
 use crate::suggest;
 
@@ -35,7 +36,7 @@ pub fn recipes_and_targets(first: &Path, rest: &[PathBuf]) -> (Vec<PathBuf>, Vec
 }
 
 fn names_recipes(argument: &Path, first: &Path) -> bool {
-    if is_toml(argument) {
+    if is_recipe_name(argument) {
         return true;
     }
     if !argument.is_dir() {
@@ -86,7 +87,7 @@ pub fn load(
 /// A model or a misspelt command, where a recipe belongs.
 fn refuse_mistaken_argument(path: &Path) -> Result<(), RecipeError> {
     let name = path.to_string_lossy();
-    if name.ends_with(".onnx") || name.starts_with("hf://") {
+    if is_model_name(path) || name.starts_with("hf://") {
         let error = RecipeError::plain(format!("{name} is not a recipe"));
         return Err(error.help("a recipe is a TOML file; `qbuild init` writes one for a model"));
     }
@@ -145,19 +146,13 @@ fn refuse_equal_names(recipes: &[Recipe]) -> Result<(), RecipeError> {
 
 fn recipes_in(folder: &Path) -> Result<Vec<PathBuf>> {
     let mut recipes = Vec::new();
-    for entry in fs_err::read_dir(folder)? {
-        let path = entry?.path();
-        let name = path.file_name().unwrap_or_default().to_string_lossy();
-        let is_passed_over = name.starts_with(['.', '_']) || FILES_OF_OTHER_TOOLS.contains(&&*name);
-        if is_toml(&path) && path.is_file() && !is_passed_over {
-            recipes.push(path);
+    for name in files_matching(folder, "[!_]*.toml")? {
+        if !FILES_OF_OTHER_TOOLS
+            .iter()
+            .any(|other| name == Path::new(other))
+        {
+            recipes.push(folder.join(name));
         }
     }
-    recipes.sort();
     Ok(recipes)
-}
-
-fn is_toml(path: &Path) -> bool {
-    path.extension()
-        .is_some_and(|extension| extension.eq_ignore_ascii_case("toml"))
 }

@@ -113,16 +113,24 @@ impl OrtConfig {
 
     /// The text of a recipe for `models`, which are paths by their stems.
     pub fn recipe(&self, models: &BTreeMap<String, String>) -> Result<String> {
-        let models: BTreeMap<&String, String> = models
-            .iter()
-            .map(|(stem, path)| (stem, escaped(path)))
-            .collect();
+        let mut sources = BTreeMap::new();
+        let mut file_names = BTreeMap::new();
+        for (stem, path) in models {
+            // `*` would make the name a glob. The outputs keep the stem as it is.
+            let mut name = stem.replace('*', "_");
+            while name != *stem && (models.contains_key(&name) || sources.contains_key(&name)) {
+                name.push('_');
+            }
+            let output = escaped(&format!("{stem}_quantized.onnx"));
+            let keys = json!({ "output": output, "data_file": format!("{output}.data") });
+            file_names.insert(name.clone(), keys);
+            sources.insert(name, escaped(path));
+        }
         let settings = &self.quantization;
         let step = json!({
             "op": "int8-dynamic",
-            "output": "{model}_quantized.onnx",
+            "for": file_names,
             "external_data": if self.use_external_data_format { "true" } else { "auto" },
-            "data_file": "{model}_quantized.onnx.data",
             "weight_type": if settings.weights_dtype == "QUInt8" { "uint8" } else { "int8" },
             "symmetric": settings.weights_symmetric,
             "per_channel": settings.per_channel,
@@ -135,7 +143,7 @@ impl OrtConfig {
         });
         let recipe = json!({
             "include": ["std:transformers-files"],
-            "models": models,
+            "models": sources,
             "steps": { "quantized": step },
         });
         toml::to_string(&recipe).context("cannot write the recipe")

@@ -7,6 +7,7 @@ use anyhow::{Context, Result, bail};
 
 use crate::consumers::{sherpa, transformers_js};
 use crate::onnx::{ModelProto, read_outline};
+use crate::paths::{has_extension, is_model_name, model_stem};
 use crate::source::{Hub, Location};
 use crate::spelling;
 
@@ -138,7 +139,7 @@ impl ModelFolder<'_> {
             .files
             .iter()
             .map(String::as_str)
-            .filter(|file| file.ends_with(".onnx"))
+            .filter(|file| is_model_name(file))
             .collect();
         if models.is_empty() {
             if self.files.iter().any(|file| is_checkpoint(file)) {
@@ -151,7 +152,11 @@ impl ModelFolder<'_> {
             bail!("it has only models that are converted already; name the fp32 file itself");
         }
         // Repositories often hold a model both at the top and in `onnx`, and a decoder both merged and in two parts.
-        models.retain(|path| !self.has(&format!("onnx/{path}")));
+        let in_onnx_folder: Vec<&str> = models
+            .iter()
+            .filter_map(|path| model_stem(path.strip_prefix("onnx/")?))
+            .collect();
+        models.retain(|path| path.starts_with("onnx/") || !in_onnx_folder.contains(&stem(path)));
         if models
             .iter()
             .any(|path| stem(path) == "decoder_model_merged")
@@ -233,7 +238,7 @@ fn models_table(models: &[&str]) -> String {
 fn is_checkpoint(file: &str) -> bool {
     CHECKPOINT_EXTENSIONS
         .iter()
-        .any(|extension| file.ends_with(extension))
+        .any(|extension| has_extension(file, extension))
 }
 
 /// Such as `model_q4`, `encoder.int8`, and sentence-transformers' `model_O2` and `model_qint8_arm64`.
@@ -250,7 +255,7 @@ fn is_variant(stem: &str) -> bool {
 
 fn stem(path: &str) -> &str {
     let name = path.rsplit('/').next().unwrap_or(path);
-    name.strip_suffix(".onnx").unwrap_or(name)
+    model_stem(name).unwrap_or(name)
 }
 
 #[cfg(test)]

@@ -71,10 +71,6 @@ pub fn read_outline(path: &Path) -> Result<ModelProto> {
 
 /// The data files that the model at `path` names, in order. Empty if it cannot be read.
 pub fn data_locations(path: &Path) -> Vec<String> {
-    // Opening a pipe would wait for its writer.
-    if !path.is_file() {
-        return Vec::new();
-    }
     read_data_locations(path).unwrap_or_default()
 }
 
@@ -94,6 +90,11 @@ fn read_data_locations(path: &Path) -> Result<Vec<String>> {
 
 /// The encoded model, with the place in the file for the data of each large tensor.
 fn read_without_weights(path: &Path) -> Result<Vec<u8>> {
+    // Opening a pipe would wait for its writer.
+    ensure!(
+        fs_err::metadata(path)?.is_file(),
+        "it is not a regular file"
+    );
     let mut file = File::open(path)?;
     let head = head_of(&mut file)?;
     file.rewind()?;

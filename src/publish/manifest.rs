@@ -11,7 +11,7 @@ use serde_json::Value;
 
 use super::receipt::Receipt;
 use crate::digest::sha256;
-use crate::paths::{files_matching, visible_files};
+use crate::paths::{files_matching, with_slashes};
 
 pub const MANIFEST_NAME: &str = "qbuild-manifest.json";
 const VERSION: u32 = 1;
@@ -135,7 +135,8 @@ pub fn check_folder(folder: &Path) -> Result<(usize, Vec<Fault>)> {
         .par_iter()
         .filter_map(|(name, sum)| check_file(folder, name, sum).transpose())
         .collect::<Result<_>>()?;
-    for file in files_matching(folder, "**/*", visible_files())? {
+    for path in files_matching(folder, "**/*")? {
+        let file = with_slashes(&path);
         if file != MANIFEST_NAME && !listed.contains_key(&file) {
             faults.push(Fault {
                 file,

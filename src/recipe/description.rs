@@ -7,6 +7,7 @@ use super::error::Span;
 use super::named_source::NamedSource;
 use super::publish::Publish;
 use super::step::RecipeStep;
+use crate::paths::model_stem;
 use crate::source::{Location, LockFile, Pin};
 
 #[derive(Default)]
@@ -110,7 +111,7 @@ impl Recipe {
         if path.is_empty() {
             return Some(Producer::Steps(steps));
         }
-        let model = path.strip_suffix(".onnx")?;
+        let model = model_stem(path)?;
         steps
             .into_iter()
             .find(|step| self.model_name(*step) == model)

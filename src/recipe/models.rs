@@ -2,14 +2,12 @@
 
 use std::path::{Path, PathBuf};
 
-use glob::Pattern;
-
 use super::error::Result;
 use super::file_names;
 use super::item::{Item, TomlEntry, TomlTable};
 use super::named_source::NamedSource;
 use super::variables::Variables;
-use crate::paths::visible_files;
+use crate::paths::{FileSearch, as_text, has_wildcard, model_stem};
 use crate::source::Location;
 
 pub struct ModelList {
@@ -82,21 +80,19 @@ impl<'a> ModelGlob<'a> {
 
     /// `key` is the models' name, with `*` in place of what tells them apart.
     fn find_models(&self, key: &str) -> Result<Vec<NamedSource>> {
-        let root = PathBuf::from(Pattern::escape(&self.root.to_string_lossy()));
-        let pattern = root.join(self.parts.join("/"));
-
-        let paths = glob::glob_with(&pattern.to_string_lossy(), visible_files())
+        let search = FileSearch::new(&self.root, &self.parts.join("/"))
             .map_err(|error| self.source.error(format!("bad glob: {}", error.msg)))?;
+        let found = search
+            .run()
+            .map_err(|error| self.source.error(error.to_string()))?;
 
         let mut models = Vec::new();
-        for path in paths {
-            let path = path.map_err(|error| self.source.error(error.to_string()))?;
-            if path.is_dir() {
-                continue;
-            }
+        // A pipe or a broken link is refused once it is read, as it is when the recipe names it.
+        for path in found.files.union(&found.special_files) {
+            let text = as_text(path).map_err(|error| self.source.error(error.to_string()))?;
             models.push(NamedSource {
-                name: key.replace('*', &self.name_of(&path)),
-                location: Location::Local(path),
+                name: key.replace('*', &self.name_of(&text)),
+                location: Location::Local(self.root.join(path)),
                 span: self.source.span.clone(),
             });
         }
@@ -107,22 +103,17 @@ impl<'a> ModelGlob<'a> {
         Ok(models)
     }
 
-    /// The parts of a path that wildcards matched, joined by `-` and without `.onnx`.
-    fn name_of(&self, path: &Path) -> String {
-        let root_depth = self.root.iter().filter(|part| *part != ".").count();
-        let below_root: Vec<_> = path
-            .iter()
-            .filter(|part| *part != ".")
-            .skip(root_depth)
-            .collect();
+    /// The parts that wildcards matched of a path from the root, joined by `-` and without `.onnx`.
+    fn name_of(&self, path: &str) -> String {
+        let below_root = file_names::path_parts(path);
         let mut matched = Vec::new();
         for (index, part) in below_root.iter().enumerate() {
             if !self.is_literal(index, below_root.len()) {
-                matched.push(part.to_string_lossy());
+                matched.push(*part);
             }
         }
         let name = matched.join("-");
-        name.strip_suffix(".onnx").unwrap_or(&name).to_owned()
+        model_stem(&name).unwrap_or(&name).to_owned()
     }
 
     /// Whether the glob spells out the part at `index` of a path that has `depth` parts below the root.
@@ -143,8 +134,4 @@ impl<'a> ModelGlob<'a> {
             .take_while(|part| !has_wildcard(part));
         index > 0 && index + literal_tail.count() >= depth
     }
-}
-
-fn has_wildcard(part: &str) -> bool {
-    part.contains(['*', '?', '['])
 }

@@ -6,6 +6,7 @@ use super::error::{RecipeError, Result, Span};
 use super::file_names;
 use super::item::TomlTable;
 use super::step::RecipeStep;
+use crate::paths::model_stem;
 use crate::source::Location;
 use crate::suggest;
 
@@ -93,7 +94,7 @@ impl ReferenceChecker<'_> {
             let error = span.error(format!("`{name}` runs for no model"));
             return error.help("check its `models`, and those of the step that it starts from");
         }
-        let message = match path.strip_suffix(".onnx") {
+        let message = match model_stem(path) {
             Some(model) if self.recipe.models.iter().any(|known| known.name == model) => {
                 format!("`{name}` does not run for the model `{model}`")
             }

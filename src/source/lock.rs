@@ -10,6 +10,7 @@ use serde::{Deserialize, Serialize};
 
 use super::location::Location;
 use super::revision::is_commit;
+use crate::paths::is_recipe_name;
 use crate::scratch;
 
 const VERSION: i64 = 1;
@@ -46,10 +47,7 @@ pub struct Pin {
 impl LockFile {
     /// The lock of a recipe. If there is no such file, it pins nothing.
     pub fn beside(recipe: &Path) -> Result<Self> {
-        let is_toml = recipe
-            .extension()
-            .is_some_and(|extension| extension.eq_ignore_ascii_case("toml"));
-        let path = if is_toml {
+        let path = if is_recipe_name(recipe) {
             recipe.with_extension("lock")
         } else {
             recipe.with_added_extension("lock")
@@ -86,6 +84,8 @@ impl LockFile {
 
 impl Pins {
     fn read(path: &Path) -> Result<Self> {
+        // Opening a pipe would wait for its writer.
+        ensure!(path.is_file() || !path.exists(), "it is not a regular file");
         match fs_err::read_to_string(path) {
             Ok(text) => Self::parse(&text),
             Err(error) if error.kind() == ErrorKind::NotFound => Ok(Self::default()),

@@ -1,7 +1,7 @@
 //! Turns the locations that a recipe names into artifacts: on disk, on the hub, or among a step's files.
 
 use std::collections::{BTreeMap, HashMap};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
@@ -13,7 +13,7 @@ use super::source_files::{ArtifactKind, SourceFiles, data_file_of};
 use crate::engine::events::Event;
 use crate::engine::options::BuildRequest;
 use crate::engine::session::Session;
-use crate::paths::{files_matching, real_folder};
+use crate::paths::{FileSearch, as_text, is_model_name, model_stem};
 use crate::recipe::{NamedSource, Recipe, RecipeError, Samples};
 use crate::samples::SampleForm;
 use crate::source::{Hub, Location, Network, NotDownloaded};
@@ -21,9 +21,10 @@ use crate::source::{Hub, Location, Network, NotDownloaded};
 /// The files of the steps that have run, by step and by name.
 pub type StepFiles = HashMap<String, Arc<BTreeMap<String, Artifact>>>;
 
-/// A folder's files by name.
-type Listing = BTreeMap<String, Location>;
+/// A folder's files, by their paths from it.
+type Listing = BTreeMap<PathBuf, Location>;
 
+/// How a glob matches the names of a step's files.
 const IN_FOLDER: MatchOptions = MatchOptions {
     case_sensitive: false,
     require_literal_separator: true,
@@ -57,10 +58,6 @@ pub fn recipe_hub<'a>(session: &Session<'a>, recipe: &'a Recipe) -> Hub<'a> {
     Hub::new(network, &recipe.lock.pins.hub, move |file, done, total| {
         observer.notify(Event::Download { file, done, total });
     })
-}
-
-pub fn is_model_name(name: &str) -> bool {
-    name.ends_with(".onnx")
 }
 
 impl SourceFinder<'_> {
@@ -156,15 +153,16 @@ impl SourceFinder<'_> {
 
     /// The files of a folder by name, or one file with an empty name.
     pub fn command_input(&self, source: &NamedSource) -> Result<BTreeMap<String, Artifact>> {
-        let single_file = || Listing::from([(String::new(), source.location.clone())]);
+        let single_file = || Listing::from([(PathBuf::new(), source.location.clone())]);
         let mut files = BTreeMap::new();
         for (name, location) in self
             .list(&source.location, "**/*")?
             .unwrap_or_else(single_file)
         {
+            let name = as_text(&name).map_err(|error| source.span.error(error.to_string()))?;
             // A folder on disk has its models' data files in it. Any other model is laid out anew.
             let is_in_local_folder = !name.is_empty() && location.step().is_none();
-            let kind = if is_model_name(&location.to_string()) && !is_in_local_folder {
+            let kind = if is_model_name(location.to_string()) && !is_in_local_folder {
                 ArtifactKind::Model
             } else {
                 ArtifactKind::Plain
@@ -213,7 +211,13 @@ impl SourceFinder<'_> {
         path: &str,
         kind: ArtifactKind,
     ) -> Result<Option<Artifact>> {
-        let Some(artifact) = self.step_files.get(step).and_then(|files| files.get(path)) else {
+        let Some(files) = self.step_files.get(step) else {
+            return Ok(None);
+        };
+        // A conversion's result is no file with a spelling of its own, so `.ONNX` names it too.
+        let result = model_stem(path).and_then(|model| files.get(&format!("{model}.onnx")));
+        let result = result.filter(|artifact| artifact.is_step_result);
+        let Some(artifact) = files.get(path).or(result) else {
             return Ok(None);
         };
         match (kind, artifact.kind) {
@@ -242,20 +246,13 @@ impl SourceFinder<'_> {
 
     /// Leaves out the build's own outputs and cache, unless the folder lies inside them.
     fn list_local(&self, folder: &Path, pattern: &str) -> Result<Listing> {
-        let real = real_folder(folder);
-        let mut own_folders = vec![
-            real_folder(&self.request.out),
-            real_folder(&self.session.options.cache),
-        ];
-        own_folders.retain(|own| !real.starts_with(own));
+        let mut search = FileSearch::new(folder, pattern)?;
+        search.leave_out(&self.request.out);
+        search.leave_out(&self.session.options.cache);
         let mut listing = Listing::new();
-        for name in files_matching(folder, pattern, IN_FOLDER)? {
-            if !own_folders
-                .iter()
-                .any(|own| real.join(&name).starts_with(own))
-            {
-                listing.insert(name.clone(), Location::Local(folder.join(name)));
-            }
+        for name in search.run()?.files {
+            let location = Location::Local(folder.join(&name));
+            listing.insert(name, location);
         }
         Ok(listing)
     }
@@ -275,7 +272,7 @@ impl SourceFinder<'_> {
         {
             if let Some(name) = path.strip_prefix(&prefix) {
                 listing.insert(
-                    name.to_owned(),
+                    name.into(),
                     Location::Made {
                         step: step.to_owned(),
                         path: path.clone(),
@@ -287,7 +284,7 @@ impl SourceFinder<'_> {
             return Ok(None);
         }
         let pattern = Pattern::new(pattern)?;
-        listing.retain(|name, _| pattern.matches_with(name, IN_FOLDER));
+        listing.retain(|name, _| pattern.matches_path_with(name, IN_FOLDER));
         Ok(Some(listing))
     }
 }

@@ -9,9 +9,7 @@ mod source_files;
 mod storage;
 
 pub use artifact::Artifact;
-pub use finder::{
-    PublishedSource, SourceFinder, StepFiles, companion_locations, is_model_name, recipe_hub,
-};
+pub use finder::{PublishedSource, SourceFinder, StepFiles, companion_locations, recipe_hub};
 pub use pins::{PinUpdate, file_sha256, pin_everything, update_pins, used_pins};
 pub use sample_set::SampleSet;
 pub use source_files::{ArtifactKind, SourceFiles, data_file_of, require_beside};

@@ -12,11 +12,11 @@ use tempfile::TempDir;
 
 use super::step_cache::CachedResult;
 use crate::digest::Digest;
-use crate::engine::inputs::{Artifact, ArtifactKind, ArtifactStorage, SourceFiles, is_model_name};
+use crate::engine::inputs::{Artifact, ArtifactKind, ArtifactStorage, SourceFiles};
 use crate::engine::session::Session;
 use crate::onnx::{DataFiles, Extent, data_locations, stored_pieces};
 use crate::ops::{Command, ConfiguredOp};
-use crate::paths::{files_matching, visible_files};
+use crate::paths::{as_text, files_matching, is_model_name};
 use crate::recipe::{CommandSetup, MODEL_IN, MODEL_OUT, RecipeError};
 
 /// What a command reads, by name in its folder.
@@ -186,12 +186,14 @@ impl<'a> CommandDir<'a> {
             if folder.join(output).is_dir() {
                 pattern = format!("{}/**/*", Pattern::escape(output));
             }
-            let found = files_matching(&folder, &pattern, visible_files())?;
+            let found = files_matching(&folder, &pattern)?;
             ensure!(
                 !found.is_empty(),
                 "the command did not write `{output}`, which is in its `outputs`"
             );
-            names.extend(found);
+            for name in found {
+                names.insert(as_text(&name)?);
+            }
         }
         let mut data_files = BTreeSet::new();
         for model in names.iter().filter(|name| is_model_name(name)) {
