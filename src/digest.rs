@@ -10,16 +10,22 @@ use sha2::{Digest as _, Sha256};
 
 /// A file's SHA-256 in hexadecimal.
 pub fn sha256(path: &Path) -> io::Result<String> {
-    let mut file = BufReader::with_capacity(1 << 18, fs_err::File::open(path)?);
     let mut hasher = Sha256::new();
+    hash_stream(fs_err::File::open(path)?, &mut hasher)?;
+    Ok(hex::encode(hasher.finalize()))
+}
+
+/// Feeds all that is left of a stream to a hasher.
+pub fn hash_stream(stream: impl io::Read, hasher: &mut impl sha2::Digest) -> io::Result<()> {
+    let mut stream = BufReader::with_capacity(1 << 18, stream);
     loop {
-        let bytes = file.fill_buf()?;
+        let bytes = stream.fill_buf()?;
         if bytes.is_empty() {
-            return Ok(hex::encode(hasher.finalize()));
+            return Ok(());
         }
         hasher.update(bytes);
         let count = bytes.len();
-        file.consume(count);
+        stream.consume(count);
     }
 }
 

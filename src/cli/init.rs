@@ -80,15 +80,10 @@ fn find_folder<'a>(source: &Path, recipe_folder: &Path, hub: &'a Hub) -> Result<
 fn address_of_page(page: &str) -> String {
     let page = page.split(['?', '#']).next().unwrap_or(page);
     let parts: Vec<&str> = page.split('/').collect();
-    match parts.as_slice() {
-        [
-            owner,
-            name,
-            "tree" | "blob" | "resolve",
-            revision,
-            path @ ..,
-        ] => {
-            format!("{owner}/{name}@{revision}/{}", path.join("/"))
+    let has_type = matches!(parts[0], "datasets" | "spaces");
+    match parts.split_at_checked(if has_type { 3 } else { 2 }) {
+        Some((repository, ["tree" | "blob" | "resolve", revision, path @ ..])) => {
+            format!("{}@{revision}/{}", repository.join("/"), path.join("/"))
         }
         _ => page.to_owned(),
     }
@@ -233,6 +228,10 @@ mod tests {
     fn a_page_gives_its_revision_and_path() {
         assert_eq!(address_of_page("me/model?library=onnx"), "me/model");
         assert_eq!(address_of_page("me/model/tree/v1"), "me/model@v1/");
+        assert_eq!(
+            address_of_page("spaces/me/demo/tree/v1"),
+            "spaces/me/demo@v1/"
+        );
         assert_eq!(
             address_of_page("me/model/blob/v1/onnx/m.onnx#top"),
             "me/model@v1/onnx/m.onnx"

@@ -12,7 +12,7 @@ use super::flags::RunArgs;
 use super::terminal::{count, printable, size, to_stderr};
 use crate::engine::{Event, Observer, Status, StepReport};
 use crate::ops::Coverage;
-use crate::source::{Hub, Network};
+use crate::source::{Hub, HubEvent, Network};
 
 /// Verbs are aligned to the right in a column of this width.
 const VERB_WIDTH: usize = 11;
@@ -58,8 +58,12 @@ impl ProgressDisplay {
 
     /// For commands that download without building.
     pub fn hub(&self) -> Hub<'_> {
-        Hub::new(Network::AsNeeded, &[], |file, done, total| {
-            self.notify(Event::Download { file, done, total })
+        Hub::new(Network::AsNeeded, &[], |event| match event {
+            HubEvent::Progress { file, done, total } => {
+                self.notify(Event::Download { file, done, total })
+            }
+            HubEvent::Downloaded { .. } => {}
+            HubEvent::Warning(text) => self.notify(Event::Warning(text)),
         })
     }
 

@@ -1,40 +1,79 @@
-//! Gets files of the Hugging Face Hub, at the commits that the lock file pins. A file that is in the
-//! hub cache needs no network.
+//! Gets files of the Hugging Face Hub, at the commits that the lock file pins. A pinned file that is
+//! in the hub cache needs no network.
 
 use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use parking_lot::Mutex;
 
 use super::hub_cache::RepositoryCache;
-use super::hub_client::{self, HubMetadata, with_retries};
+use super::hub_client::{self, HubMetadata, Lookup};
+use super::hub_download::HubDownload;
+use super::hub_errors::HubErrorKind;
+use super::hub_events::{HubEvent, OnHubEvent};
+use super::hub_retries::with_retries;
 use super::hub_settings;
 use super::location::HubFile;
 use super::lock::Pin;
-use super::revision::Network;
+use super::revision::{Network, is_commit};
 
 #[derive(Debug, thiserror::Error)]
 #[error("{0} is not in the Hugging Face cache, and downloads are turned off")]
 pub struct NotDownloaded(String);
 
-/// Takes a file's name, the bytes so far and their total.
-type OnProgress<'a> = Box<dyn Fn(&str, u64, u64) + Sync + 'a>;
+/// The hub has said neither that it has a file nor that it lacks it. That is remembered nowhere, so
+/// the next build asks again.
+#[derive(Debug, thiserror::Error)]
+#[error("{}: {reason}", cannot_download(file))]
+pub struct Unconfirmed {
+    file: HubFile,
+    pub reason: String,
+}
 
 pub struct Hub<'a> {
     network: Network,
     pins: &'a [Pin],
-    /// The commit of each revision that this run has asked the hub about.
-    commits: Mutex<HashMap<HubRevision, String>>,
+    /// Held while the hub is asked, so that all files of a revision come from one commit even if its
+    /// branch moves meanwhile.
+    learnt: Mutex<Learnt>,
     /// Each file that this run has asked for and got.
     fetched: Mutex<HashMap<HubFile, FetchedFile>>,
-    on_progress: OnProgress<'a>,
+    notify: Box<OnHubEvent<'a>>,
+}
+
+/// What this run has found out by asking the hub.
+#[derive(Default)]
+struct Learnt {
+    /// For the branches and tags that have no pin.
+    commits: HashMap<HubRevision, String>,
+    contact: Contact,
+}
+
+#[derive(Default, PartialEq)]
+enum Contact {
+    #[default]
+    NotYet,
+    Made,
+    /// The hub has never answered, and is not asked again.
+    Failed {
+        reason: String,
+    },
 }
 
 #[derive(PartialEq, Eq, Hash)]
 struct HubRevision {
     repository: String,
     revision: String,
+}
+
+impl HubRevision {
+    fn of(file: &HubFile) -> Self {
+        Self {
+            repository: file.repository.clone(),
+            revision: file.revision.clone(),
+        }
+    }
 }
 
 struct FetchedFile {
@@ -55,7 +94,7 @@ impl<'a> Hub<'a> {
     pub fn new(
         mut network: Network,
         pins: &'a [Pin],
-        on_progress: impl Fn(&str, u64, u64) + Sync + 'a,
+        notify: impl Fn(HubEvent) + Sync + 'a,
     ) -> Self {
         if hub_settings::is_offline() {
             network = Network::Offline;
@@ -67,9 +106,9 @@ impl<'a> Hub<'a> {
             } else {
                 pins
             },
-            commits: Mutex::default(),
+            learnt: Mutex::default(),
             fetched: Mutex::default(),
-            on_progress: Box::new(on_progress),
+            notify: Box::new(notify),
         }
     }
 
@@ -80,11 +119,13 @@ impl<'a> Hub<'a> {
             Availability::Absent => return Ok(None),
             Availability::Cached(fetched) => fetched,
             Availability::OnHub { commit, metadata } => {
-                let path = with_retries(|| self.download(file, &cache, &commit, &metadata))
+                let path = self
+                    .download(file, &cache, &commit, &metadata)
                     .with_context(|| cannot_download(file))?;
                 FetchedFile { commit, path }
             }
         };
+        cache.unmark_absent(&fetched.commit, &file.path);
         let path = fetched.path.clone();
         self.fetched.lock().insert(file.clone(), fetched);
         Ok(Some(path))
@@ -110,73 +151,149 @@ impl<'a> Hub<'a> {
             self.network != Network::Offline,
             NotDownloaded(format!("the list of files of {}", file.repository))
         );
-        with_retries(|| hub_client::list(&file.repository, &file.revision))
-            .with_context(|| format!("cannot list hf://{}", file.repository))
+        with_retries(&self.notify, || {
+            hub_client::list(&file.repository, &file.revision)
+        })
+        .with_context(|| format!("cannot list hf://{}", file.repository))
     }
 
-    /// Moves refreshed branches and tags in the hub cache. Until then, the earlier download still
-    /// works offline.
+    /// Moves branches and tags in the hub cache to where this run found them. Until then, the earlier
+    /// download still works offline.
     pub fn keep_revisions(&self) -> Result<()> {
-        for (asked, commit) in self.commits.lock().iter() {
-            RepositoryCache::of(&asked.repository)?.set_commit(&asked.revision, commit)?;
+        for (asked, commit) in &self.learnt.lock().commits {
+            RepositoryCache::of(&asked.repository)?.set_commit(&asked.revision, commit);
         }
         Ok(())
     }
 
-    /// Settles the file's commit, and asks the hub only if the cache knows nothing of the file.
+    /// Once the file's commit is settled, asks the hub only if the cache knows nothing of the file.
     fn locate(&self, file: &HubFile, cache: &RepositoryCache) -> Result<Availability> {
-        // Held while the hub is asked, so that all files of a revision come from one commit even if
-        // its branch moves meanwhile.
-        let mut commits = self.commits.lock();
-        let revision = HubRevision {
-            repository: file.repository.clone(),
-            revision: file.revision.clone(),
-        };
+        let learnt = &mut *self.learnt.lock();
         let pin = Pin::find(self.pins, &file.repository, &file.revision);
-        let known_commit = if let Some(pin) = pin {
+        let settled_commit = if let Some(pin) = pin {
             Some(pin.commit.clone())
-        } else if let Some(commit) = commits.get(&revision) {
-            Some(commit.clone())
-        } else if self.network == Network::Refresh {
-            None
-        } else {
+        } else if is_commit(&file.revision) || self.network == Network::Offline {
             cache.commit(&file.revision)
+        } else {
+            learnt.commits.get(&HubRevision::of(file)).cloned()
+        };
+        let Some(commit) = settled_commit else {
+            return self.settle_commit(learnt, file, cache);
         };
 
-        if let Some(commit) = &known_commit {
-            let path = cache.snapshot(commit, &file.path);
-            if path.is_file() {
-                let commit = commit.clone();
-                return Ok(Availability::Cached(FetchedFile { commit, path }));
-            }
-            if cache.is_marked_absent(commit, &file.path) {
+        if let Some(path) = cache.find(&commit, &file.path) {
+            return Ok(Availability::Cached(FetchedFile { commit, path }));
+        }
+        if cache.is_marked_absent(&commit, &file.path) {
+            // Any program that shares the cache may have set a mark wrongly.
+            let is_pinned = pin.is_some_and(|pin| pin.sha256.contains_key(&file.path));
+            if !is_pinned && self.network != Network::Refresh {
                 return Ok(Availability::Absent);
             }
+            cache.unmark_absent(&commit, &file.path);
         }
+        match self.look_up(learnt, file, &commit)? {
+            Lookup::Found { metadata, .. } => Ok(Availability::OnHub { commit, metadata }),
+            Lookup::Absent { .. } => {
+                cache.mark_absent(&commit, &file.path);
+                Ok(Availability::Absent)
+            }
+        }
+    }
 
+    /// Locates the first file of a branch or tag, which decides the commit of all others.
+    fn settle_commit(
+        &self,
+        learnt: &mut Learnt,
+        file: &HubFile,
+        cache: &RepositoryCache,
+    ) -> Result<Availability> {
+        let lookup = match self.earlier_download(file, cache) {
+            None => self.look_up(learnt, file, &file.revision)?,
+            // With something to fall back on, one attempt is enough.
+            Some(earlier) => match hub_client::look_up(file, &file.revision) {
+                Ok(lookup) => lookup,
+                Err(error) if error.kind == HubErrorKind::NoSuchRevision => {
+                    return Err(error).context(cannot_download(file));
+                }
+                Err(error) => {
+                    (self.notify)(HubEvent::Warning(&format!(
+                        "cannot ask the hub where {}@{} is, so it is taken from the Hugging Face \
+                         cache at {:.12}, until `--refresh`: {error}",
+                        file.repository, file.revision, earlier.commit
+                    )));
+                    learnt
+                        .commits
+                        .insert(HubRevision::of(file), earlier.commit.clone());
+                    return Ok(Availability::Cached(earlier));
+                }
+            },
+        };
+        learnt.contact = Contact::Made;
+
+        let (commit, availability) = match lookup {
+            Lookup::Absent { commit: None } => return Ok(Availability::Absent),
+            Lookup::Absent {
+                commit: Some(commit),
+            } => {
+                cache.mark_absent(&commit, &file.path);
+                (commit, Availability::Absent)
+            }
+            Lookup::Found { commit, metadata } => {
+                (commit.clone(), Availability::OnHub { commit, metadata })
+            }
+        };
+        if cache.commit(&file.revision).is_none() {
+            cache.set_commit(&file.revision, &commit);
+        }
+        learnt.commits.insert(HubRevision::of(file), commit);
+        Ok(availability)
+    }
+
+    /// The file at the commit that the cache last saw, unless this run must have the newest.
+    fn earlier_download(&self, file: &HubFile, cache: &RepositoryCache) -> Option<FetchedFile> {
+        if self.network != Network::AsNeeded {
+            return None;
+        }
+        let commit = cache.commit(&file.revision)?;
+        let path = cache.find(&commit, &file.path)?;
+        Some(FetchedFile { commit, path })
+    }
+
+    fn look_up(&self, learnt: &mut Learnt, file: &HubFile, revision: &str) -> Result<Lookup> {
         ensure!(
             self.network != Network::Offline,
             NotDownloaded(file.to_string())
         );
-        let wanted = known_commit.as_deref().unwrap_or(&file.revision);
-        let answer = with_retries(|| hub_client::look_up(file, wanted))
-            .with_context(|| cannot_download(file))?;
-        let Some(metadata) = answer else {
-            if let Some(commit) = &known_commit {
-                cache.mark_absent(commit, &file.path)?;
-            }
-            return Ok(Availability::Absent);
+        let unconfirmed = |reason: String| Unconfirmed {
+            file: file.clone(),
+            reason,
         };
-
-        let commit = known_commit.unwrap_or_else(|| metadata.commit.clone());
-        // Other programs share the cache, and a pin says nothing of where the branch is.
-        if pin.is_none() {
-            if cache.commit(&file.revision).is_none() {
-                cache.set_commit(&file.revision, &commit)?;
-            }
-            commits.insert(revision, commit.clone());
+        if let Contact::Failed { reason } = &learnt.contact {
+            bail!(unconfirmed(reason.clone()));
         }
-        Ok(Availability::OnHub { commit, metadata })
+        let error = match with_retries(&self.notify, || hub_client::look_up(file, revision)) {
+            Ok(lookup) => {
+                learnt.contact = Contact::Made;
+                return Ok(lookup);
+            }
+            Err(error) => error,
+        };
+        let reason = error.to_string();
+        match error.kind {
+            HubErrorKind::BareNotFound => bail!(unconfirmed(reason)),
+            // A hub that is out of reach from the start is like being offline. One that fails midway
+            // fails the build.
+            HubErrorKind::Transient | HubErrorKind::Busy(_)
+                if learnt.contact == Contact::NotYet =>
+            {
+                learnt.contact = Contact::Failed {
+                    reason: reason.clone(),
+                };
+                bail!(unconfirmed(reason))
+            }
+            _ => Err(error).context(cannot_download(file)),
+        }
     }
 
     fn download(
@@ -186,11 +303,24 @@ impl<'a> Hub<'a> {
         commit: &str,
         metadata: &HubMetadata,
     ) -> Result<PathBuf> {
-        let name = file.to_string();
-        let on_progress = |received, total| (self.on_progress)(&name, received, total);
-        cache.add(commit, &file.path, &metadata.etag, |target| {
-            hub_client::download(file, commit, metadata, target, on_progress)
-        })
+        let download = HubDownload {
+            file,
+            commit,
+            metadata,
+            notify: &self.notify,
+        };
+        let mut sha256 = None;
+        let path = cache.add(commit, &file.path, &metadata.etag, |partial| {
+            sha256 = Some(download.complete(partial)?);
+            Ok(())
+        })?;
+        if let Some(sha256) = &sha256 {
+            (self.notify)(HubEvent::Downloaded {
+                path: &path,
+                sha256,
+            });
+        }
+        Ok(path)
     }
 }
 

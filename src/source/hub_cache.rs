@@ -7,10 +7,17 @@ use anyhow::{Context, Result};
 use fs_err::{self as fs, File};
 
 use super::hub_settings;
+use super::location::with_repository_type;
 use super::revision::is_commit;
 use crate::scratch;
 
+/// `huggingface_hub` puts this file into the folder of blobs that all repositories share.
+const SHARED_BLOBS_MARKER: &str = ".huggingface-shared-blobs";
+
 /// One repository's part of the cache.
+///
+/// Refs and marks of absence only spare later requests. Failing to write them is no error, so that a
+/// read-only cache serves the files that it has.
 pub struct RepositoryCache {
     folder: PathBuf,
     locks: PathBuf,
@@ -19,7 +26,7 @@ pub struct RepositoryCache {
 impl RepositoryCache {
     pub fn of(repository: &str) -> Result<Self> {
         let root = hub_settings::cache_folder().context("there is no home folder; set HF_HOME")?;
-        let name = format!("models--{}", repository.replace('/', "--"));
+        let name = with_repository_type(repository).replace('/', "--");
         Ok(Self {
             folder: root.join(&name),
             locks: root.join(".locks").join(name),
@@ -36,37 +43,43 @@ impl RepositoryCache {
         is_commit(commit).then(|| commit.to_owned())
     }
 
-    pub fn set_commit(&self, revision: &str, commit: &str) -> Result<()> {
+    pub fn set_commit(&self, revision: &str, commit: &str) {
         if self.commit(revision).as_deref() != Some(commit) {
-            scratch::write_whole(&self.ref_file(revision), commit.as_bytes())?;
+            let _ = scratch::write_whole(&self.ref_file(revision), commit.as_bytes());
         }
-        Ok(())
     }
 
-    /// Where a commit's file is, once it has been downloaded.
-    pub fn snapshot(&self, commit: &str, path: &str) -> PathBuf {
-        self.folder.join("snapshots").join(commit).join(path)
+    /// Where a commit's file is, if it has been downloaded.
+    pub fn find(&self, commit: &str, path: &str) -> Option<PathBuf> {
+        Some(self.snapshot(commit, path)).filter(|link| link.is_file())
     }
 
     /// Whether the hub has said before that a commit has no such path.
     pub fn is_marked_absent(&self, commit: &str, path: &str) -> bool {
-        self.absence_marker(commit, path).exists()
+        self.absence_marker(commit, path).is_file()
     }
 
-    pub fn mark_absent(&self, commit: &str, path: &str) -> Result<()> {
+    pub fn mark_absent(&self, commit: &str, path: &str) {
         let marker = self.absence_marker(commit, path);
-        create_parent(&marker)?;
-        Ok(fs::write(marker, "")?)
+        let _ = create_parent(&marker).and_then(|()| fs::write(marker, ""));
     }
 
-    /// Links a blob into a snapshot. `download` fills the blob, unless it is there already.
+    pub fn unmark_absent(&self, commit: &str, path: &str) {
+        let _ = fs::remove_file(self.absence_marker(commit, path));
+    }
+
+    /// Links a blob into a snapshot. Unless the blob is there already, `download` completes the file at
+    /// the path that it gets.
     pub fn add(
         &self,
         commit: &str,
         path: &str,
         etag: &str,
-        download: impl FnOnce(&mut File) -> Result<()>,
+        download: impl FnOnce(&Path) -> Result<()>,
     ) -> Result<PathBuf> {
+        if let Some(link) = self.find(commit, path) {
+            return Ok(link);
+        }
         // `huggingface_hub` takes the same lock.
         fs::create_dir_all(&self.locks)?;
         let lock = File::create(self.locks.join(format!("{etag}.lock")))?;
@@ -86,6 +99,10 @@ impl RepositoryCache {
         Ok(link)
     }
 
+    fn snapshot(&self, commit: &str, path: &str) -> PathBuf {
+        self.folder.join("snapshots").join(commit).join(path)
+    }
+
     fn ref_file(&self, revision: &str) -> PathBuf {
         self.folder.join("refs").join(revision)
     }
@@ -95,16 +112,27 @@ impl RepositoryCache {
     }
 }
 
-fn write_blob(blob: &Path, download: impl FnOnce(&mut File) -> Result<()>) -> Result<()> {
+/// Whether `real`, a path without links, is a blob that all repositories share in the hub cache that
+/// holds `folder`. They lie at `CACHE/blobs/XX/HASH`.
+pub fn is_shared_blob_for(folder: &Path, real: &Path) -> bool {
+    let Some(blobs) = real.ancestors().nth(2) else {
+        return false;
+    };
+    let is_same_cache = blobs
+        .parent()
+        .is_some_and(|cache| folder.starts_with(cache));
+    is_same_cache && blobs.join(SHARED_BLOBS_MARKER).is_file()
+}
+
+fn write_blob(blob: &Path, download: impl FnOnce(&Path) -> Result<()>) -> Result<()> {
     create_parent(blob)?;
     let partial = blob.with_added_extension("incomplete");
-    let mut file = File::create(&partial)?;
-    if let Err(error) = download(&mut file) {
-        let _ = fs::remove_file(&partial);
+    if let Err(error) = download(&partial) {
+        if partial.metadata().is_ok_and(|metadata| metadata.len() == 0) {
+            let _ = fs::remove_file(&partial);
+        }
         return Err(error);
     }
-    // Nothing checks these files later, so a power cut must not leave a torn one.
-    file.sync_all()?;
     Ok(fs::rename(partial, blob)?)
 }
 

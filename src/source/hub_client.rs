@@ -1,80 +1,85 @@
-//! The three requests that qbuild makes of the Hugging Face Hub: list, look up and download.
+//! The three requests that qbuild makes of the Hugging Face Hub: list, look up and get.
 
-use std::io::{self, Read, Write};
+use std::io::BufReader;
 use std::sync::LazyLock;
 use std::time::Duration;
 
-use anyhow::{Result, anyhow, bail, ensure};
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use serde::Deserialize;
-use sha1::Sha1;
-use sha2::{Digest as _, Sha256};
-use ureq::http::Response;
-use ureq::typestate::WithoutBody;
-use ureq::{Agent, Body, RequestBuilder};
+use ureq::http::{Method, Request, Response, StatusCode};
+use ureq::{Agent, Body};
 
+use super::hub_errors::{HubError, header};
 use super::hub_settings::{self, endpoint};
-use super::location::HubFile;
+use super::location::{HubFile, with_repository_type};
 use super::revision::is_commit;
+use crate::http::{Client, ProxyRules, Redirect, Trust};
 
 /// What is escaped in one segment of a URL's path, and in several.
 const SEGMENT: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_').remove(b'.');
 const SEGMENTS: &AsciiSet = &SEGMENT.remove(b'/');
 
-const ATTEMPTS: u32 = 3;
-const MAX_REDIRECTS: usize = 5;
+/// A mirror may pass a request on to the hub itself, which then gets the token too.
+const HUB_ORIGINS: &[&str] = &[hub_settings::DEFAULT_ENDPOINT];
 
-static AGENT: LazyLock<Agent> = LazyLock::new(|| {
-    let timeout = Some(hub_settings::timeout());
-    crate::http::client_config()
-        .timeout_connect(timeout)
-        .timeout_recv_response(timeout)
-        .timeout_per_read(timeout)
-        .build()
-        .into()
-});
+static LOOKUPS: LazyLock<Client> = LazyLock::new(|| client(hub_settings::lookup_timeout()));
+static DOWNLOADS: LazyLock<Client> = LazyLock::new(|| client(hub_settings::download_timeout()));
+
+fn client(timeout: Duration) -> Client {
+    let config = Agent::config_builder()
+        .timeout_connect(Some(timeout))
+        .timeout_recv_response(Some(timeout))
+        .timeout_per_read(Some(timeout))
+        // Sizes and ranges must count the file's own bytes.
+        .accept_encoding("identity");
+    Client::new(
+        config,
+        Trust::from_variables(&[]),
+        ProxyRules::from_environment(),
+    )
+}
+
+/// What the hub says of a path in a revision.
+pub enum Lookup {
+    Found {
+        commit: String,
+        metadata: HubMetadata,
+    },
+    Absent {
+        commit: Option<String>,
+    },
+}
 
 /// What the hub says of a file before it is downloaded.
 pub struct HubMetadata {
-    pub commit: String,
     /// Holds nothing that would be unsafe in a file's name.
     pub etag: String,
     pub size: Option<u64>,
 }
 
-/// An answer that asking again would not change.
-#[derive(Debug, thiserror::Error)]
-#[error("{0}")]
-struct HubRefusal(String);
-
-pub fn with_retries<T>(attempt: impl Fn() -> Result<T>) -> Result<T> {
-    for attempts_so_far in 1..ATTEMPTS {
-        match attempt() {
-            Err(error) if !error.is::<HubRefusal>() => {
-                std::thread::sleep(Duration::from_millis(250) * attempts_so_far);
-            }
-            outcome => return outcome,
-        }
-    }
-    attempt()
-}
-
 /// The paths of all files in a revision of a repository.
-pub fn list(repository: &str, revision: &str) -> Result<Vec<String>> {
+pub fn list(repository: &str, revision: &str) -> Result<Vec<String>, HubError> {
     #[derive(Deserialize)]
     struct RepositoryInfo {
         siblings: Vec<serde_json::Map<String, serde_json::Value>>,
     }
 
     let url = format!(
-        "{}/api/models/{}/revision/{}",
+        "{}/api/{}/revision/{}",
         endpoint(),
-        utf8_percent_encode(repository, SEGMENTS),
+        utf8_percent_encode(&with_repository_type(repository), SEGMENTS),
         utf8_percent_encode(revision, SEGMENT)
     );
-    let response = with_token(AGENT.get(url)).call()?;
-    require_success(&response)?;
-    let info: RepositoryInfo = serde_json::from_str(&response.into_body().read_to_string()?)?;
+    let response = LOOKUPS.follow(request(Method::GET, &url, 0)?, HUB_ORIGINS, |_| true)?;
+    if !response.status().is_success() {
+        return Err(HubError::of_response(&response));
+    }
+    let body = BufReader::new(response.into_body().into_reader());
+    let info: RepositoryInfo = match serde_json::from_reader(body) {
+        Ok(info) => info,
+        Err(error) if error.is_io() => return Err(HubError::transient(error.to_string())),
+        Err(_) => return Err(not_a_hub()),
+    };
     Ok(info
         .siblings
         .iter()
@@ -83,48 +88,61 @@ pub fn list(repository: &str, revision: &str) -> Result<Vec<String>> {
         .collect())
 }
 
-/// `None` if the revision has no such file.
-///
-/// Only the hub's own answer has the commit, so this follows redirects within the hub and none to a
-/// CDN.
-pub fn look_up(file: &HubFile, revision: &str) -> Result<Option<HubMetadata>> {
-    let mut url = file_url(file, revision);
-    for _ in 0..MAX_REDIRECTS {
-        let response = with_token(AGENT.head(&url))
-            .config()
-            .max_redirects(0)
-            .build()
-            .call()?;
-        if response.status().is_redirection()
-            && let Some(location) = header(&response, "location")
-            && location.starts_with('/')
-        {
-            url = format!("{}{location}", endpoint());
-            continue;
+pub fn look_up(file: &HubFile, revision: &str) -> Result<Lookup, HubError> {
+    // A server further along may know the file, but not the commit.
+    let mut earlier_commit = None;
+    let should_follow = |redirect: Redirect| {
+        if let Some(commit) = commit_in(redirect.response) {
+            earlier_commit = Some(commit);
         }
-        // With another code, it is the repository or the revision that is missing.
-        let error_code = header(&response, "x-error-code");
-        if response.status() == 404 && matches!(error_code, None | Some("EntryNotFound")) {
-            return Ok(None);
+        earlier_commit.is_none() || !describes_file(&redirect)
+    };
+    let request = request(Method::HEAD, &file_url(file, revision), 0)?;
+    let response = LOOKUPS.follow(request, HUB_ORIGINS, should_follow)?;
+
+    let commit = commit_in(&response).or(earlier_commit);
+    if response.status().as_u16() >= 400 {
+        if header(&response, "x-error-code") == Some("EntryNotFound") {
+            return Ok(Lookup::Absent { commit });
         }
-        require_success(&response)?;
-        let Some(metadata) = metadata_in(&response) else {
-            let complaint = format!("{} does not answer as the hub does", endpoint());
-            bail!(HubRefusal(complaint));
-        };
-        return Ok(Some(metadata));
+        return Err(HubError::of_response(&response));
     }
-    bail!("the hub redirects in a circle")
+    match (commit, metadata_in(&response)) {
+        (Some(commit), Some(metadata)) => Ok(Lookup::Found { commit, metadata }),
+        _ => Err(not_a_hub()),
+    }
 }
 
-/// The `x-linked` headers describe a large file, whose own response is a redirect.
-fn metadata_in(response: &Response<Body>) -> Option<HubMetadata> {
+/// Asks for a file from byte `start` on. The server may send all of it, or answer that it is shorter.
+pub fn get(file: &HubFile, commit: &str, start: u64) -> Result<Response<Body>, HubError> {
+    // Starting at the hub each time gives a fresh link to its CDN, since those expire.
+    let request = request(Method::GET, &file_url(file, commit), start)?;
+    let response = DOWNLOADS.follow(request, HUB_ORIGINS, |_| true)?;
+    let is_past_end = start > 0 && response.status() == StatusCode::RANGE_NOT_SATISFIABLE;
+    if response.status().is_success() || is_past_end {
+        return Ok(response);
+    }
+    Err(HubError::of_response(&response))
+}
+
+/// The `x-linked` headers describe the file that a redirect leads to. A plain ETag does so only on the
+/// way to a CDN, whose own would be another; within the hub it is that of the redirect's text.
+fn describes_file(redirect: &Redirect) -> bool {
+    let has = |name| redirect.response.headers().contains_key(name);
+    has("x-linked-etag") || (has("etag") && !redirect.stays_home)
+}
+
+fn commit_in(response: &Response<Body>) -> Option<String> {
     let commit = header(response, "x-repo-commit")?;
+    is_commit(commit).then(|| commit.to_owned())
+}
+
+fn metadata_in(response: &Response<Body>) -> Option<HubMetadata> {
     let etag = header(response, "x-linked-etag").or(header(response, "etag"))?;
     let etag = etag.trim_start_matches("W/").trim_matches('"');
-    // Both become names in the cache.
-    let is_plain = |byte: u8| byte.is_ascii_alphanumeric() || byte == b'-';
-    if !is_commit(commit) || etag.is_empty() || !etag.bytes().all(is_plain) {
+    // It becomes a name in the cache.
+    let is_plain = |byte: u8| byte.is_ascii_alphanumeric() || b"-_+=".contains(&byte);
+    if etag.is_empty() || !etag.bytes().all(is_plain) {
         return None;
     }
     let mut size = header(response, "x-linked-size");
@@ -132,94 +150,14 @@ fn metadata_in(response: &Response<Body>) -> Option<HubMetadata> {
         size = header(response, "content-length");
     }
     Some(HubMetadata {
-        commit: commit.to_owned(),
         etag: etag.to_owned(),
         size: size.and_then(|size| size.parse().ok()),
     })
 }
 
-/// Fails unless what came has the size and checksum in `metadata`. `on_progress` gets the bytes so
-/// far and their total.
-pub fn download(
-    file: &HubFile,
-    commit: &str,
-    metadata: &HubMetadata,
-    target: &mut impl Write,
-    on_progress: impl Fn(u64, u64),
-) -> Result<()> {
-    let response = with_token(AGENT.get(file_url(file, commit))).call()?;
-    require_success(&response)?;
-
-    let mut body = response.into_body().into_reader();
-    let mut checksum = EtagChecksum::new(metadata);
-    let mut buffer = vec![0; 1 << 18];
-    let mut received = 0;
-    loop {
-        let count = body.read(&mut buffer).map_err(explain_stall)?;
-        if count == 0 {
-            break;
-        }
-        target.write_all(&buffer[..count])?;
-        checksum.update(&buffer[..count]);
-        received += count as u64;
-        on_progress(received, metadata.size.unwrap_or(0));
-    }
-    on_progress(received, received);
-
-    ensure!(
-        metadata.size.is_none_or(|size| size == received),
-        "the download ended after {received} bytes"
-    );
-    checksum.verify(&metadata.etag)
-}
-
-fn explain_stall(error: io::Error) -> anyhow::Error {
-    match ureq::Error::from(error) {
-        ureq::Error::Timeout(_) => {
-            anyhow!("the download stalled; HF_HUB_DOWNLOAD_TIMEOUT sets how many seconds to wait")
-        }
-        other => other.into_io().into(),
-    }
-}
-
-/// The ETag of a large file is its SHA-256, and that of a small one its name in git.
-enum EtagChecksum {
-    Sha256(Sha256),
-    GitBlob(Sha1),
-    /// A mirror may give ETags of its own.
-    Unknown,
-}
-
-impl EtagChecksum {
-    fn new(metadata: &HubMetadata) -> Self {
-        if metadata.etag.len() == 64 {
-            return Self::Sha256(Sha256::new());
-        }
-        match metadata.size {
-            Some(size) if is_commit(&metadata.etag) => {
-                Self::GitBlob(Sha1::new_with_prefix(format!("blob {size}\0")))
-            }
-            _ => Self::Unknown,
-        }
-    }
-
-    fn update(&mut self, bytes: &[u8]) {
-        match self {
-            Self::Sha256(hasher) => hasher.update(bytes),
-            Self::GitBlob(hasher) => hasher.update(bytes),
-            Self::Unknown => {}
-        }
-    }
-
-    fn verify(self, etag: &str) -> Result<()> {
-        let (algorithm, sum) = match self {
-            Self::Sha256(hasher) => ("SHA-256", hex::encode(hasher.finalize())),
-            Self::GitBlob(hasher) => ("SHA-1", hex::encode(hasher.finalize())),
-            Self::Unknown => return Ok(()),
-        };
-        ensure!(sum == etag, "the download has the wrong {algorithm}");
-        Ok(())
-    }
+/// The endpoint is not quoted, since it may hold a password.
+fn not_a_hub() -> HubError {
+    HubError::refused("the server does not answer as the hub does; check HF_ENDPOINT and any proxy")
 }
 
 fn file_url(file: &HubFile, revision: &str) -> String {
@@ -232,24 +170,13 @@ fn file_url(file: &HubFile, revision: &str) -> String {
     )
 }
 
-fn with_token(request: RequestBuilder<WithoutBody>) -> RequestBuilder<WithoutBody> {
-    match hub_settings::token() {
-        Some(token) => request.header("authorization", format!("Bearer {token}")),
-        None => request,
+fn request(method: Method, url: &str, first_byte: u64) -> Result<Request<()>, ureq::Error> {
+    let mut request = Request::builder().method(method).uri(url);
+    if let Some(token) = hub_settings::token() {
+        request = request.header("authorization", format!("Bearer {token}"));
     }
-}
-
-fn header<'a>(response: &'a Response<Body>, name: &str) -> Option<&'a str> {
-    response.headers().get(name)?.to_str().ok()
-}
-
-fn require_success(response: &Response<Body>) -> Result<()> {
-    let status = response.status();
-    let advice = match status.as_u16() {
-        200..=399 => return Ok(()),
-        401 | 403 => "check the repository's name, and set HF_TOKEN if it is private or gated",
-        404 => "check the repository's name and the revision",
-        _ => bail!("the hub answered {status}"),
-    };
-    bail!(HubRefusal(format!("the hub answered {status}; {advice}")))
+    if first_byte > 0 {
+        request = request.header("range", format!("bytes={first_byte}-"));
+    }
+    Ok(request.body(())?)
 }

@@ -1,4 +1,4 @@
-//! A path, `hf://OWNER/REPO[@REVISION]/PATH`, or `step://STEP/PATH`.
+//! A path, `hf://[TYPE/]OWNER/REPO[@REVISION]/PATH`, or `step://STEP/PATH`.
 
 use std::fmt;
 use std::path::{Path, PathBuf};
@@ -6,6 +6,9 @@ use std::path::{Path, PathBuf};
 use percent_encoding::percent_decode_str;
 
 const DEFAULT_REVISION: &str = "main";
+/// The type of a repository whose address names none.
+const MODELS: &str = "models";
+const REPOSITORY_TYPES: [&str; 4] = [MODELS, "datasets", "spaces", "kernels"];
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub enum Location {
@@ -20,7 +23,7 @@ pub enum Location {
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct HubFile {
-    /// `OWNER/REPO`
+    /// As in its URL: `OWNER/REPO` for a model, and otherwise `TYPE/OWNER/REPO`.
     pub repository: String,
     pub revision: String,
     pub path: String,
@@ -110,23 +113,47 @@ fn parent_named(path: &str, name: &str) -> Option<String> {
 impl HubFile {
     /// `text` is what follows `hf://`.
     fn parse(text: &str) -> Option<Self> {
-        let mut parts = text.split('/').filter(|part| !matches!(*part, "" | "."));
-        let owner = parts.next()?;
-        let name = parts.next()?;
+        let parts: Vec<&str> = text
+            .split('/')
+            .filter(|part| !matches!(*part, "" | "."))
+            .collect();
+        let (repository_type, parts) = match parts.split_first()? {
+            (first, rest) if REPOSITORY_TYPES.contains(first) => (*first, rest),
+            _ => (MODELS, &parts[..]),
+        };
+        let [owner, name, path @ ..] = parts else {
+            return None;
+        };
         let (name, revision) = name.split_once('@').unwrap_or((name, DEFAULT_REVISION));
-        // A revision with slashes is written refs%2Fpr%2F1, as Hugging Face's own tools do.
-        let revision = percent_decode_str(revision).decode_utf8().ok()?;
-        let path = parts.collect::<Vec<_>>().join("/");
+        // As in Hugging Face's own tools, a slash in a revision is written %2F, except that the refs of
+        // pull requests and conversions need not be.
+        let (revision, path) = match (revision, path) {
+            ("refs", [kind @ ("pr" | "convert"), id, path @ ..]) => {
+                (format!("refs/{kind}/{id}"), path)
+            }
+            _ => (
+                percent_decode_str(revision)
+                    .decode_utf8()
+                    .ok()?
+                    .into_owned(),
+                path,
+            ),
+        };
+        let path = path.join("/");
         // All of these become folders of the hub cache.
-        if ![owner, name, &revision, &path]
+        if ![*owner, name, &revision, &path]
             .into_iter()
             .all(stays_inside)
         {
             return None;
         }
+        let repository = match repository_type {
+            MODELS => format!("{owner}/{name}"),
+            _ => format!("{repository_type}/{owner}/{name}"),
+        };
         Some(Self {
-            repository: format!("{owner}/{name}"),
-            revision: revision.into_owned(),
+            repository,
+            revision,
             path,
         })
     }
@@ -136,6 +163,14 @@ impl HubFile {
             path,
             ..self.clone()
         }
+    }
+}
+
+/// `TYPE/OWNER/REPO`, also for a model, as the hub's API and cache name a repository.
+pub fn with_repository_type(repository: &str) -> String {
+    match repository.split_once('/') {
+        Some((first, _)) if REPOSITORY_TYPES.contains(&first) => repository.to_owned(),
+        _ => format!("{MODELS}/{repository}"),
     }
 }
 
@@ -178,6 +213,9 @@ mod tests {
             ("hf://a/b/onnx/m.onnx", "hf://a/b/onnx/m.onnx"),
             ("hf://a/b@main//./m.onnx", "hf://a/b/m.onnx"),
             ("hf://a/b@refs%2Fpr%2F1/m", "hf://a/b@refs%2Fpr%2F1/m"),
+            ("hf://a/b@refs/pr/1/m", "hf://a/b@refs%2Fpr%2F1/m"),
+            ("hf://models/a/b/m", "hf://a/b/m"),
+            ("hf://datasets/a/b@v1/m", "hf://datasets/a/b@v1/m"),
             ("step://export/folder/", "step://export/folder"),
         ] {
             assert_eq!(parse(text).unwrap().to_string(), shown);
@@ -193,6 +231,8 @@ mod tests {
             "step://export",
             "hf://a/b",
             "hf://a/b@/m",
+            "hf://datasets/a/b",
+            "hf://a/b@refs/pr/../m",
             "hf://a/b/../m",
             "hf://a/b@..%2Fx/m",
             "hf://a/b/x\\m",

@@ -9,6 +9,7 @@ use glob::{MatchOptions, Pattern};
 
 use super::artifact::Artifact;
 use super::sample_set::SampleSet;
+use super::sha256::remember_download;
 use super::source_files::{ArtifactKind, SourceFiles, data_file_of};
 use crate::engine::events::Event;
 use crate::engine::options::BuildRequest;
@@ -16,7 +17,7 @@ use crate::engine::session::Session;
 use crate::paths::{FileSearch, as_text, is_model_name, model_stem};
 use crate::recipe::{NamedSource, Recipe, RecipeError, Samples};
 use crate::samples::SampleForm;
-use crate::source::{Hub, Location, Network, NotDownloaded};
+use crate::source::{Hub, HubEvent, Location, Network, NotDownloaded, Unconfirmed};
 
 /// The files of the steps that have run, by step and by name.
 pub type StepFiles = HashMap<String, Arc<BTreeMap<String, Artifact>>>;
@@ -47,16 +48,33 @@ pub struct PublishedSource {
     pub artifact: Artifact,
 }
 
+enum CompanionSearch {
+    Found(Box<PublishedSource>),
+    Absent,
+    /// The hub did not say whether it has the file.
+    Unconfirmed {
+        reason: String,
+    },
+}
+
 /// The hub as one recipe sees it, through its lock file.
-pub fn recipe_hub<'a>(session: &Session<'a>, recipe: &'a Recipe) -> Hub<'a> {
+pub fn recipe_hub<'a>(session: &'a Session<'a>, recipe: &'a Recipe) -> Hub<'a> {
     let network = if session.options.dry_run {
         Network::Offline
     } else {
         session.options.network
     };
-    let observer = session.observer;
-    Hub::new(network, &recipe.lock.pins.hub, move |file, done, total| {
-        observer.notify(Event::Download { file, done, total });
+    Hub::new(network, &recipe.lock.pins.hub, move |event| match event {
+        HubEvent::Progress { file, done, total } => {
+            session
+                .observer
+                .notify(Event::Download { file, done, total });
+        }
+        HubEvent::Downloaded { path, sha256 } => {
+            // If this fails, the file is hashed again when its sum is needed.
+            let _ = remember_download(session, path, sha256);
+        }
+        HubEvent::Warning(text) => session.warn(text),
     })
 }
 
@@ -92,25 +110,44 @@ impl SourceFinder<'_> {
     pub fn companions(&self) -> Result<Vec<PublishedSource>> {
         let recipe = &self.request.recipe;
         let mut found = Vec::new();
+        let mut left_out: BTreeMap<String, Vec<&str>> = BTreeMap::new();
         for name in &recipe.publish.companions {
-            let is_listed = recipe.files.iter().any(|file| file.name == *name);
-            if !is_listed && let Some(companion) = self.companion(name)? {
-                found.push(companion);
+            if recipe.files.iter().any(|file| file.name == *name) {
+                continue;
             }
+            match self.companion(name)? {
+                CompanionSearch::Found(companion) => found.push(*companion),
+                CompanionSearch::Absent => {}
+                CompanionSearch::Unconfirmed { reason } => {
+                    left_out.entry(reason).or_default().push(name)
+                }
+            }
+        }
+        for (reason, names) in left_out {
+            self.session.warn(&format!(
+                "this build takes {} to be absent, and the next asks again: {reason}",
+                names.join(", ")
+            ));
         }
         Ok(found)
     }
 
-    fn companion(&self, name: &str) -> Result<Option<PublishedSource>> {
+    fn companion(&self, name: &str) -> Result<CompanionSearch> {
         let recipe = &self.request.recipe;
         let Some(model) = recipe.models.first() else {
-            return Ok(None);
+            return Ok(CompanionSearch::Absent);
         };
+        let mut search = CompanionSearch::Absent;
         for location in companion_locations(&model.location, name) {
             // Offline, a companion that was never downloaded counts as absent, unless the lock file has it.
             let may_be_absent = self.session.options.dry_run || !recipe.lock.has(&location);
             let found = match self.find(&location, ArtifactKind::Plain) {
                 Err(error) if error.is::<NotDownloaded>() && may_be_absent => None,
+                Err(error) if may_be_absent => {
+                    let Unconfirmed { reason, .. } = error.downcast()?;
+                    search = CompanionSearch::Unconfirmed { reason };
+                    None
+                }
                 found => found?,
             };
             if let Some(artifact) = found {
@@ -120,10 +157,13 @@ impl SourceFinder<'_> {
                     location,
                     span,
                 };
-                return Ok(Some(PublishedSource { source, artifact }));
+                return Ok(CompanionSearch::Found(Box::new(PublishedSource {
+                    source,
+                    artifact,
+                })));
             }
         }
-        Ok(None)
+        Ok(search)
     }
 
     pub fn samples(&self, samples: &Samples) -> Result<SampleSet> {

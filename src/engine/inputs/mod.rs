@@ -5,12 +5,14 @@ mod finder;
 mod hashing;
 mod pins;
 mod sample_set;
+mod sha256;
 mod source_files;
 mod storage;
 
 pub use artifact::Artifact;
 pub use finder::{PublishedSource, SourceFinder, StepFiles, companion_locations, recipe_hub};
-pub use pins::{PinUpdate, file_sha256, pin_everything, update_pins, used_pins};
+pub use pins::{PinUpdate, pin_everything, update_pins, used_pins};
 pub use sample_set::SampleSet;
+pub use sha256::file_sha256;
 pub use source_files::{ArtifactKind, SourceFiles, data_file_of, require_beside};
 pub use storage::{Answer, ArtifactStorage};

@@ -1,20 +1,17 @@
 //! Keeps a recipe's lock file in step with what the build took from git and the hub.
 
-use std::path::Path;
-
 use anyhow::{Context, Result, ensure};
-use serde::{Deserialize, Serialize};
 
 use super::finder::{SourceFinder, StepFiles, recipe_hub};
+use super::sha256::file_sha256;
 use super::source_files::ArtifactKind;
-use crate::digest::{Digest, sha256};
 use crate::engine::events::Event;
 use crate::engine::options::BuildRequest;
 use crate::engine::session::Session;
 use crate::paths::with_slashes;
 use crate::recipe::{Recipe, RecipeError};
 use crate::source::{Hub, Location, Pins};
-use crate::store::{RecordKind, Stamp, Store};
+use crate::store::Store;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum PinUpdate {
@@ -142,32 +139,4 @@ pub fn used_pins(session: &Session, recipe: &Recipe, hub: &Hub) -> Result<Pins> 
         hub: hub.pins(|path| file_sha256(session, path))?,
     })?;
     Ok(merged)
-}
-
-#[derive(Serialize, Deserialize)]
-struct SumRecord {
-    stamp: Stamp,
-    sha256: String,
-}
-
-/// Remembered as the digests of sources are.
-pub fn file_sha256(session: &Session, path: &Path) -> Result<String> {
-    let stamp = Stamp::of(path)?;
-    let key = Digest::of_json(&("sha256", stamp.device, stamp.inode))?;
-    if let Some(known) = session.store.record::<SumRecord>(RecordKind::Sources, key)
-        && known.stamp == stamp
-    {
-        return Ok(known.sha256);
-    }
-    let was_settled = stamp.is_settled();
-    let record = SumRecord {
-        stamp,
-        sha256: sha256(path)?,
-    };
-    if was_settled && Stamp::of(path)? == stamp {
-        session
-            .store
-            .put_optional_record(RecordKind::Sources, key, &record);
-    }
-    Ok(record.sha256)
 }

@@ -16,7 +16,7 @@ use super::hashing::{HashedPiece, changed};
 use crate::digest::Digest;
 use crate::engine::session::Session;
 use crate::onnx::{Extent, SourceModel};
-use crate::source::{Hub, Location};
+use crate::source::{Hub, Location, is_shared_blob_for};
 use crate::store::{RecordKind, Stamp};
 
 /// Raise this when the canonical form of a model changes, or what is noted of its pieces.
@@ -352,10 +352,13 @@ pub fn data_file_of(hub: &Hub, model: &Location, name: &str) -> Result<PathBuf> 
 }
 
 /// Refuses a data file that is a link out of its model's folder. As in ONNX Runtime, it may lead to the
-/// folder that the model's own link leads to: the hub's cache does that.
+/// folder that the model's own link leads to: the hub's cache does that. It may also lead to the blobs
+/// that the repositories of that cache share.
 pub fn require_beside(model: &Path, data_file: &Path) -> Result<()> {
     let real = fs_err::canonicalize(data_file)?;
-    let is_beside = real.starts_with(fs_err::canonicalize(model.with_file_name("."))?)
+    let folder = fs_err::canonicalize(model.with_file_name("."))?;
+    let is_beside = real.starts_with(&folder)
+        || is_shared_blob_for(&folder, &real)
         || real.starts_with(fs_err::canonicalize(model)?.with_file_name(""));
     ensure!(
         is_beside,

@@ -4,6 +4,7 @@
 //! stop waiting at its deadline, whatever the server does.
 
 use std::io::{ErrorKind, Read};
+use std::sync::Arc;
 use std::time::Duration;
 
 use async_trait::async_trait;
@@ -16,17 +17,15 @@ use object_store::client::{
     HttpResponseBody, HttpService,
 };
 use object_store::{ClientConfigKey, ClientOptions};
-use ureq::http::{Method, Request, Response, header, request};
-use ureq::{Agent, AsSendBody, Body, BodyReader, Proxy, Timeout};
+use ureq::http::{Method, Request, Response, request};
+use ureq::{Agent, Body, BodyReader, Proxy, Timeout};
 
-use super::proxy::ProxyRules;
-use crate::http::{Certificates, client_config, tls_config};
+use crate::http::{Client, ProxyRules, Trust};
 
 /// How much of a response one call on a blocking thread reads.
 const CHUNK_BYTES: usize = 1 << 20;
 /// Enough that transfers which run side by side all keep their connections.
 const IDLE_CONNECTIONS: usize = 16;
-const MAX_REDIRECTS: u32 = 10;
 
 #[derive(Debug)]
 pub struct UreqConnector {
@@ -48,8 +47,7 @@ impl HttpConnector for UreqConnector {
 
 #[derive(Debug)]
 struct UreqService {
-    agent: Agent,
-    proxies: ProxyRules,
+    client: Arc<Client>,
 }
 
 impl UreqService {
@@ -63,27 +61,28 @@ impl UreqService {
         };
         // This only frees the thread of a request whose caller has given up already.
         let longest_silence = Some(timeout.saturating_add(Duration::from_secs(5)));
-        let mut config = client_config()
+        let config = Agent::config_builder()
             .https_only(!is_on(ClientConfigKey::AllowHttp))
             .timeout_connect(connect_timeout)
             .timeout_per_read(longest_silence)
             .timeout_per_write(longest_silence)
             .max_idle_connections(IDLE_CONNECTIONS)
             .max_idle_connections_per_host(IDLE_CONNECTIONS);
-        if is_on(ClientConfigKey::AllowInvalidCertificates) {
-            config = config.tls_config(tls_config(Certificates::AcceptAny));
-        }
+        let trust = if is_on(ClientConfigKey::AllowInvalidCertificates) {
+            Trust::anyone()
+        } else {
+            Trust::from_variables(&["AWS_CA_BUNDLE"])
+        };
 
         let proxies = match option(ClientConfigKey::ProxyUrl) {
             Some(url) => {
                 let exceptions = option(ClientConfigKey::ProxyExcludes).unwrap_or_default();
                 ProxyRules::for_every_scheme(Proxy::new(&url)?, exceptions)
             }
-            None => ProxyRules::from_variables(|name| std::env::var(name).ok()),
+            None => ProxyRules::from_environment(),
         };
         Ok(Self {
-            agent: config.build().into(),
-            proxies,
+            client: Arc::new(Client::new(config, trust, proxies)),
         })
     }
 }
@@ -97,8 +96,7 @@ impl HttpService for UreqService {
     async fn call(&self, request: HttpRequest) -> Result<HttpResponse, HttpError> {
         let (head, body) = request.into_parts();
         let exchange = Exchange {
-            agent: self.agent.clone(),
-            proxy: self.proxies.proxy_for(&head.uri),
+            client: self.client.clone(),
             body: body.collect().await?.to_bytes(),
             head,
         };
@@ -112,35 +110,22 @@ impl HttpService for UreqService {
 
 /// One request, with all that a thread needs to send it.
 struct Exchange {
-    agent: Agent,
-    proxy: Option<Proxy>,
+    client: Arc<Client>,
     head: request::Parts,
     body: Bytes,
 }
 
 impl Exchange {
-    fn run(mut self) -> Result<Response<Body>, ureq::Error> {
+    fn run(self) -> Result<Response<Body>, ureq::Error> {
         if matches!(self.head.method, Method::PUT | Method::POST) {
-            return self.send(&self.body[..], 0);
+            return self
+                .client
+                .send(Request::from_parts(self.head, &self.body[..]));
         }
-        // S3 reports a wrong region as a redirect to nowhere. `object_store` explains that well, so
-        // it has to see the response, which ureq would turn into an error if it followed redirects.
-        let response = self.send((), 0)?;
-        if response.status().is_redirection() && response.headers().contains_key(header::LOCATION) {
-            self.head.headers.remove(header::HOST);
-            return self.send((), MAX_REDIRECTS);
-        }
-        Ok(response)
-    }
-
-    fn send(&self, body: impl AsSendBody, redirects: u32) -> Result<Response<Body>, ureq::Error> {
-        let request = self
-            .agent
-            .configure_request(Request::from_parts(self.head.clone(), body))
-            .proxy(self.proxy.clone())
-            .max_redirects(redirects)
-            .build();
-        self.agent.run(request)
+        // S3 reports a wrong region as a redirect to nowhere. That comes back as a response, which
+        // `object_store` explains well.
+        self.client
+            .follow(Request::from_parts(self.head, ()), &[], |_| true)
     }
 }
 
@@ -257,7 +242,7 @@ mod tests {
     fn a_download_follows_a_redirect() {
         let elsewhere = serve(vec![FOUND.into()]);
         let redirect = without_body(&format!("307 Elsewhere\r\nlocation: {elsewhere}/moved"));
-        assert_eq!(download(&serve(vec![redirect; 2])).unwrap(), "hi");
+        assert_eq!(download(&serve(vec![redirect])).unwrap(), "hi");
     }
 
     #[test]

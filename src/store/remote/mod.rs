@@ -2,7 +2,6 @@
 
 mod connector;
 mod options;
-mod proxy;
 mod s3;
 mod transfers;
 
