@@ -31,6 +31,8 @@ mod ops;
 mod analysis;
 mod runtime;
 
+mod lookups;
+
 mod samples;
 mod source;
 mod store;

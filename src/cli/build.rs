@@ -1,18 +1,21 @@
 //! `qbuild RECIPE`: runs the engine, and prints its report.
 
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use serde_json::{Value, json};
 
 use super::args::BuildArgs;
+use super::depfile::Depfile;
 use super::flags::RunArgs;
 use super::progress::ProgressDisplay;
 use super::report::{self, Variant};
 use super::terminal::{SUCCESS, print_error, print_json};
-use super::{depfile, requests, summary};
+use super::{requests, summary};
 use crate::engine::{self, BuildRequest, Options, Report};
+use crate::lookups::Lookups;
 
 /// What the engine is to be called with.
 pub struct PreparedBuild {
@@ -27,34 +30,53 @@ pub struct FinishedBuild {
     pub reports: Vec<Report>,
 }
 
-pub fn run(args: &BuildArgs) -> FinishedBuild {
-    let mut finished = build_and_print(prepare(args), &args.run, &args.report);
-    if let Some(path) = &args.depfile
-        && finished.status == SUCCESS
+/// Returns the exit status. `lookups` gets all that the build looks for, even if it fails.
+pub fn run(args: &BuildArgs, lookups: &Arc<Lookups>) -> u8 {
+    let FinishedBuild { status, reports } =
+        build_and_print(prepare(args, lookups), &args.run, &args.report);
+    note_own_writes(args, &reports, lookups);
+    if let Some(depfile) = depfile_of(args)
+        && status == SUCCESS
         && !args.run.dry_run
+        && let Err(error) = depfile.write(&reports, lookups, &ProgressDisplay::new(&args.run))
     {
-        let target = args.depfile_target.as_deref();
-        if let Err(error) = depfile::write(path, target, &finished.reports) {
-            finished.status = print_error(&error);
-        }
+        return print_error(&error);
     }
-    finished
+    status
 }
 
-pub fn recipes_and_targets(args: &BuildArgs) -> (Vec<PathBuf>, Vec<String>) {
+/// Outputs and reports may lie where the build has looked for something.
+fn note_own_writes(args: &BuildArgs, reports: &[Report], lookups: &Lookups) {
+    for output in reports.iter().flat_map(|report| &report.outputs) {
+        lookups.note_own_write(&output.path);
+    }
+    for path in &args.report {
+        lookups.note_own_write(path);
+    }
+}
+
+fn depfile_of(args: &BuildArgs) -> Option<Depfile<'_>> {
+    Some(Depfile {
+        path: args.depfile.as_deref()?,
+        target: args.depfile_target.as_deref(),
+        cache: &args.run.cache.path,
+    })
+}
+
+fn prepare(args: &BuildArgs, lookups: &Arc<Lookups>) -> Result<PreparedBuild> {
     // clap leaves the recipe out only when a subcommand is given.
     let first = args.recipe.as_deref().unwrap_or(Path::new(""));
-    requests::recipes_and_targets(first, &args.targets)
-}
-
-fn prepare(args: &BuildArgs) -> Result<PreparedBuild> {
-    let (recipes, targets) = recipes_and_targets(args);
+    let (recipes, targets) = requests::recipes_and_targets(first, &args.targets);
     let mut options = args.run.options()?;
     options.targets = targets;
     options.latency = args.latency;
     options.reports = args.report.clone();
-    if let Some(depfile) = &args.depfile {
-        options.reports.push(depfile.clone());
+    options.lookups = lookups.clone();
+    if let Some(depfile) = depfile_of(args) {
+        options.reports.push(depfile.path.to_owned());
+        if depfile.is_replaceable() {
+            options.depfile = Some(depfile.path.to_owned());
+        }
     }
     let (load_options, options) = args.load.apply(options, args.refresh);
     let mut requests = requests::load(&recipes, args.out.as_deref(), &load_options)?;

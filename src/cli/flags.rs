@@ -183,6 +183,7 @@ impl LoadArgs {
             checkouts: Store::checkouts(&options.cache),
             network: options.network,
             is_locked: options.is_locked,
+            lookups: options.lookups.clone(),
         };
         (load_options, options)
     }

@@ -25,6 +25,7 @@ mod terminal;
 mod watch;
 
 use std::process::ExitCode;
+use std::sync::Arc;
 
 use anyhow::Result;
 use clap::{CommandFactory, Parser};
@@ -49,7 +50,7 @@ fn run_command(cli: Cli) -> Result<u8> {
         if cli.build.watch {
             watch::run(&cli.build);
         }
-        return Ok(build::run(&cli.build).status);
+        return Ok(build::run(&cli.build, &Arc::default()));
     };
     match command {
         CliCommand::Init(args) => init::run(&args),

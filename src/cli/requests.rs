@@ -8,7 +8,8 @@ use clap::CommandFactory;
 
 use super::args::Cli;
 use crate::engine::BuildRequest;
-use crate::paths::{files_matching, is_model_name, is_recipe_name};
+use crate::lookups::Lookups;
+use crate::paths::{FileSearch, is_model_name, is_recipe_name};
 use crate::recipe::{LoadOptions, Recipe, RecipeError, RecipePath};
 use crate::suggest;
 
@@ -46,7 +47,8 @@ fn names_recipes(argument: &Path, first: &Path) -> bool {
         return true;
     }
     // A step may have a folder's name, so a bare name counts only after another folder, and if it holds recipes.
-    first.is_dir() && recipes_in(argument).is_ok_and(|recipes| !recipes.is_empty())
+    first.is_dir()
+        && recipes_in(argument, &Lookups::default()).is_ok_and(|recipes| !recipes.is_empty())
 }
 
 /// One recipe writes to `out` itself. Of several, or a folder, each has a folder of its own there.
@@ -56,9 +58,10 @@ pub fn load(
     options: &LoadOptions,
 ) -> Result<Vec<BuildRequest>> {
     for path in paths {
+        options.lookups.note(path);
         refuse_mistaken_argument(path)?;
     }
-    let recipes = Recipe::load_all(&recipe_files(paths)?, options)?;
+    let recipes = Recipe::load_all(&recipe_files(paths, &options.lookups)?, options)?;
     if recipes.is_empty() {
         let message = format!("{} has no recipe with models", paths[0].display());
         return Err(RecipeError::plain(message)
@@ -104,13 +107,13 @@ fn refuse_mistaken_argument(path: &Path) -> Result<(), RecipeError> {
 }
 
 /// Each file that the paths name or hold, once.
-fn recipe_files(paths: &[PathBuf]) -> Result<Vec<RecipePath>> {
+fn recipe_files(paths: &[PathBuf], lookups: &Lookups) -> Result<Vec<RecipePath>> {
     let mut files = Vec::new();
     let mut seen = HashSet::new();
     for path in paths {
         let is_folder = path.is_dir();
         let found = if is_folder {
-            recipes_in(path)?
+            recipes_in(path, lookups)?
         } else {
             vec![path.clone()]
         };
@@ -144,9 +147,12 @@ fn refuse_equal_names(recipes: &[Recipe]) -> Result<(), RecipeError> {
     Ok(())
 }
 
-fn recipes_in(folder: &Path) -> Result<Vec<PathBuf>> {
+fn recipes_in(folder: &Path, lookups: &Lookups) -> Result<Vec<PathBuf>> {
     let mut recipes = Vec::new();
-    for name in files_matching(folder, "[!_]*.toml")? {
+    for name in lookups
+        .search(FileSearch::new(folder, "[!_]*.toml")?)?
+        .files
+    {
         if !FILES_OF_OTHER_TOOLS
             .iter()
             .any(|other| name == Path::new(other))

@@ -114,8 +114,6 @@ fn reports(run: &Run) -> Vec<Report> {
             out: recipe_run.request.out.clone(),
             ..Report::default()
         };
-        report.read.extend(recipe_run.request.recipe.local_paths());
-        report.read.extend(actions::files_read(run, index));
         let mut steps: Vec<ActionContext> = run.actions_of(index).collect();
         steps.sort_by_cached_key(|action| report_order(*action));
         report.steps = steps.iter().copied().filter_map(final_report).collect();

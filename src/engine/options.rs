@@ -1,7 +1,9 @@
 //! What a caller asks of the engine.
 
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
+use crate::lookups::Lookups;
 use crate::recipe::Recipe;
 use crate::source::Network;
 use crate::store::RemoteOptions;
@@ -32,6 +34,10 @@ pub struct Options {
     pub latency: bool,
     /// Files that the caller will write, and which must not be sources or outputs.
     pub reports: Vec<PathBuf>,
+    /// The one among them that is a depfile. It is no part of an input folder that it lies in.
+    pub depfile: Option<PathBuf>,
+    /// Gets all that the build looks for on disk.
+    pub lookups: Arc<Lookups>,
 }
 
 #[derive(Clone)]

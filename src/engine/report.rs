@@ -1,6 +1,5 @@
 //! What a build tells its caller when it ends. The serialised names are those of `--json`.
 
-use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
 use serde::{Serialize, Serializer};
@@ -14,8 +13,6 @@ use crate::runtime::Measurement;
 #[derive(Default)]
 pub struct Report {
     pub out: PathBuf,
-    /// The files and folders that decide the outputs. Some may not exist.
-    pub read: BTreeSet<PathBuf>,
     pub steps: Vec<StepReport>,
     pub outputs: Vec<OutputReport>,
     pub errors: Vec<anyhow::Error>,

@@ -6,4 +6,4 @@ mod search;
 
 pub use names::{as_text, has_extension, is_model_name, is_recipe_name, model_stem, with_slashes};
 pub use resolve::{PathResolver, real_folder};
-pub use search::{FileSearch, files_matching, has_wildcard};
+pub use search::{FileSearch, SearchResult, files_matching, has_wildcard};

@@ -30,7 +30,7 @@ pub struct FileSearch {
 }
 
 /// What a search found, and where it looked.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct SearchResult {
     /// The regular files that match, as paths from the search's folder.
     pub files: BTreeSet<PathBuf>,

@@ -17,8 +17,6 @@ pub struct Recipe {
     /// The recipe's own file, then those that it includes.
     pub paths: Vec<PathBuf>,
     pub models: Vec<NamedSource>,
-    /// The folders in which globs looked for models.
-    pub(super) searched: Vec<PathBuf>,
     pub files: Vec<NamedSource>,
     /// One entry for each step and model. A step comes after the one that it starts from, but it may come before one
     /// that it reads through `step://`.
@@ -81,13 +79,12 @@ impl Recipe {
         of_exports.chain(of_steps)
     }
 
-    /// The recipe's files, its lock file, the folders that its globs search, and the sources that it names on disk.
+    /// The recipe's files, its lock file, and the sources that it names on disk.
     pub fn local_paths(&self) -> Vec<PathBuf> {
         let mut paths = self.paths.clone();
         if let Some(lock_file) = &self.lock.path {
             paths.push(lock_file.clone());
         }
-        paths.extend_from_slice(&self.searched);
         for (location, _) in self.locations() {
             if let Location::Local(path) = location {
                 paths.push(path);

@@ -2,7 +2,7 @@
 
 use std::fmt;
 use std::ops::Range;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use annotate_snippets::{Annotation, AnnotationKind, Group, Level, Renderer, Snippet};
@@ -33,7 +33,6 @@ pub struct RecipeError {
     message: String,
     help: Option<String>,
     span: Option<Span>,
-    unreadable_file: Option<Box<Path>>,
 }
 
 impl Span {
@@ -64,7 +63,6 @@ impl RecipeError {
             message: message.into(),
             help: None,
             span: None,
-            unreadable_file: None,
         }
     }
 
@@ -73,29 +71,6 @@ impl RecipeError {
             help: Some(help.into()),
             ..self
         }
-    }
-
-    pub(super) fn with_unreadable_file(self, path: &Path) -> Self {
-        Self {
-            unreadable_file: Some(path.into()),
-            ..self
-        }
-    }
-
-    /// The files whose change could mend the error.
-    pub fn files(&self) -> impl Iterator<Item = &Path> {
-        let mut files = Vec::new();
-        if let Some(span) = &self.span {
-            // Built-in recipes and `--set` options are documents too, but no files.
-            let path = Path::new(&span.document.name);
-            if path.is_file() {
-                files.push(path);
-            }
-        }
-        if let Some(path) = &self.unreadable_file {
-            files.push(path);
-        }
-        files.into_iter()
     }
 
     pub fn render(&self, coloured: bool) -> String {

@@ -7,6 +7,7 @@ use std::sync::Arc;
 use super::error::{Document, RecipeError, Result};
 use super::file_names;
 use super::item::{Item, TomlTable, TomlValue};
+use crate::lookups::Lookups;
 use crate::source::{GitSource, LockFile, Network, Pin};
 use crate::suggest;
 
@@ -49,6 +50,8 @@ pub struct LoadOptions {
     pub overrides: Vec<(String, String)>,
     /// Where recipe repositories are kept.
     pub checkouts: PathBuf,
+    /// Gets all that is looked for on disk.
+    pub lookups: Arc<Lookups>,
     pub network: Network,
     /// Refuses what the lock file does not pin.
     pub is_locked: bool,
@@ -66,6 +69,8 @@ pub struct MergedRecipe {
 
 impl MergedRecipe {
     pub fn from_file(path: &Path, options: &LoadOptions) -> Result<Self> {
+        options.lookups.note(path);
+        options.lookups.note_lock_file(&LockFile::path_beside(path));
         let lock =
             LockFile::beside(path).map_err(|error| RecipeError::plain(format!("{error:#}")))?;
         let mut reader = IncludeReader::new(options, lock);
@@ -198,8 +203,9 @@ impl<'a> IncludeReader<'a> {
             // A built-in recipe has no folder, so its paths start at the file that includes it.
             return self.read_text(name, text.to_owned(), folder);
         }
-        // A device or a pipe could hold the build up for ever.
         let path = folder.join(name);
+        self.options.lookups.note(&path);
+        // A device or a pipe could hold the build up for ever.
         if path.exists() && !path.is_file() {
             return Err(include.error(format!("`{name}` is not a regular file")));
         }
@@ -318,5 +324,4 @@ fn unreadable_error(
         format!("cannot read the recipe {name}: {cause}"),
         included_by,
     )
-    .with_unreadable_file(path)
 }

@@ -6,7 +6,7 @@ use super::description::Recipe;
 use super::error::{RecipeError, Result};
 use super::includes::{LoadOptions, MergedRecipe};
 use super::item::{TomlEntry, TomlTable};
-use super::models::{ModelList, read_models};
+use super::models::read_models;
 use super::named_source::NamedSource;
 use super::publish::Publish;
 use super::steps::{StepList, read_steps};
@@ -22,15 +22,12 @@ pub struct RecipePath {
 
 impl Recipe {
     pub fn load(path: &Path, options: &LoadOptions) -> Result<Self> {
-        read_recipe(MergedRecipe::from_file(path, options)?, &options.overrides)
+        read_recipe(MergedRecipe::from_file(path, options)?, options)
     }
 
     /// A recipe that no file holds. Its relative paths start at the working directory.
     pub fn from_text(name: &str, text: String, options: &LoadOptions) -> Result<Self> {
-        read_recipe(
-            MergedRecipe::from_text(name, text, options)?,
-            &options.overrides,
-        )
+        read_recipe(MergedRecipe::from_text(name, text, options)?, options)
     }
 
     /// Several recipes, with each override applied to those that have its variable.
@@ -47,9 +44,11 @@ impl Recipe {
         }
         let mut recipes = Vec::new();
         for (merged, own_variables) in merged_recipes.into_iter().zip(&variable_tables) {
-            let mut overrides = options.overrides.clone();
-            overrides.retain(|(name, _)| override_applies(name, own_variables, &variable_tables));
-            recipes.push(read_recipe(merged, &overrides)?);
+            let mut options = options.clone();
+            options
+                .overrides
+                .retain(|(name, _)| override_applies(name, own_variables, &variable_tables));
+            recipes.push(read_recipe(merged, &options)?);
         }
         Ok(recipes)
     }
@@ -63,10 +62,10 @@ fn override_applies(name: &str, own_variables: &TomlTable, all_variables: &[Toml
     !is_known || variables::defines(own_variables, name)
 }
 
-fn read_recipe(merged: MergedRecipe, overrides: &[(String, String)]) -> Result<Recipe> {
+fn read_recipe(merged: MergedRecipe, options: &LoadOptions) -> Result<Recipe> {
     let root = &merged.root;
-    let variables = Variables::new(root.table("vars")?, overrides)?;
-    let ModelList { models, searched } = read_models(&root.table("models")?, &variables)?;
+    let variables = Variables::new(root.table("vars")?, &options.overrides)?;
+    let models = read_models(&root.table("models")?, &variables, &options.lookups)?;
     let files = read_files(&root.table("files")?, &variables)?;
     if models.is_empty() && files.is_empty() {
         return Err(no_models_error(&merged));
@@ -81,7 +80,6 @@ fn read_recipe(merged: MergedRecipe, overrides: &[(String, String)]) -> Result<R
         prefix: String::new(),
         paths: merged.paths,
         models,
-        searched,
         files,
         steps,
         exports,

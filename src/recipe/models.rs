@@ -7,27 +7,23 @@ use super::file_names;
 use super::item::{Item, TomlEntry, TomlTable};
 use super::named_source::NamedSource;
 use super::variables::Variables;
+use crate::lookups::Lookups;
 use crate::paths::{FileSearch, as_text, has_wildcard, model_stem};
 use crate::source::Location;
 
-pub struct ModelList {
-    /// Those that the recipe names one by one, then those that globs found.
-    pub models: Vec<NamedSource>,
-    /// The folders in which globs looked.
-    pub searched: Vec<PathBuf>,
-}
-
-pub fn read_models(table: &TomlTable, variables: &Variables) -> Result<ModelList> {
+/// The models that the recipe names one by one, then those that globs find.
+pub fn read_models(
+    table: &TomlTable,
+    variables: &Variables,
+    lookups: &Lookups,
+) -> Result<Vec<NamedSource>> {
     let mut models = Vec::new();
     let mut matched = Vec::new();
-    let mut searched = Vec::new();
     for TomlEntry { key, value } in table.entries() {
         let name = key.text()?;
         let source = variables.expand(value)?;
         if name.contains('*') {
-            let glob = ModelGlob::parse(&source)?;
-            matched.extend(glob.find_models(name)?);
-            searched.push(Path::new(".").join(glob.root));
+            matched.extend(ModelGlob::parse(&source)?.find_models(name, lookups)?);
         } else {
             models.push(NamedSource::read(name.to_owned(), &source)?);
         }
@@ -42,7 +38,7 @@ pub fn read_models(table: &TomlTable, variables: &Variables) -> Result<ModelList
         }
         models.push(model);
     }
-    Ok(ModelList { models, searched })
+    Ok(models)
 }
 
 struct ModelGlob<'a> {
@@ -79,11 +75,11 @@ impl<'a> ModelGlob<'a> {
     }
 
     /// `key` is the models' name, with `*` in place of what tells them apart.
-    fn find_models(&self, key: &str) -> Result<Vec<NamedSource>> {
+    fn find_models(&self, key: &str, lookups: &Lookups) -> Result<Vec<NamedSource>> {
         let search = FileSearch::new(&self.root, &self.parts.join("/"))
             .map_err(|error| self.source.error(format!("bad glob: {}", error.msg)))?;
-        let found = search
-            .run()
+        let found = lookups
+            .search(search)
             .map_err(|error| self.source.error(error.to_string()))?;
 
         let mut models = Vec::new();

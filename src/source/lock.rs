@@ -45,13 +45,18 @@ pub struct Pin {
 }
 
 impl LockFile {
-    /// The lock of a recipe. If there is no such file, it pins nothing.
-    pub fn beside(recipe: &Path) -> Result<Self> {
-        let path = if is_recipe_name(recipe) {
+    /// Where the lock of a recipe belongs.
+    pub fn path_beside(recipe: &Path) -> PathBuf {
+        if is_recipe_name(recipe) {
             recipe.with_extension("lock")
         } else {
             recipe.with_added_extension("lock")
-        };
+        }
+    }
+
+    /// The lock of a recipe. If there is no such file, it pins nothing.
+    pub fn beside(recipe: &Path) -> Result<Self> {
+        let path = Self::path_beside(recipe);
         let pins = Pins::read(&path).with_context(|| {
             format!(
                 "cannot use the lock file {}; mend it, or delete it to pin everything anew",

@@ -61,6 +61,11 @@ impl Store {
         CacheLayout::new(folder).checkouts()
     }
 
+    /// Where the cache in `folder` keeps the links that depfiles name.
+    pub fn links(folder: &Path) -> PathBuf {
+        CacheLayout::new(folder).links()
+    }
+
     /// Where qbuild installs ONNX Runtime.
     pub fn runtimes(&self) -> PathBuf {
         self.local.layout.runtimes()

@@ -85,6 +85,10 @@ impl CacheLayout {
         self.root.join("git")
     }
 
+    pub fn links(&self) -> PathBuf {
+        self.root.join("links")
+    }
+
     pub fn locks(&self) -> PathBuf {
         self.root.join("locks")
     }

@@ -25,11 +25,6 @@ impl Stamp {
         Ok(Self::from(&fs_err::metadata(path)?))
     }
 
-    /// A time in the future is another machine's clock, and tells nothing.
-    pub fn changed_since(&self, time: SystemTime) -> bool {
-        (nanos(time)..=nanos(SystemTime::now())).contains(&self.changed)
-    }
-
     /// Whether any later write must change the stamp. One within the same clock tick might not.
     pub fn is_settled(&self) -> bool {
         nanos(SystemTime::now()).saturating_sub(self.changed) > CLOCK_TICK_NANOS

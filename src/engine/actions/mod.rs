@@ -9,6 +9,6 @@ mod publish;
 mod read;
 mod steps;
 
-pub use checks::{files_read, guard_declared_files, guard_reports};
+pub use checks::{guard_declared_files, guard_reports};
 pub use dispatch::perform;
 pub use steps::report_missing_input;

@@ -81,6 +81,7 @@ pub fn recipe_hub<'a>(session: &'a Session<'a>, recipe: &'a Recipe) -> Hub<'a> {
 impl SourceFinder<'_> {
     /// Fails, pointing into the recipe, if there is no such file.
     pub fn require(&self, source: &NamedSource, kind: ArtifactKind) -> Result<Artifact> {
+        self.note(&source.location);
         let help = match &source.location {
             Location::Local(_) => {
                 // A folder or a device in a file's place is the recipe's fault.
@@ -221,6 +222,13 @@ impl SourceFinder<'_> {
         Ok(files)
     }
 
+    /// Only what is on disk is noted. The lock file stands for the hub, and a step's own inputs for what it makes.
+    fn note(&self, location: &Location) {
+        if let Some(path) = location.local() {
+            self.session.options.lookups.note(path);
+        }
+    }
+
     /// `None` if there is no such file.
     fn find(&self, location: &Location, kind: ArtifactKind) -> Result<Option<Artifact>> {
         let found = match location {
@@ -234,10 +242,14 @@ impl SourceFinder<'_> {
     }
 
     fn find_outside(&self, location: &Location, kind: ArtifactKind) -> Result<Option<Artifact>> {
+        self.note(location);
         let Some(path) = location.fetch(self.hub)? else {
             return Ok(None);
         };
-        let find_data_file = |name: &str| data_file_of(self.hub, location, name);
+        let find_data_file = |name: &str| {
+            self.note(&location.sibling(name));
+            data_file_of(self.hub, location, name)
+        };
         let source =
             SourceFiles::open(self.session, &path, kind, &find_data_file, self.check_blobs)
                 .with_context(|| format!("cannot read {location}"))?;
@@ -275,6 +287,7 @@ impl SourceFinder<'_> {
 
     /// The files that match a glob, without hidden ones. `None` if this is not a folder.
     fn list(&self, location: &Location, pattern: &str) -> Result<Option<Listing>> {
+        self.note(location);
         match location {
             Location::Local(folder) if folder.is_dir() => {
                 self.list_local(folder, pattern).map(Some)
@@ -284,13 +297,17 @@ impl SourceFinder<'_> {
         }
     }
 
-    /// Leaves out the build's own outputs and cache, unless the folder lies inside them.
+    /// Leaves out the build's own outputs, cache and depfile, unless the folder lies inside them.
     fn list_local(&self, folder: &Path, pattern: &str) -> Result<Listing> {
+        let options = self.session.options;
         let mut search = FileSearch::new(folder, pattern)?;
         search.leave_out(&self.request.out);
-        search.leave_out(&self.session.options.cache);
+        search.leave_out(&options.cache);
+        if let Some(depfile) = &options.depfile {
+            search.leave_out(depfile);
+        }
         let mut listing = Listing::new();
-        for name in search.run()?.files {
+        for name in options.lookups.search(search)?.files {
             let location = Location::Local(folder.join(&name));
             listing.insert(name, location);
         }

@@ -36,6 +36,9 @@ pub fn update_pins(session: &Session, recipe: &Recipe, hub: &Hub, update: PinUpd
         ));
         return Ok(());
     }
+    if let Some(path) = &recipe.lock.path {
+        session.options.lookups.note_own_write(path);
+    }
     for change in &changes {
         session.observer.notify(Event::Locked(change));
     }

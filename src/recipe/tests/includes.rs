@@ -74,14 +74,12 @@ fn includes_in_a_circle_are_refused() {
 }
 
 #[test]
-fn a_missing_include_names_the_files_that_could_mend_it() {
+fn a_missing_include_is_noted_as_looked_for() {
     let folder = folder_with(&[("recipe.toml", "include = ['absent.toml']")]);
-    let error = load_from(&folder).err().unwrap();
-    let names: Vec<_> = error
-        .files()
-        .map(|path| path.file_name().unwrap())
-        .collect();
-    assert_eq!(names, ["recipe.toml", "absent.toml"]);
+    let options = LoadOptions::default();
+    assert!(Recipe::load(&folder.path().join("recipe.toml"), &options).is_err());
+    let tried = options.lookups.consulted().tried;
+    assert_eq!(tried, [folder.path().join("absent.toml")].into());
 }
 
 #[test]
