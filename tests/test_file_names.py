@@ -3,12 +3,13 @@
 import json
 import os
 import shutil
+import subprocess
 
 import numpy as np
 import pytest
 
 from support.models import layers
-from support.project import Project
+from support.project import QBUILD, Project
 
 LATIN = os.fsdecode(b"caf\xe9")
 SHOWN = "caf\\xE9"
@@ -151,6 +152,7 @@ def test_link_loops_end_in_globs_and_in_check(project):
         ("export/b.onnx", QUANTIZE),
         ("export/b.onnx", ["init", "export/b.onnx"]),
         ("recipe.lock", ["recipe.toml"]),
+        ("pipe.toml", ["pipe.toml"]),
     ],
 )
 def test_a_pipe_in_a_files_place_is_refused(project, pipe, arguments):
@@ -159,10 +161,16 @@ def test_a_pipe_in_a_files_place_is_refused(project, pipe, arguments):
     assert "not a regular file" in project.run(*arguments, status=2).stderr
 
 
+def test_a_recipe_may_come_through_a_shells_pipe(project):
+    recipe = GLOB.replace("export", str(project.folder / "export"))
+    subprocess.run([QBUILD, "/dev/stdin", "-o", "piped"], input=recipe, text=True, cwd=project.folder, check=True)
+    assert names_in(project.folder / "piped") == {"a.q4.onnx"}
+
+
 def test_a_model_is_one_in_any_letter_case(project):
     project.save(layers(), "export/UP.ONNX")
     project.recipe(GLOB)
-    assert project.build().built | project.build().steps("cached") == {"a:q4", "UP:q4"}
+    assert {step["model"] for step in project.build().report["steps"]} == {"a", "UP"}
     project.run(*QUANTIZE)
     assert "UP_quantized.onnx" in names_in(project.folder / "quantized")
     assert 'UP = "{source}/UP.ONNX"' in project.run("init", "export", "-o", "-").stdout

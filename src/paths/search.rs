@@ -58,6 +58,8 @@ impl GlobPart {
         if !has_wildcard(text) {
             return Ok(Self::Literal(text.to_owned()));
         }
+        // The brackets that are added below could close one that the glob has left open.
+        Pattern::new(text)?;
         let mut pattern = text.to_owned();
         for extension in KNOWN_EXTENSIONS {
             if has_extension(text, extension) {
@@ -311,7 +313,8 @@ impl FolderWalk<'_> {
     }
 }
 
-#[cfg(all(test, unix))]
+#[cfg(test)]
+#[cfg(unix)]
 mod tests {
     use std::os::unix::fs::symlink;
 

@@ -134,6 +134,13 @@ impl<'a> IncludeReader<'a> {
             real_path: path.canonicalize().unwrap_or_else(|_| path.to_owned()),
             name: name.clone(),
         };
+        // A named pipe or a device could hold the build up for ever. A shell's `<(...)` has no real path, and a writer.
+        if !path.is_file() && path.canonicalize().is_ok() {
+            return Err(file_error(
+                format!("{name} is not a regular file"),
+                included_by,
+            ));
+        }
         self.refuse_cycle(&file, included_by)?;
         if self.paths.len() > MAX_INCLUDES {
             let message = format!("a recipe can include at most {MAX_INCLUDES} files");
