@@ -12,7 +12,8 @@ def project(tmp_path):
 @pytest.fixture
 def hub(project):
     hub = Hub()
-    inherited = {name: text for name, text in project.env.items() if not name.startswith(("HF_", "HUGGING"))}
+    prefixes = ("HF_", "HUGGING", "TRANSFORMERS_")
+    inherited = {name: text for name, text in project.env.items() if not name.startswith(prefixes)}
     project.env = {name: text for name, text in inherited.items() if not name.lower().endswith("_proxy")}
     project.env |= {"HF_ENDPOINT": hub.url, "HF_HOME": str(project.folder / "home")}
     yield hub

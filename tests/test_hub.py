@@ -5,6 +5,7 @@ import os
 
 import pytest
 
+from support.hub_server import cached_repository
 from support.models import EXTERNAL, RECIPE, STEPS, clean_build, differing, files, layers
 
 SOURCE = "hf://owner/repo/onnx/model.onnx"
@@ -26,16 +27,12 @@ def assert_built_from(project, seed):
     assert differing(files(project.out), clean_build(project, f"--set=source=v{seed}/onnx/model.onnx")) == []
 
 
-def repository(project):
-    return project.folder / "home/hub/models--owner--repo"
-
-
 def test_download_fills_the_standard_cache(project, hub):
     assert project.build().built == STEPS
     assert_built_from(project, 0)
     commit = hub.refs["main"]
-    assert (repository(project) / "refs/main").read_text() == commit
-    snapshot = repository(project) / "snapshots" / commit
+    assert (cached_repository(project) / "refs/main").read_text() == commit
+    snapshot = cached_repository(project) / "snapshots" / commit
     assert files(snapshot) == files(project.folder / "v0")
     digest = hashlib.sha256(hub.commits[commit]["onnx/model.weights"]).hexdigest()
     assert os.readlink(snapshot / "onnx/model.weights") == f"../../../blobs/{digest}"
@@ -91,9 +88,13 @@ def test_branch_moves_only_on_refresh(project, hub):
 
 
 def test_data_file_comes_from_the_commit_of_its_graph(project, hub):
-    hub.faults = [None, 404]
-    project.build(status=1)
-    hub.push(version(project, 1))
+    newer = version(project, 1)
+
+    def move_the_branch(request):
+        if request.method == "GET":
+            hub.push(newer)
+
+    hub.intercept = move_the_branch
     project.build()
     assert_built_from(project, 0)
 
@@ -130,9 +131,10 @@ def test_bad_download_is_tried_again(project, hub, fault):
 @pytest.mark.parametrize("fault", ["short", "corrupt"])
 @pytest.mark.parametrize(("sound", "name"), [(0, "model.onnx"), (1, "model.weights")])
 def test_bad_download_never_enters_the_cache(project, hub, fault, sound, name):
-    hub.faults = [None] * sound + [fault] * 3
+    hub.faults, hub.honours_ranges = [None] * sound + [fault] * 3, False
     stderr = project.build(status=1).stderr
-    assert len(files(repository(project) / "blobs")) == sound
+    blobs = [name for name in files(cached_repository(project) / "blobs") if not name.endswith(".incomplete")]
+    assert len(blobs) == sound
     assert f"cannot download hf://owner/repo/onnx/{name}" in stderr
     project.build()
     assert_built_from(project, 0)

@@ -4,6 +4,7 @@ use std::env;
 use std::path::Path;
 use std::sync::Arc;
 
+use rustls::pki_types::CertificateDer;
 use ureq::tls::{Certificate, RootCerts, TlsConfig};
 
 /// Each names a PEM file or a folder of them.
@@ -69,7 +70,7 @@ impl Trust {
     }
 }
 
-fn read_bundle(path: &Path) -> Vec<rustls::pki_types::CertificateDer<'static>> {
+fn read_bundle(path: &Path) -> Vec<CertificateDer<'static>> {
     if path.is_dir() {
         rustls_native_certs::load_certs_from_paths(None, Some(path)).certs
     } else {

@@ -75,11 +75,12 @@ impl HubDownload<'_> {
 
     /// The network's errors are a `HubError`, and the disk's are not.
     fn receive_rest(&self, partial: &mut PartialFile) -> Result<()> {
-        if self
+        let has_all = self
             .metadata
             .size
-            .is_some_and(|size| partial.length >= size)
-        {
+            .is_some_and(|size| partial.length >= size);
+        // An empty file is fetched all the same, since a mirror may announce every size as zero.
+        if has_all && partial.length > 0 {
             return Ok(());
         }
         let response = hub_client::get(self.file, self.commit, partial.length)?;

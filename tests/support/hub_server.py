@@ -3,12 +3,14 @@
 import hashlib
 import json
 import select
+import shutil
 import threading
 from dataclasses import dataclass
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote
 
 REPOSITORY = "owner/repo"
+REPOSITORIES = [REPOSITORY, f"datasets/{REPOSITORY}", f"spaces/{REPOSITORY}"]
 LARGE_BYTES = 10_000
 STALL_SECONDS = 5
 
@@ -19,20 +21,31 @@ class Request:
     method: str
     path: str
     authorization: str | None
+    range: str | None
 
 
 class Hub:
-    def __init__(self):
+    def __init__(self, tls=None):
         self.commits, self.refs, self.large, self.requests = {}, {}, {}, []
         self.token = None
         self.faults = []  # One for each coming download: "short", "corrupt", "stall" or a status.
         self.status = None  # If set, the answer to everything.
+        self.intercept = lambda request: None  # May return a status and headers to answer with.
+        self.etag = None  # If set, gives a file's ETag from its content, as on a mirror without a CDN.
+        self.honours_ranges = True
         self.hung_up = threading.Event()
         self.servers = [ThreadingHTTPServer((host, 0), Handler) for host in ("127.0.0.1", "127.0.0.2")]
-        self.url, self.cdn = ("http://{}:{}".format(*server.server_address) for server in self.servers)
+        scheme = "https" if tls else "http"
+        self.url, self.cdn = ("{}://{}:{}".format(scheme, *server.server_address) for server in self.servers)
         for server in self.servers:
             server.hub = self
+            if tls:
+                server.socket = tls.wrap_socket(server.socket, server_side=True)
             threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+
+    def ranges(self):
+        """The Range header of each download from the CDN."""
+        return [request.range for request in self.requests if (request.host, request.method) == ("127.0.0.2", "GET")]
 
     def push(self, files, ref="main"):
         commit = hashlib.sha1(str(len(self.commits)).encode()).hexdigest()
@@ -45,20 +58,42 @@ class Hub:
             server.server_close()
 
 
+def use_files(project, hub, files, repository=REPOSITORY):
+    """Pushes files, and writes a recipe that only copies them."""
+    project.recipe("\n".join(f'files."{name}" = "hf://{repository}/{name}"' for name in files))
+    return hub.push(files)
+
+
+def cached_repository(project):
+    return project.folder / "home/hub/models--owner--repo"
+
+
+def start_anew(project):
+    """Leaves the recipe and the hub cache, as another project on the machine would find them."""
+    (project.folder / "recipe.lock").unlink()
+    shutil.rmtree(project.out)
+
+
 class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         hub, authorization = self.server.hub, self.headers["authorization"]
-        hub.requests.append(Request(self.server.server_address[0], self.command, self.path, authorization))
-        if self.server is hub.servers[1]:
-            return self.send_file(hub.large[self.path[1:]], {})
+        request = Request(self.server.server_address[0], self.command, self.path, authorization, self.headers["range"])
+        hub.requests.append(request)
+        if answer := hub.intercept(request):
+            return self.answer(*answer)
+        if self.server is hub.servers[1] and self.path[1:] in hub.large:
+            return self.send_file(hub.large[self.path[1:]], {"etag": '"of-the-cdn"'})
         if hub.status or (hub.token and authorization != f"Bearer {hub.token}"):
             return self.answer(hub.status or 401, {})
-        if self.path.startswith("/api/models/"):
-            return self.send_listing(*self.path.removeprefix("/api/models/").split("/revision/"))
-        repository, rest = self.path[1:].split("/resolve/")
+        # The same is served under /mirror, for redirects to lead to.
+        path = self.path.removeprefix("/mirror").split("?")[0]
+        if path.startswith("/api/") and "/revision/" in path:
+            return self.send_listing(*path.removeprefix("/api/").removeprefix("models/").split("/revision/"))
+        repository, _, rest = path[1:].partition("/resolve/")
         if repository == "owner/renamed":
-            return self.answer(307, {"location": f"/{REPOSITORY}/resolve/{rest}"})
-        if repository != REPOSITORY:
+            location = self.path.replace(repository, REPOSITORY)
+            return self.answer(307, {"location": location, "etag": 'W/"of-the-redirect"'})
+        if repository not in REPOSITORIES:
             return self.answer(404, {"x-error-code": "RepoNotFound"})
         revision, name = map(unquote, rest.split("/", 1))
         commit = hub.refs.get(revision, revision)
@@ -67,6 +102,8 @@ class Handler(BaseHTTPRequestHandler):
         headers, content = {"x-repo-commit": commit}, hub.commits[commit].get(name)
         if content is None:
             return self.answer(404, headers | {"x-error-code": "EntryNotFound"})
+        if hub.etag:
+            return self.send_file(content, headers | {"etag": f'"{hub.etag(content)}"'})
         if len(content) < LARGE_BYTES:
             git_hash = hashlib.sha1(b"blob %d\0" % len(content) + content).hexdigest()
             return self.send_file(content, headers | {"etag": f'"{git_hash}"'})
@@ -86,7 +123,7 @@ class Handler(BaseHTTPRequestHandler):
     def send_listing(self, repository, revision):
         hub = self.server.hub
         commit = hub.refs.get(unquote(revision), revision)
-        if repository != REPOSITORY:
+        if repository not in REPOSITORIES:
             return self.answer(404, {"x-error-code": "RepoNotFound"})
         if commit not in hub.commits:
             return self.answer(404, {"x-error-code": "RevisionNotFound"})
@@ -99,7 +136,15 @@ class Handler(BaseHTTPRequestHandler):
         if isinstance(fault, int):
             self.answer(fault, {})
             return
-        self.answer(200, headers | {"content-length": len(content)})
+        status = 200
+        if self.headers["range"] and hub.honours_ranges:
+            start, size = int(self.headers["range"].removeprefix("bytes=").removesuffix("-")), len(content)
+            if start >= size:
+                self.answer(416, {"content-range": f"bytes */{size}"})
+                return
+            status, content = 206, content[start:]
+            headers = headers | {"content-range": f"bytes {start}-{size - 1}/{size}"}
+        self.answer(status, headers | {"content-length": len(content)})
         if self.command == "GET":
             spoilt = {"short": content[:100], "stall": content[:100], "corrupt": content[::-1]}
             self.wfile.write(spoilt.get(fault, content))
