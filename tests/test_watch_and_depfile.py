@@ -385,6 +385,11 @@ def test_tool_settles_with_the_outputs_and_the_cache_in_an_input_folder(project,
     assert tool.settles_after_one_run()
 
 
+def test_outputs_that_a_glob_matches_are_no_change(project, tool):
+    project.recipe(GLOB.replace("models/", "**/"))
+    assert tool.settles_after_one_run()
+
+
 def test_make_settles_after_an_unrelated_file_when_the_output_is_the_target(project):
     project.recipe(FLAT)
     make = BuildTool(project, "make")

@@ -55,14 +55,9 @@ pub fn target(path: &Path) -> Result<String> {
 
 /// Doubles each `$`, and puts a backslash before the `special` characters.
 fn escape(text: &str, special: &str) -> String {
-    let mut escaped = String::new();
-    for character in text.chars() {
-        if character == '$' {
-            escaped.push('$');
-        } else if special.contains(character) {
-            escaped.push('\\');
-        }
-        escaped.push(character);
+    let mut escaped = text.replace('$', "$$");
+    for character in special.chars() {
+        escaped = escaped.replace(character, &format!("\\{character}"));
     }
     escaped
 }
