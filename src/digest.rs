@@ -29,6 +29,10 @@ pub fn hash_stream(stream: impl io::Read, hasher: &mut impl sha2::Digest) -> io:
     }
 }
 
+pub fn sha256_of_bytes(bytes: &[u8]) -> String {
+    hex::encode(Sha256::digest(bytes))
+}
+
 #[derive(Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Digest(#[serde(with = "hex")] [u8; 32]);
 

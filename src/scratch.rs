@@ -23,14 +23,25 @@ pub fn folder_in(folder: &Path) -> io::Result<TempDir> {
 
 /// Writes a file whole or not at all, and makes its folder.
 pub fn write_whole(path: &Path, bytes: &[u8]) -> io::Result<()> {
+    let file = filled_file_beside(path, bytes)?;
+    file.as_file().sync_all()?;
+    file.persist(path)?;
+    Ok(())
+}
+
+/// As `write_whole`, but a power cut may tear it. A flush could wait for all the models just written.
+pub fn write_unflushed(path: &Path, bytes: &[u8]) -> io::Result<()> {
+    filled_file_beside(path, bytes)?.persist(path)?;
+    Ok(())
+}
+
+fn filled_file_beside(path: &Path, bytes: &[u8]) -> io::Result<NamedTempFile> {
     // The dot gives a bare file name a folder.
     let folder = Path::new(".").join(path).with_file_name("");
     fs_err::create_dir_all(&folder)?;
     let mut file = file_in(&folder)?;
     file.write_all(bytes)?;
-    file.as_file().sync_all()?;
-    file.persist(path)?;
-    Ok(())
+    Ok(file)
 }
 
 /// Removes the temporary files and folders in `folder`, except those that are locked. The caller

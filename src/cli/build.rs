@@ -165,9 +165,24 @@ fn to_json(reports: &[Report], is_dry_run: bool, elapsed: Duration) -> Value {
         .flat_map(|report| &report.errors)
         .map(|error| format!("{error:#}"))
         .collect();
+    let mut removed = Vec::new();
+    let mut stale = Vec::new();
+    for report in reports {
+        let path_of = |name: &String| report.out.join(name).display().to_string();
+        removed.extend(report.findings.removed.iter().map(path_of));
+        for (reason, names) in &report.findings.stale {
+            stale.extend(
+                names
+                    .iter()
+                    .map(|name| json!({ "path": path_of(name), "reason": reason })),
+            );
+        }
+    }
     json!({
         "steps": steps,
         "outputs": outputs,
+        "removed": removed,
+        "stale": stale,
         "errors": errors,
         "dry_run": is_dry_run,
         "seconds": elapsed.as_secs_f64(),

@@ -27,6 +27,9 @@ pub struct RunArgs {
     /// Run steps even if the cache has their results
     #[arg(short = 'B', long)]
     pub force: bool,
+    /// Remove the outputs that the recipe once wrote and no longer builds
+    #[arg(long)]
+    pub prune: bool,
     /// Say why each step runs or does not
     #[arg(long)]
     pub explain: bool,
@@ -118,6 +121,7 @@ impl RunArgs {
         Ok(Options {
             jobs: self.jobs.map_or_else(Options::all_cores, usize::from),
             dry_run: self.dry_run,
+            prune: self.prune,
             keep_going: self.keep_going,
             force: self.force,
             allows_commands: self.allow_commands,

@@ -15,6 +15,7 @@ pub fn print(reports: &[Report], is_dry_run: bool, elapsed: Duration) {
     let outputs: Vec<&OutputReport> = reports.iter().flat_map(|report| &report.outputs).collect();
 
     print_table(&variants, &outputs, is_dry_run);
+    print_removed(reports, is_dry_run);
     print_element_types(&variants);
     print_sums(&outputs);
     print_budget_choices(&steps);
@@ -77,6 +78,20 @@ fn file_row(file: &OutputReport, is_dry_run: bool) -> Vec<String> {
     row.resize(1 + FIGURE_TITLES.len(), String::new());
     row.push(status.to_string());
     row
+}
+
+fn print_removed(reports: &[Report], is_dry_run: bool) {
+    let verb = if is_dry_run {
+        "would remove"
+    } else {
+        "removed"
+    };
+    for report in reports {
+        for name in &report.findings.removed {
+            let path = report.out.join(name);
+            to_stdout(&printable(&format!("{verb} {}", path.display())));
+        }
+    }
 }
 
 fn print_element_types(variants: &[Variant]) {

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use anyhow::Result;
 
-use crate::onnx::ModelProto;
+use crate::onnx::{Interface, ModelProto};
 
 pub trait Consumer: Sync {
     /// What [`Consumer::check`] looks at, if there is such a check.
@@ -64,7 +64,9 @@ pub struct CheckedResult {
 }
 
 /// A model that is in the output folder.
-pub struct PublishedModel<'a> {
-    pub name: &'a str,
-    pub data_files: usize,
+pub struct PublishedModel {
+    pub name: String,
+    /// By their names in the output folder.
+    pub data_files: Vec<String>,
+    pub interface: Interface,
 }

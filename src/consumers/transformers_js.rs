@@ -1,4 +1,7 @@
-//! transformers.js never looks for data files: it reads their number from `config.json`.
+//! transformers.js learns two things from `config.json` that it could see in the files: the number of a
+//! model's data files and, up to version 3, the type of a decoder's past.
+
+use std::collections::BTreeMap;
 
 use anyhow::{Context, Result, ensure};
 use serde_json::{Map, Value};
@@ -7,8 +10,27 @@ use super::consumer::{Consumer, PublishedModel};
 
 pub const CONFIG: &str = "config.json";
 const SECTION: &str = "transformers.js_config";
+/// Settings for each device, which override the section's own.
+const DEVICES_KEY: &str = "device_config";
 const DATA_KEY: &str = "use_external_data_format";
+const PAST_KEY: &str = "kv_cache_dtype";
+const PAST_INPUT_PREFIX: &str = "past_key_values";
+const DEFAULT_PAST_TYPE: &str = "float32";
 const MAX_CHUNKS: usize = 100;
+
+/// The loader's dtypes, each with the end of its files' names. The last matches any model.
+const DTYPES: [(&str, &str); 8] = [
+    ("fp16", "_fp16.onnx"),
+    ("q8", "_quantized.onnx"),
+    ("int8", "_int8.onnx"),
+    ("uint8", "_uint8.onnx"),
+    ("q4", "_q4.onnx"),
+    ("q4f16", "_q4f16.onnx"),
+    ("bnb4", "_bnb4.onnx"),
+    ("fp32", ".onnx"),
+];
+
+type JsonObject = Map<String, Value>;
 
 pub struct TransformersJs;
 
@@ -17,7 +39,7 @@ impl Consumer for TransformersJs {
         ensure!(
             data_files
                 .first()
-                .is_none_or(|first| *first == format!("{output}_data")),
+                .is_none_or(|first| *first == first_data_file(output)),
             "transformers.js needs the data of {output} in {output}_data; remove `data_file`"
         );
         ensure!(
@@ -37,43 +59,100 @@ impl Consumer for TransformersJs {
         original: Option<Vec<u8>>,
         models: &[PublishedModel],
     ) -> Result<Option<Vec<u8>>> {
-        let wanted = data_file_counts(models);
         let text = original.as_deref().unwrap_or(b"{}");
         let text = text.strip_prefix("\u{feff}".as_bytes()).unwrap_or(text);
-        let parsed = serde_json::from_slice::<Map<String, Value>>(text);
-        let stated = parsed
-            .as_ref()
-            .ok()
-            .and_then(|root| root.get(SECTION)?.get(DATA_KEY));
-        if stated == wanted.as_ref() {
+        let parsed = serde_json::from_slice::<JsonObject>(text);
+        let stated = parsed.as_ref().ok().and_then(|root| root.get(SECTION));
+        let stated = stated
+            .and_then(Value::as_object)
+            .cloned()
+            .unwrap_or_default();
+        let corrected = corrected_section(stated.clone(), models);
+        if corrected == stated {
             return Ok(original);
         }
         let mut root = parsed.context("the source's config.json is not a JSON object")?;
-        let section = root
-            .entry(SECTION)
-            .or_insert_with(|| Map::new().into())
-            .as_object_mut()
-            .with_context(|| format!("`{SECTION}` in the source's config.json is not an object"))?;
-        match wanted {
-            Some(counts) => section.insert(DATA_KEY.to_owned(), counts),
-            None => section.shift_remove(DATA_KEY),
-        };
+        let replaced = root.insert(SECTION.to_owned(), corrected.into());
+        ensure!(
+            replaced.is_none_or(|section| section.is_object()),
+            "`{SECTION}` in the source's config.json is not an object"
+        );
         Ok(Some(
             (serde_json::to_string_pretty(&root)? + "\n").into_bytes(),
         ))
     }
 }
 
-/// The value of the config's key, or `None` if no model has data files.
-fn data_file_counts(models: &[PublishedModel]) -> Option<Value> {
-    let mut counts = Map::new();
-    for model in models.iter().filter(|model| model.data_files > 0) {
-        let file_name = model.name.rsplit('/').next().unwrap_or(model.name);
-        counts.insert(file_name.to_owned(), model.data_files.into());
-    }
+fn first_data_file(model: &str) -> String {
+    format!("{model}_data")
+}
+
+fn corrected_section(mut section: JsonObject, models: &[PublishedModel]) -> JsonObject {
+    let counts = data_file_counts(models);
     if counts.is_empty() {
-        None
+        section.shift_remove(DATA_KEY);
     } else {
-        Some(counts.into())
+        section.insert(DATA_KEY.to_owned(), counts.into());
+    }
+    let past_types = past_types(models);
+    correct_past_types(&mut section, &past_types);
+    if let Some(Value::Object(devices)) = section.get_mut(DEVICES_KEY) {
+        for device in devices.values_mut().filter_map(Value::as_object_mut) {
+            device.shift_remove(DATA_KEY);
+            if device.contains_key(PAST_KEY) {
+                correct_past_types(device, &past_types);
+            }
+        }
+    }
+    section
+}
+
+/// By file name, for the models whose data files the loader can find.
+fn data_file_counts(models: &[PublishedModel]) -> JsonObject {
+    let mut counts = JsonObject::new();
+    for model in models {
+        if model.data_files.contains(&first_data_file(&model.name)) {
+            let file_name = model.name.rsplit('/').next().unwrap_or(&model.name);
+            counts.insert(file_name.to_owned(), model.data_files.len().into());
+        }
+    }
+    counts
+}
+
+/// The element type of the past, for each dtype whose decoders agree on one.
+fn past_types(models: &[PublishedModel]) -> BTreeMap<&'static str, &str> {
+    let mut found: BTreeMap<&str, Vec<&str>> = BTreeMap::new();
+    for model in models {
+        let dtype = DTYPES.iter().find(|(_, end)| model.name.ends_with(end));
+        let mut inputs = model.interface.inputs.iter();
+        let past = inputs.find(|input| input.name.starts_with(PAST_INPUT_PREFIX));
+        if let (Some((dtype, _)), Some(past)) = (dtype, past) {
+            found.entry(dtype).or_default().push(past.element_type());
+        }
+    }
+    found.retain(|_, types| types.iter().all(|other| *other == types[0]));
+    let agreed = found.into_iter();
+    agreed.map(|(dtype, types)| (dtype, types[0])).collect()
+}
+
+/// The key holds one type for all dtypes, or a type for each. It changes only where it is wrong.
+fn correct_past_types(settings: &mut JsonObject, past_types: &BTreeMap<&str, &str>) {
+    let mut stated = match settings.get(PAST_KEY) {
+        Some(Value::Object(by_dtype)) => by_dtype.clone(),
+        Some(for_all @ Value::String(_)) => {
+            JsonObject::from_iter(DTYPES.map(|(dtype, _)| (dtype.to_owned(), for_all.clone())))
+        }
+        _ => JsonObject::new(),
+    };
+    let mut was_wrong = false;
+    for (dtype, actual) in past_types {
+        let declared = stated.get(*dtype).and_then(Value::as_str);
+        if declared.unwrap_or(DEFAULT_PAST_TYPE) != *actual {
+            stated.insert((*dtype).to_owned(), (*actual).into());
+            was_wrong = true;
+        }
+    }
+    if was_wrong {
+        settings.insert(PAST_KEY.to_owned(), stated.into());
     }
 }

@@ -47,9 +47,9 @@ fn plan_and_run<T>(
     answer: impl FnOnce(&Run) -> T,
 ) -> Result<T> {
     let selected = plan::select_requests(requests, &options.targets)?;
-    let graph = plan::plan_build(&selected, options)?;
+    let graph = plan::plan_build(requests, &selected, options)?;
     // What the recipes alone show to be wrong is refused before anything is downloaded or run.
-    actions::guard_declared_files(requests, &selected, options)?;
+    actions::guard_named_files(requests, &selected, options)?;
     let session = Session::new(options, observer)?;
     let run = Run::new(&session, &graph, requests, &selected);
     for recipe in &run.recipes {
@@ -62,8 +62,14 @@ fn plan_and_run<T>(
     }
     run::run_all(&run);
     session.finish();
+    for recipe in &run.recipes {
+        for warning in recipe.folder.findings().warnings(&recipe.request.out) {
+            session.warn(&warning);
+        }
+    }
+    // A build that fails has a report too, though its guard may have refused or may never have run.
     if graph.ids().any(|id| run.at(id).has_errors()) {
-        actions::guard_reports(&run)?;
+        actions::guard_of_run(&run).check_reports()?;
     }
     Ok(answer(&run))
 }
@@ -112,6 +118,7 @@ fn reports(run: &Run) -> Vec<Report> {
     for (index, recipe_run) in run.recipes.iter().enumerate() {
         let mut report = Report {
             out: recipe_run.request.out.clone(),
+            findings: recipe_run.folder.findings(),
             ..Report::default()
         };
         let mut steps: Vec<ActionContext> = run.actions_of(index).collect();

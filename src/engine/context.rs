@@ -1,7 +1,7 @@
 //! What an action sees of the run: its recipe, the products of its inputs, and the session.
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use anyhow::{Context as _, Result};
 use parking_lot::{Mutex, MutexGuard};
@@ -12,7 +12,8 @@ use super::options::BuildRequest;
 use super::report::StepReport;
 use super::session::Session;
 use super::state::{ActionState, Produced, Product, Progress};
-use crate::publish::OutputFolder;
+use crate::consumers::consumer_of;
+use crate::publish::{Guard, OutputFolder};
 use crate::recipe::{Recipe, RecipeStep};
 use crate::source::Hub;
 
@@ -24,6 +25,8 @@ pub struct Run<'a> {
     pub all_requests: &'a [BuildRequest],
     /// The recipes that the graph's actions refer to.
     pub recipes: Vec<RecipeRun<'a>>,
+    /// Of the sources of all recipes. It is made when it is first needed.
+    pub guard: OnceLock<Guard>,
     states: Vec<Mutex<ActionState>>,
 }
 
@@ -42,15 +45,15 @@ impl<'a> Run<'a> {
     ) -> Self {
         let mut recipes = Vec::new();
         for request in selected {
-            let wants_sums = request.recipe.publish.needs_sums();
             recipes.push(RecipeRun {
                 request,
                 hub: recipe_hub(session, &request.recipe),
                 folder: OutputFolder::new(
                     &request.out,
+                    &request.recipe,
+                    consumer_of(&request.recipe).edited_file(),
                     &session.store,
                     session.options.dry_run,
-                    wants_sums,
                 ),
             });
         }
@@ -60,6 +63,7 @@ impl<'a> Run<'a> {
             graph,
             all_requests,
             recipes,
+            guard: OnceLock::new(),
             states,
         };
         for id in graph.ids() {

@@ -39,7 +39,7 @@ pub enum ActionKind {
     /// Writes the outputs of one model together.
     PublishModels,
     PublishFiles,
-    /// Writes the files that describe the others: an edited config, the sums and the manifest.
+    /// Tidies the output folder, and writes what describes it: an edited config, the sums and the manifest.
     Describe,
     /// Measures the latency of the targets.
     Time,

@@ -23,6 +23,8 @@ pub struct Options {
     pub dry_run: bool,
     pub keep_going: bool,
     pub force: bool,
+    /// Removes the models and files that a recipe once wrote and no longer builds.
+    pub prune: bool,
     pub network: Network,
     /// Fails rather than change a lock file.
     pub is_locked: bool,

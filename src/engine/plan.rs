@@ -58,18 +58,20 @@ fn wanted_steps(recipe: &Recipe, targets: &[String]) -> Vec<usize> {
     wanted
 }
 
+/// `selected` are those of `all` that have a target.
 pub fn plan_build(
-    requests: &[&BuildRequest],
+    all: &[BuildRequest],
+    selected: &[&BuildRequest],
     options: &Options,
 ) -> Result<ActionGraph, RecipeError> {
     let mut graph = ActionGraph::default();
     let mut reads_from_steps = false;
-    for (index, request) in requests.iter().enumerate() {
+    for (index, request) in selected.iter().enumerate() {
         let mut planner = RecipePlanner::new(&mut graph, index, &request.recipe);
         planner.add_build(options)?;
         reads_from_steps |= planner.reads_from_steps();
     }
-    if requests.len() > 1 || reads_from_steps {
+    if all.len() > 1 || reads_from_steps {
         add_check_of_all_inputs(&mut graph);
     }
     time_last(&mut graph);

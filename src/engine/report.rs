@@ -6,6 +6,7 @@ use serde::{Serialize, Serializer};
 
 use crate::onnx::Interface;
 use crate::ops::Coverage;
+use crate::publish::Findings;
 use crate::recipe::Recipe;
 use crate::runtime::Measurement;
 
@@ -15,6 +16,8 @@ pub struct Report {
     pub out: PathBuf,
     pub steps: Vec<StepReport>,
     pub outputs: Vec<OutputReport>,
+    /// What the build removed from the output folder, and what is stale there.
+    pub findings: Findings,
     pub errors: Vec<anyhow::Error>,
 }
 

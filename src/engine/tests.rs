@@ -211,7 +211,12 @@ fn a_plan_has_only_what_its_targets_need_and_gates_come_before_readers() {
         steps.pack = { op = "command", run = ["tar"], inputs.m = "step://q4/model.onnx", outputs = ["m.tar"] }
         "#,
     );
-    let graph = plan::plan_build(&[&request], &project.options).unwrap();
+    let graph = plan::plan_build(
+        std::slice::from_ref(&request),
+        &[&request],
+        &project.options,
+    )
+    .unwrap();
     let find = |is_wanted: fn(&ActionKind) -> bool| -> Vec<ActionId> {
         graph
             .ids()

@@ -1,6 +1,7 @@
 //! A model's inputs and outputs, in words.
 
 use std::collections::HashSet;
+use std::path::Path;
 
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
@@ -9,6 +10,7 @@ use super::encoded::{initializer_names, read_encoded_outline};
 use super::proto::tensor_shape_proto::dimension::Value as Dimension;
 use super::proto::type_proto::{self, Value as Declared};
 use super::proto::{DataType, TypeProto, ValueInfoProto};
+use super::read::read_without_weights;
 
 /// Inputs that have a default are left out.
 #[derive(Clone, Default, Serialize, Deserialize)]
@@ -26,6 +28,11 @@ pub struct Port {
 }
 
 impl Port {
+    /// Such as `float32`.
+    pub fn element_type(&self) -> &str {
+        self.ty.split('[').next().unwrap_or_default()
+    }
+
     fn of(value: &ValueInfoProto) -> Self {
         Self {
             name: value.name().to_owned(),
@@ -35,6 +42,10 @@ impl Port {
 }
 
 impl Interface {
+    pub fn of_file(path: &Path) -> Result<Self> {
+        Self::of(&read_without_weights(path)?)
+    }
+
     /// Of an encoded canonical model.
     pub fn of(encoded: &[u8]) -> Result<Self> {
         let outline = read_encoded_outline(encoded)?;

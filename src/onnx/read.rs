@@ -89,7 +89,7 @@ fn read_data_locations(path: &Path) -> Result<Vec<String>> {
 }
 
 /// The encoded model, with the place in the file for the data of each large tensor.
-fn read_without_weights(path: &Path) -> Result<Vec<u8>> {
+pub(super) fn read_without_weights(path: &Path) -> Result<Vec<u8>> {
     // Opening a pipe would wait for its writer.
     ensure!(
         fs_err::metadata(path)?.is_file(),

@@ -1,16 +1,17 @@
 //! Every name in the output folder that a recipe may write, and who writes it.
 
+use std::collections::BTreeMap;
 use std::path::Path;
 
 use super::manifest::MANIFEST_NAME;
+use super::record::OutputKind;
 use crate::recipe::{NamedSource, Recipe, RecipeError, Span};
 
 pub struct Claims<'a>(pub(super) Vec<Claim<'a>>);
 
 pub(super) struct Claim<'a> {
     pub name: String,
-    /// The output that the file belongs to: itself, unless it is a data file.
-    output: String,
+
     /// Who writes it, for messages.
     pub owner: String,
     span: Option<&'a Span>,
@@ -44,6 +45,14 @@ impl<'a> Claims<'a> {
             claims.push(claim);
         }
         let publish = &recipe.publish;
+        // With data files the consumer's file is certain to be written, also without an original.
+        let mut outputs = recipe.steps.iter().filter_map(|step| step.output.as_ref());
+        if let Some(name) = edited
+            && !files.iter().any(|file| file.name == name)
+            && outputs.any(|output| output.data.wanted == Some(true))
+        {
+            claims.push(Claim::new(name, "the consumer", publish.span.as_ref()));
+        }
         if let Some(name) = &publish.checksums {
             claims.push(Claim::new(name, "[publish]", publish.span.as_ref()));
         }
@@ -63,32 +72,17 @@ impl<'a> Claims<'a> {
     pub fn names(&self) -> impl Iterator<Item = &str> {
         self.0.iter().map(|claim| claim.name.as_str())
     }
-
-    /// Whether `name` belongs to anything but the output called `output`.
-    pub fn belongs_elsewhere(&self, name: &str, output: &str) -> bool {
-        self.0
-            .iter()
-            .any(|claim| claim.output != output && claim.covers(name))
-    }
 }
 
 impl<'a> Claim<'a> {
     fn new(name: &str, owner: &str, span: Option<&'a Span>) -> Self {
         Self {
             name: name.to_owned(),
-            output: name.to_owned(),
+
             owner: owner.to_owned(),
             span,
             has_chunks: false,
             copies: None,
-        }
-    }
-
-    fn covers(&self, name: &str) -> bool {
-        match name.strip_prefix(&self.name) {
-            Some("") => true,
-            Some(suffix) => self.has_chunks && is_chunk_suffix(suffix),
-            None => false,
         }
     }
 
@@ -103,6 +97,37 @@ impl<'a> Claim<'a> {
             "give each output a name of its own, with `{model}` in it, or pick another folder with `--out`",
         )
     }
+}
+
+/// What each name is that a recipe may write, apart from data files. It includes companions that it may not find.
+pub(super) fn expected_outputs(
+    recipe: &Recipe,
+    edited: Option<&str>,
+) -> BTreeMap<String, OutputKind> {
+    let publish = &recipe.publish;
+    let mut kinds = BTreeMap::new();
+    for name in &publish.companions {
+        kinds.insert(name.clone(), OutputKind::Companion);
+    }
+    for file in &recipe.files {
+        kinds.insert(file.name.clone(), OutputKind::File);
+    }
+    for (name, _) in &recipe.generated {
+        kinds.insert(name.clone(), OutputKind::File);
+    }
+    if let Some(name) = edited {
+        kinds.insert(name.to_owned(), OutputKind::Config);
+    }
+    for output in recipe.steps.iter().filter_map(|step| step.output.as_ref()) {
+        kinds.insert(output.name.clone(), OutputKind::Model);
+    }
+    if let Some(name) = &publish.checksums {
+        kinds.insert(name.clone(), OutputKind::Checksums);
+    }
+    if publish.manifest {
+        kinds.insert(MANIFEST_NAME.to_owned(), OutputKind::Manifest);
+    }
+    kinds
 }
 
 /// Such as `_1`.

@@ -5,42 +5,52 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use parking_lot::Mutex;
-use rayon::prelude::*;
 
-use super::receipt::{Receipt, Receipts};
-use super::replace::{PlannedOutput, Replacement, lock_folder};
-use crate::digest::{Digest, sha256};
+use super::adopt::adopt;
+use super::claims::expected_outputs;
+use super::condition::recorded_file;
+use super::findings::{Findings, Staleness};
+use super::owner::Owner;
+use super::readers::DataReaders;
+use super::receipt::{PublishedFile, Receipt, Receipts};
+use super::record::{FolderRecord, OutputKind, RecordedOutput};
+use crate::digest::{Digest, sha256_of_bytes};
+use crate::recipe::{Recipe, StepOutput};
 use crate::scratch;
-use crate::store::{CacheLock, Store, boot_id};
-use crate::tensors::{Evaluator, OpenFile, write_files};
+use crate::store::{Store, boot_id};
 
 pub struct OutputFolder<'a> {
-    receipts: Receipts<'a>,
-    is_dry_run: bool,
-    wants_sums: bool,
+    pub(super) receipts: Receipts<'a>,
+    pub(super) record: FolderRecord,
+    pub(super) owner: Owner,
+    pub(super) readers: DataReaders,
+    pub(super) is_dry_run: bool,
+    recipe: &'a Recipe,
+    expected: BTreeMap<String, OutputKind>,
     /// What this run has written or found current, by name.
     published: Mutex<BTreeMap<String, Receipt>>,
-}
-
-/// What the folder needs from the build to publish some outputs.
-pub struct Publication<'a> {
-    pub evaluator: Evaluator<'a>,
-    /// Fails if the files that the evaluator reads did not stay the same.
-    pub require_unchanged: &'a dyn Fn() -> Result<()>,
-    /// Whether a data file that an output no longer has must stay. It takes the names of both.
-    pub must_stay: &'a dyn Fn(&str, &str) -> bool,
-    /// Takes the name of an output that another build is writing.
-    pub on_wait: &'a dyn Fn(&str),
-    pub progress: &'a (dyn Fn(u64, u64) + Sync),
+    findings: Mutex<Findings>,
 }
 
 impl<'a> OutputFolder<'a> {
-    pub fn new(out: &'a Path, store: &'a Store, is_dry_run: bool, wants_sums: bool) -> Self {
+    /// `edited` is the file that the recipe's consumer edits.
+    pub fn new(
+        out: &'a Path,
+        recipe: &'a Recipe,
+        edited: Option<&str>,
+        store: &'a Store,
+        is_dry_run: bool,
+    ) -> Self {
         Self {
             receipts: Receipts { out, store },
+            record: FolderRecord::of(out),
+            owner: Owner::new(recipe, out),
+            readers: DataReaders::default(),
             is_dry_run,
-            wants_sums,
+            recipe,
+            expected: expected_outputs(recipe, edited),
             published: Mutex::default(),
+            findings: Mutex::default(),
         }
     }
 
@@ -48,173 +58,140 @@ impl<'a> OutputFolder<'a> {
         self.receipts.path(name)
     }
 
+    pub fn failure(&self, name: &str) -> String {
+        format!("cannot publish {}", self.path(name).display())
+    }
+
     pub fn published(&self) -> BTreeMap<String, Receipt> {
         self.published.lock().clone()
     }
 
-    /// The receipt of an output from any run, if its files are still as it says.
-    pub fn intact(&self, name: &str) -> Option<Receipt> {
-        self.receipts.intact(name)
+    pub fn findings(&self) -> Findings {
+        let mut findings = self.findings.lock().clone();
+        // A graph that made way for new data may have come back since.
+        let published = self.published.lock();
+        findings
+            .removed
+            .retain(|name| !published.contains_key(name));
+        findings
     }
 
-    /// Clears what killed builds left beside the files called `names`.
-    pub fn sweep<'n>(&self, names: impl Iterator<Item = &'n str>) {
-        if self.is_dry_run {
-            return;
+    /// Clears what killed builds left beside the files called `names`, and starts a record if the folder
+    /// has outputs and none.
+    pub fn prepare<'n>(&self, names: impl Iterator<Item = &'n str>) {
+        let _folder_lock = self.lock();
+        let mut lines = self.record.read();
+        if !self.is_dry_run && self.receipts.out.is_dir() {
+            if lines.is_empty() {
+                let data_files = self.step_outputs().map(data_file_of);
+                lines = adopt(&self.receipts, &self.owner.id, &self.expected, data_files);
+                // A folder that cannot be written fails the build only if an output must go there.
+                let _ = self.record.replace(&lines);
+            }
+            let mut folders = BTreeSet::from([self.path(""), self.record.folder().to_owned()]);
+            folders.extend(names.map(|name| self.path(name).with_file_name("")));
+            for name in lines.iter().flat_map(RecordedOutput::file_names) {
+                folders.insert(self.path(name).with_file_name(""));
+            }
+            for folder in folders {
+                scratch::sweep(&folder);
+            }
         }
-        let Some(_folder_lock) = lock_folder(self.receipts.out) else {
-            return;
-        };
-        let mut folders = BTreeSet::from([self.receipts.out.to_owned()]);
-        folders.extend(names.map(|name| self.path(name).with_file_name("")));
-        for folder in folders {
-            scratch::sweep(&folder);
-        }
+        lines.retain(|line| line.kind == OutputKind::Model);
+        self.readers
+            .add_models(lines.iter().map(|line| line.name().to_owned()));
+        self.readers
+            .add_models(self.step_outputs().map(|output| output.name.clone()));
     }
 
     /// Whether the folder holds `subject` as `name` already. If so, that counts as published.
     pub fn keep_if_current(&self, name: &str, subject: Digest) -> bool {
-        let Some(receipt) = self.intact(name) else {
+        let Some(receipt) = self.receipts.intact(name) else {
             return false;
         };
         let has_sums = receipt.files.iter().all(|file| file.sha256.is_some());
         let is_current = receipt.subject == subject
             && receipt.boot == boot_id()
-            && (has_sums || !self.wants_sums);
+            && (has_sums || !self.wants_sums());
         if is_current {
             self.note_published(receipt);
         }
         is_current
     }
 
-    /// Writes outputs together, so that what they derive from is read once.
-    pub fn publish(&self, outputs: &[PlannedOutput], publication: &Publication) -> Result<()> {
-        let _locks = self.lock_outputs(outputs, publication)?;
-        let mut pending: Vec<Replacement> = outputs
+    /// Orders the changes of builds that share an output folder, whatever their caches. Some file systems
+    /// cannot lock a folder.
+    pub(super) fn lock(&self) -> Option<std::fs::File> {
+        let folder = std::fs::File::open(self.receipts.out).ok()?;
+        folder.lock().ok()?;
+        Some(folder)
+    }
+
+    pub(super) fn wants_sums(&self) -> bool {
+        self.recipe.publish.needs_sums()
+    }
+
+    /// The names that the recipe may write, without those of data files.
+    pub fn expected(&self) -> impl Iterator<Item = (&str, OutputKind)> {
+        self.expected
             .iter()
-            .map(|output| Replacement::survey(&self.receipts, output, publication.evaluator))
-            .collect();
-        if self.is_dry_run {
-            for replacement in pending {
-                self.note_published(replacement.receipt);
-            }
-            return Ok(());
-        }
-        // A second round is for outputs that another build overtook. It keeps none of their files,
-        // so there is no third.
-        while !pending.is_empty() {
-            write_temporaries(&mut pending, publication)?;
-            pending = self.commit_all(pending, publication)?;
-        }
-        Ok(())
+            .map(|(name, kind)| (name.as_str(), *kind))
     }
 
-    /// Every build locks in the order of the names, so no two wait for each other.
-    fn lock_outputs(
+    /// `None` unless the recipe may write an output of this name.
+    pub(super) fn expected_kind(&self, name: &str) -> Option<OutputKind> {
+        self.expected.get(name).copied()
+    }
+
+    /// The record's line for one of the recipe's outputs. `path_of` says where each file lies now.
+    pub(super) fn line_for(
         &self,
-        outputs: &[PlannedOutput],
-        publication: &Publication,
-    ) -> Result<Vec<CacheLock>> {
-        let mut locks = Vec::new();
-        if self.is_dry_run {
-            return Ok(locks);
-        }
-        for name in BTreeSet::from_iter(outputs.iter().map(PlannedOutput::name)) {
-            let key = self.receipts.key(name)?;
-            // A cache that cannot be written still serves its results, without the lock.
-            if let Ok(lock) = self
-                .receipts
-                .store
-                .lock(key, || (publication.on_wait)(name))
-            {
-                locks.push(lock);
-            }
-        }
-        Ok(locks)
+        receipt: &Receipt,
+        path_of: impl Fn(&PublishedFile) -> PathBuf,
+    ) -> Result<RecordedOutput> {
+        let files = receipt.files.iter();
+        let files = files
+            .map(|file| recorded_file(file, &path_of(file)))
+            .collect::<Result<_>>()?;
+        let kind = self
+            .expected_kind(receipt.name())
+            .context("the recipe has no such output")?;
+        Ok(RecordedOutput {
+            recipes: BTreeSet::from([self.owner.id.clone()]),
+            subject: Some(receipt.subject),
+            ..RecordedOutput::new(kind, files)
+        })
     }
 
-    /// Returns the replacements that must be written again.
-    fn commit_all<'r>(
-        &self,
-        replacements: Vec<Replacement<'r>>,
-        publication: &Publication,
-    ) -> Result<Vec<Replacement<'r>>> {
-        let mut committed = Vec::new();
-        let mut overtaken = Vec::new();
-        let mut replaced_files = Vec::new();
-        let mut outcome = Ok(());
-        for mut replacement in replacements {
-            match replacement.commit(&mut replaced_files) {
-                Ok(true) => committed.push(replacement),
-                Ok(false) => {
-                    replacement.mark_all_new();
-                    overtaken.push(replacement);
-                }
-                Err(error) => {
-                    outcome = Err(error.context(replacement.failure()));
-                    break;
-                }
-            }
-        }
-        publication.evaluator.pool.install(|| {
-            replaced_files.into_par_iter().for_each(drop);
-            committed
-                .par_iter_mut()
-                .try_for_each(|replacement| self.add_sums(replacement))
-        })?;
-        for replacement in committed {
-            self.remove_stale_data(&replacement, publication)
-                .with_context(|| replacement.failure())?;
-            self.receipts.put(&replacement.receipt)?;
-            self.note_published(replacement.receipt);
-        }
-        outcome.map(|()| overtaken)
+    /// The subfolders that the recipe's models go into.
+    pub(super) fn model_folders(&self) -> BTreeSet<&str> {
+        let names = self.step_outputs().map(|output| output.name.as_str());
+        names
+            .map(|name| name.rsplit_once('/').map_or("", |(folder, _)| folder))
+            .collect()
     }
 
-    fn add_sums(&self, replacement: &mut Replacement) -> Result<()> {
-        if !self.wants_sums {
-            return Ok(());
+    /// The files in the folder that have the name of a data file of one of the recipe's models.
+    pub(super) fn present_data_names(&self) -> Vec<String> {
+        let mut names = Vec::new();
+        for first in self.step_outputs().map(data_file_of) {
+            let chunks = (1..).map(|number| format!("{first}_{number}"));
+            let all = std::iter::once(first.clone()).chain(chunks);
+            names.extend(all.take_while(|name| self.path(name).is_file()));
         }
-        replacement
-            .receipt
-            .files
-            .par_iter_mut()
-            .try_for_each(|file| {
-                if file.sha256.is_none() {
-                    file.sha256 = Some(sha256(&self.path(&file.name))?);
-                }
-                Ok(())
-            })
+        names
     }
 
-    /// Removes data files that the output no longer has, if they are as qbuild left them.
-    fn remove_stale_data(
-        &self,
-        replacement: &Replacement,
-        publication: &Publication,
-    ) -> Result<()> {
-        let Some(earlier) = &replacement.earlier else {
-            return Ok(());
-        };
-        let receipt = &replacement.receipt;
-        let current: BTreeSet<&str> = receipt
-            .files
-            .iter()
-            .map(|file| file.name.as_str())
-            .collect();
-        for old in earlier.data_files() {
-            if !current.contains(old.name.as_str())
-                && self.receipts.is_untouched(old)
-                && !(publication.must_stay)(&old.name, receipt.name())
-            {
-                fs_err::remove_file(self.path(&old.name))?;
-            }
-        }
-        Ok(())
+    fn step_outputs(&self) -> impl Iterator<Item = &StepOutput> {
+        let steps = self.recipe.steps.iter();
+        steps.filter_map(|step| step.output.as_ref())
     }
+}
 
+/// What the run has done and found.
+impl OutputFolder<'_> {
     /// After a repair an output is published a second time, and what the first time wrote still counts.
-    fn note_published(&self, mut receipt: Receipt) {
+    pub(super) fn note_published(&self, mut receipt: Receipt) {
         let mut published = self.published.lock();
         if let Some(first) = published.get(receipt.name()) {
             for (file, before) in receipt.files.iter_mut().zip(&first.files) {
@@ -223,23 +200,50 @@ impl<'a> OutputFolder<'a> {
         }
         published.insert(receipt.name().to_owned(), receipt);
     }
+
+    /// Such a file is small, and is compared by its content. Its receipt serves only the report.
+    pub(super) fn note_description(&self, name: &str, bytes: &[u8], is_new: bool) {
+        let digest = Digest::of(bytes);
+        let file = PublishedFile {
+            name: name.to_owned(),
+            bytes: bytes.len() as u64,
+            sha256: self.wants_sums().then(|| sha256_of_bytes(bytes)),
+            fingerprint: digest,
+            stamp: None,
+            is_new,
+        };
+        self.note_published(Receipt {
+            subject: digest,
+            boot: boot_id().to_owned(),
+            files: vec![file],
+        });
+    }
+
+    pub(super) fn note_stale<'n>(&self, why: Staleness, names: impl IntoIterator<Item = &'n str>) {
+        let mut findings = self.findings.lock();
+        for name in names {
+            let names = findings.stale.entry(why).or_default();
+            names.insert(name.to_owned());
+        }
+    }
+
+    pub(super) fn note_taken_over(&self, name: &str, recipes: BTreeSet<String>) {
+        let mut findings = self.findings.lock();
+        for recipe in recipes {
+            let names = findings.taken_over.entry(recipe).or_default();
+            names.insert(name.to_owned());
+        }
+    }
+
+    pub(super) fn note_removed(&self, name: &str) {
+        self.findings.lock().removed.insert(name.to_owned());
+    }
+
+    pub(super) fn has_removed(&self, name: &str) -> bool {
+        self.findings.lock().removed.contains(name)
+    }
 }
 
-fn write_temporaries(replacements: &mut [Replacement], publication: &Publication) -> Result<()> {
-    for replacement in replacements.iter_mut() {
-        replacement
-            .create_temporaries()
-            .with_context(|| replacement.failure())?;
-    }
-    let files: Vec<OpenFile> = replacements
-        .iter()
-        .flat_map(Replacement::open_files)
-        .collect();
-    if files.is_empty() {
-        return Ok(());
-    }
-    let written = write_files(publication.evaluator, &files, publication.progress);
-    // A source that changed is the better explanation of any failure to read it.
-    (publication.require_unchanged)().with_context(|| files[0].failure.clone())?;
-    written
+fn data_file_of(output: &StepOutput) -> String {
+    output.beside(&output.data.name)
 }

@@ -1,15 +1,14 @@
-//! The files that describe a folder: a list of SHA-256 sums, and `qbuild-manifest.json`, which says what
-//! each output was made from and how. Neither holds a path or a time.
+//! `qbuild-manifest.json`, which says what each output was made from and how. It holds no path and no time.
 
 use std::collections::BTreeMap;
-use std::path::{Component, Path};
+use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 use rayon::prelude::*;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::receipt::Receipt;
+use super::record::is_inside_folder;
 use crate::digest::sha256;
 use crate::paths::{files_matching, with_slashes};
 
@@ -20,23 +19,23 @@ const VERSION: u32 = 1;
 pub type Provenance = serde_json::Map<String, Value>;
 
 #[derive(Serialize, Deserialize)]
-struct Manifest {
+pub(super) struct Manifest {
     version: u32,
-    outputs: BTreeMap<String, ManifestEntry>,
+    pub outputs: BTreeMap<String, ManifestEntry>,
 }
 
 #[derive(Serialize, Deserialize)]
-struct ManifestEntry {
+pub(super) struct ManifestEntry {
     /// The output itself, and its data files.
-    files: BTreeMap<String, FileSum>,
+    pub files: BTreeMap<String, FileSum>,
     #[serde(flatten)]
-    provenance: Provenance,
+    pub provenance: Provenance,
 }
 
 #[derive(PartialEq, Serialize, Deserialize)]
-struct FileSum {
-    bytes: u64,
-    sha256: String,
+pub(super) struct FileSum {
+    pub bytes: u64,
+    pub sha256: String,
 }
 
 #[derive(Serialize)]
@@ -46,91 +45,49 @@ pub struct Fault {
     pub fault: &'static str,
 }
 
-/// The text for `sha256sum -c`. It takes each file's sum if that is known, and works out the others.
-pub fn checksum_list(folder: &Path, files: BTreeMap<String, Option<String>>) -> Result<String> {
-    let mut text = String::new();
-    for (name, known) in files {
-        let sum = match known {
-            Some(sum) => sum,
-            None => sha256(&folder.join(&name))?,
-        };
-        text += &format!("{sum}  {name}\n");
-    }
-    Ok(text)
-}
-
-/// The manifest for what a run published. Each `left_out` output, which its targets did not cover,
-/// keeps its entry if that is still true of its files.
-pub fn manifest(
-    folder: &Path,
-    published: Vec<(&Receipt, Provenance)>,
-    left_out: &[Receipt],
-) -> Result<String> {
-    let mut earlier = read(folder)
-        .map(|manifest| manifest.outputs)
-        .unwrap_or_default();
-    let mut outputs = BTreeMap::new();
-    for receipt in left_out {
-        if let Some(entry) = earlier.remove(receipt.name())
-            && entry.files == sums(receipt)
-        {
-            outputs.insert(receipt.name().to_owned(), entry);
+impl Default for Manifest {
+    fn default() -> Self {
+        Self {
+            version: VERSION,
+            outputs: BTreeMap::new(),
         }
     }
-    for (receipt, provenance) in published {
-        let files = sums(receipt);
-        outputs.insert(
-            receipt.name().to_owned(),
-            ManifestEntry { files, provenance },
-        );
-    }
-    let manifest = Manifest {
-        version: VERSION,
-        outputs,
-    };
-    Ok(serde_json::to_string_pretty(&manifest)? + "\n")
 }
 
-fn sums(receipt: &Receipt) -> BTreeMap<String, FileSum> {
-    let mut sums = BTreeMap::new();
-    for file in &receipt.files {
-        let sha256 = file.sha256.clone().unwrap_or_default();
-        sums.insert(
-            file.name.clone(),
-            FileSum {
-                bytes: file.bytes,
-                sha256,
-            },
+impl Manifest {
+    pub fn read(path: &Path) -> Result<Self> {
+        let damaged = || format!("{} is damaged", path.display());
+        let text = fs_err::read_to_string(path)?;
+        let json: Value =
+            serde_json::from_str(text.trim_start_matches('\u{feff}')).with_context(damaged)?;
+        ensure!(
+            json["version"]
+                .as_u64()
+                .is_none_or(|version| version <= VERSION.into()),
+            "{} needs a newer qbuild",
+            path.display()
         );
+        serde_json::from_value(json).with_context(damaged)
     }
-    sums
+
+    pub fn to_text(&self) -> Result<String> {
+        Ok(serde_json::to_string_pretty(self)? + "\n")
+    }
+
+    pub fn into_files(self) -> impl Iterator<Item = (String, FileSum)> {
+        self.outputs.into_values().flat_map(|entry| entry.files)
+    }
 }
 
-fn read(folder: &Path) -> Result<Manifest> {
+/// Compares a folder with its manifest. Returns the number of files listed, and what differs.
+pub fn check_folder(folder: &Path) -> Result<(usize, Vec<Fault>)> {
     let path = folder.join(MANIFEST_NAME);
     ensure!(
         path.is_file(),
         "{} has no {MANIFEST_NAME}; build with `--manifest` to get one",
         folder.display()
     );
-    let damaged = || format!("{} is damaged", path.display());
-    let text = fs_err::read_to_string(&path)?;
-    let json: Value =
-        serde_json::from_str(text.trim_start_matches('\u{feff}')).with_context(damaged)?;
-    ensure!(
-        json["version"]
-            .as_u64()
-            .is_none_or(|version| version <= VERSION.into()),
-        "{} needs a newer qbuild",
-        path.display()
-    );
-    serde_json::from_value(json).with_context(damaged)
-}
-
-/// Compares a folder with its manifest. Returns the number of files listed, and what differs.
-pub fn check_folder(folder: &Path) -> Result<(usize, Vec<Fault>)> {
-    let entries = read(folder)?.outputs.into_values();
-    let listed: BTreeMap<String, FileSum> = entries.flat_map(|entry| entry.files).collect();
+    let listed: BTreeMap<String, FileSum> = Manifest::read(&path)?.into_files().collect();
     let mut faults: Vec<Fault> = listed
         .par_iter()
         .filter_map(|(name, sum)| check_file(folder, name, sum).transpose())
@@ -148,9 +105,8 @@ pub fn check_folder(folder: &Path) -> Result<(usize, Vec<Fault>)> {
 }
 
 fn check_file(folder: &Path, name: &str, sum: &FileSum) -> Result<Option<Fault>> {
-    let mut parts = Path::new(name).components();
     ensure!(
-        parts.all(|part| matches!(part, Component::Normal(_))),
+        is_inside_folder(name),
         "the manifest lists `{name}`, which is outside the folder"
     );
     let path = folder.join(name);

@@ -26,7 +26,7 @@ pub struct PublishedFile {
     pub bytes: u64,
     pub sha256: Option<String>,
     pub(super) fingerprint: Digest,
-    /// `None` for a file that a dry run would write.
+    /// `None` for a file that a dry run would write, and for one that is compared by content.
     pub(super) stamp: Option<Stamp>,
     /// Whether this run wrote the file or, in a dry run, would.
     #[serde(skip)]
@@ -43,8 +43,8 @@ impl Receipt {
     }
 }
 
-/// Names the output whose graph reads a data file.
-#[derive(Serialize, Deserialize)]
+/// Names the output whose graph reads a data file. Releases whose folders had no record wrote these.
+#[derive(Deserialize)]
 struct DataFileOwner {
     output: String,
 }
@@ -74,8 +74,11 @@ impl Receipts<'_> {
 
     /// The receipt of an output, if its files are still as it says.
     pub fn intact(&self, name: &str) -> Option<Receipt> {
-        self.get(name)
-            .filter(|receipt| receipt.files.iter().all(|file| self.is_untouched(file)))
+        self.get(name).filter(|receipt| self.is_intact(receipt))
+    }
+
+    pub fn is_intact(&self, receipt: &Receipt) -> bool {
+        receipt.files.iter().all(|file| self.is_untouched(file))
     }
 
     pub fn is_untouched(&self, file: &PublishedFile) -> bool {
@@ -85,34 +88,15 @@ impl Receipts<'_> {
 
     /// A cache that cannot be written still serves its results, without receipts.
     pub fn put(&self, receipt: &Receipt) -> Result<()> {
-        let owner = DataFileOwner {
-            output: receipt.name().to_owned(),
-        };
-        for file in receipt.data_files() {
-            self.store.put_optional_record(
-                RecordKind::Outputs,
-                self.owner_key(&file.name)?,
-                &owner,
-            );
-        }
         self.store
             .put_optional_record(RecordKind::Outputs, self.key(receipt.name())?, receipt);
         Ok(())
     }
 
-    /// A graph that qbuild published, perhaps under another name, and that still reads this data file.
+    /// A graph that qbuild published, perhaps under another name, and that read this data file.
     pub fn owner_of(&self, data_file: &str) -> Option<String> {
-        let key = self.owner_key(data_file).ok()?;
+        let key = Digest::of_json(&("reader", self.key(data_file).ok()?)).ok()?;
         let owner: DataFileOwner = self.store.record(RecordKind::Outputs, key)?;
-        let receipt = self.intact(&owner.output)?;
-        let reads_it = receipt
-            .data_files()
-            .iter()
-            .any(|file| file.name == data_file);
-        reads_it.then_some(owner.output)
-    }
-
-    fn owner_key(&self, data_file: &str) -> Result<Digest> {
-        Ok(Digest::of_json(&("reader", self.key(data_file)?))?)
+        Some(owner.output)
     }
 }

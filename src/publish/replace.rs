@@ -1,19 +1,25 @@
 //! Replaces the files of one output: only those that differ, each whole and by rename.
 
+use std::collections::HashMap;
 use std::fs::File;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::Result;
 use prost::Message;
-use tempfile::NamedTempFile;
 
-use super::receipt::{PublishedFile, Receipt, Receipts};
+use super::displace::graphs_to_displace;
+use super::folder::OutputFolder;
+use super::receipt::{PublishedFile, Receipt};
+use super::staging::Staging;
 use crate::digest::Digest;
 use crate::onnx::{FilePlan, Segment};
-use crate::scratch;
+
 use crate::store::{Stamp, boot_id};
-use crate::tensors::{Evaluator, OpenFile, has_content};
+use crate::tensors::{Evaluator, TargetFile, has_content};
+
+const MIN_HELD_BYTES: u64 = 16 << 20;
+const MAX_HELD_FILES: usize = 8;
 
 pub struct PlannedOutput {
     /// Identifies the result and its layout. An output with the same one is not planned again.
@@ -35,27 +41,34 @@ impl PlannedOutput {
 
 /// An output on its way into the folder.
 pub(super) struct Replacement<'a> {
-    receipts: &'a Receipts<'a>,
+    folder: &'a OutputFolder<'a>,
     output: &'a PlannedOutput,
-    pub earlier: Option<Receipt>,
+
     /// As the files will be. Those that must be written are marked as new.
     pub receipt: Receipt,
-    /// Each with its place among the files.
-    temporaries: Vec<(usize, NamedTempFile)>,
+    /// By the name that each will get.
+    temporaries: HashMap<String, PathBuf>,
 }
 
 impl<'a> Replacement<'a> {
     /// Compares the planned files with those in the folder.
     pub fn survey(
-        receipts: &'a Receipts<'a>,
+        folder: &'a OutputFolder<'a>,
         output: &'a PlannedOutput,
         evaluator: Evaluator,
     ) -> Self {
-        let earlier = receipts.get(output.name());
-        let trusted: &[PublishedFile] = match &earlier {
-            Some(receipt) if receipt.boot == boot_id() => &receipt.files,
-            _ => &[],
-        };
+        let receipts = &folder.receipts;
+        let mut trusted = HashMap::new();
+        if let Some(earlier) = receipts.get(output.name())
+            && earlier.boot == boot_id()
+        {
+            trusted.extend(
+                earlier
+                    .files
+                    .into_iter()
+                    .map(|file| (file.name.clone(), file)),
+            );
+        }
         let mut files = Vec::new();
         for planned in &output.files {
             let path = receipts.path(&planned.name);
@@ -67,7 +80,7 @@ impl<'a> Replacement<'a> {
                 stamp: Stamp::of(&path).ok(),
                 is_new: true,
             };
-            let known = trusted.iter().find(|known| known.name == planned.name);
+            let known = trusted.get(&planned.name);
             match known.filter(|known| receipts.is_untouched(known)) {
                 Some(known) if known.fingerprint == file.fingerprint => {
                     file.is_new = false;
@@ -86,19 +99,15 @@ impl<'a> Replacement<'a> {
             files,
         };
         Self {
-            receipts,
+            folder,
             output,
-            earlier,
             receipt,
-            temporaries: Vec::new(),
+            temporaries: HashMap::new(),
         }
     }
 
     pub fn failure(&self) -> String {
-        format!(
-            "cannot publish {}",
-            self.receipts.path(self.output.name()).display()
-        )
+        self.folder.failure(self.output.name())
     }
 
     pub fn mark_all_new(&mut self) {
@@ -108,79 +117,63 @@ impl<'a> Replacement<'a> {
         }
     }
 
-    /// Makes an empty temporary file beside each file that must be written.
-    pub fn create_temporaries(&mut self) -> Result<()> {
-        for (index, file) in self.receipt.files.iter().enumerate() {
-            if !file.is_new {
-                continue;
-            }
-            let path = self.receipts.path(&file.name);
-            let folder = path.with_file_name("");
-            fs_err::create_dir_all(&folder)?;
+    /// Finds a temporary path for each file that must be written.
+    pub fn name_temporaries(&mut self, staging: &mut Staging) -> Result<()> {
+        for file in self.receipt.files.iter().filter(|file| file.is_new) {
+            let path = self.folder.path(&file.name);
             release_memory(&path);
-            // Its lock tells other builds that it is no leftover. None of them sweeps before that is taken.
-            let _folder_lock = lock_folder(self.receipts.out);
-            let temporary = scratch::file_in(&folder)?;
-            let _ = temporary.as_file().try_lock();
-            self.temporaries.push((index, temporary));
+            self.temporaries
+                .insert(file.name.clone(), staging.path_for(&path)?);
         }
         Ok(())
     }
 
-    pub fn open_files(&self) -> impl Iterator<Item = OpenFile<'_>> {
-        self.temporaries.iter().map(|(index, temporary)| OpenFile {
-            file: temporary.as_file(),
-            plan: &self.output.files[*index].plan,
-            failure: self.failure(),
+    pub fn targets(&self) -> impl Iterator<Item = TargetFile<'_>> {
+        self.output.files.iter().filter_map(|file| {
+            Some(TargetFile {
+                path: self.temporaries.get(&file.name)?,
+                plan: &file.plan,
+                failure: self.failure(),
+            })
         })
     }
 
-    /// Renames the temporary files, and adds the files that they replace to `replaced`. Returns false,
+    /// Renames the temporary files, and adds files that they replace to `replaced`. Returns false,
     /// having changed nothing, if another build has meanwhile replaced a file that was to stay.
     pub fn commit(&mut self, replaced: &mut Vec<File>) -> Result<bool> {
+        let folder = self.folder;
         let temporaries = std::mem::take(&mut self.temporaries);
         if temporaries.is_empty() {
             return Ok(true);
         }
-        for (index, temporary) in &temporaries {
-            set_time_back(temporary.as_file())?;
-            // Freeing a large file takes time. Held open, it is freed after the folder's lock is.
-            let path = self.receipts.path(&self.receipt.files[*index].name);
-            if cfg!(unix)
-                && path.is_file()
-                && let Ok(old) = File::open(path)
-            {
-                replaced.push(old);
-            }
+        for (name, temporary) in &temporaries {
+            set_time_back(temporary)?;
+            hold_if_large(&folder.path(name), replaced);
         }
-        let _folder_lock = lock_folder(self.receipts.out);
+        let _folder_lock = folder.lock();
         let mut files = self.receipt.files.iter();
-        if !files.all(|file| file.is_new || self.receipts.is_untouched(file)) {
+        if !files.all(|file| file.is_new || folder.receipts.is_untouched(file)) {
             return Ok(false);
         }
-        // A graph must never meet another build's data. So it goes away before its data changes, and
-        // comes back last.
-        self.remove_graphs_of_new_data()?;
-        for (index, temporary) in temporaries.into_iter().rev() {
-            let file = &mut self.receipt.files[index];
-            let path = self.receipts.path(&file.name);
-            let written = temporary.persist(path).map_err(|refused| refused.error)?;
-            file.stamp = Some(Stamp::from(&written.metadata()?));
+        let line = folder.line_for(&self.receipt, |file| match temporaries.get(&file.name) {
+            Some(temporary) => temporary.clone(),
+            None => folder.path(&file.name),
+        })?;
+        // The graph goes away before its data changes, and comes back last.
+        let graphs = graphs_to_displace(folder, &self.receipt)?;
+        folder.record.append([&line])?;
+        for graph in graphs {
+            fs_err::remove_file(folder.path(&graph))?;
+            folder.note_removed(&graph);
         }
-        Ok(true)
-    }
-
-    fn remove_graphs_of_new_data(&self) -> Result<()> {
-        for file in self.receipt.data_files().iter().filter(|file| file.is_new) {
-            let owner = self.receipts.owner_of(&file.name);
-            for graph in owner.as_deref().into_iter().chain([self.output.name()]) {
-                let path = self.receipts.path(graph);
-                if path.symlink_metadata().is_ok() {
-                    fs_err::remove_file(path)?;
-                }
+        for file in self.receipt.files.iter_mut().rev() {
+            if let Some(temporary) = temporaries.get(&file.name) {
+                let path = folder.path(&file.name);
+                std::fs::rename(temporary, &path)?;
+                file.stamp = Some(Stamp::of(&path)?);
             }
         }
-        Ok(())
+        Ok(true)
     }
 }
 
@@ -199,10 +192,25 @@ fn fingerprint(plan: &FilePlan) -> Digest {
 
 /// An edit in this same clock tick would leave the stamp as it is. With the time set back a little,
 /// it cannot.
-fn set_time_back(file: &File) -> Result<()> {
+fn set_time_back(path: &Path) -> Result<()> {
+    let file = File::options().write(true).open(path)?;
     let modified = file.metadata()?.modified()?;
     let _ = file.set_modified(modified - Duration::from_micros(1));
     Ok(())
+}
+
+/// Freeing a large file takes time. Held open, it is freed after the folder's lock is.
+fn hold_if_large(path: &Path, held: &mut Vec<File>) {
+    let is_large = path
+        .metadata()
+        .is_ok_and(|metadata| metadata.len() >= MIN_HELD_BYTES);
+    if cfg!(unix)
+        && is_large
+        && held.len() < MAX_HELD_FILES
+        && let Ok(file) = File::open(path)
+    {
+        held.push(file);
+    }
 }
 
 /// Frees the memory that holds a file which is about to be replaced, so that the new one can take it.
@@ -215,10 +223,4 @@ fn release_memory(path: &Path) {
     }
     #[cfg(not(target_os = "linux"))]
     let _ = path;
-}
-
-/// Orders the renames of builds that share an output folder, whatever their caches. Some file systems
-/// cannot lock a folder.
-pub(super) fn lock_folder(path: &Path) -> Option<File> {
-    File::open(path).ok().filter(|folder| folder.lock().is_ok())
 }

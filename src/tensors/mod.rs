@@ -28,4 +28,4 @@ pub use query::ValueRange;
 #[cfg(any(test, feature = "fuzzing"))]
 pub use storage::MemoryStorage;
 pub use storage::{PieceReader, TensorStorage};
-pub use stream::{OpenFile, has_content, write_files};
+pub use stream::{TargetFile, has_content, write_files};

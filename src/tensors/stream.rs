@@ -15,9 +15,12 @@ use super::reader::TensorReader;
 use super::work::{Batch, Content, Destination, WorkPlan};
 use crate::onnx::{FilePlan, PIECE_BYTES, Piece};
 
-/// An empty file, what it is to hold, and what to say if it cannot be written.
-pub struct OpenFile<'a> {
-    pub file: &'a File,
+/// With more files than this, each is opened for one write at a time.
+const MAX_FILES_KEPT_OPEN: usize = 16;
+
+/// A file to create, what it is to hold, and what to say if it cannot be written.
+pub struct TargetFile<'a> {
+    pub path: &'a Path,
     pub plan: &'a FilePlan,
     pub failure: String,
 }
@@ -26,26 +29,39 @@ pub struct OpenFile<'a> {
 /// it. `progress` takes the bytes written so far, and their total.
 pub fn write_files(
     evaluator: Evaluator,
-    files: &[OpenFile],
+    files: &[TargetFile],
     progress: &(dyn Fn(u64, u64) + Sync),
 ) -> Result<()> {
-    for open in files {
-        reserve_space(open.file, open.plan.length);
+    let keeps_open = files.len() <= MAX_FILES_KEPT_OPEN;
+    let mut handles = Vec::new();
+    for target in files {
+        let file = File::create(target.path).with_context(|| target.failure.clone())?;
+        reserve_space(&file, target.plan.length);
+        handles.push(Mutex::new(keeps_open.then_some(file)));
     }
-    let plans: Vec<&FilePlan> = files.iter().map(|open| open.plan).collect();
-    let handles: Vec<Mutex<&File>> = files.iter().map(|open| Mutex::new(open.file)).collect();
+    let plans: Vec<&FilePlan> = files.iter().map(|target| target.plan).collect();
     let total = plans.iter().map(|plan| plan.length).sum();
     let done = AtomicU64::new(0);
     let write = |destination: Destination, bytes: &[u8]| {
-        let mut file = handles[destination.file].lock();
-        file.seek(SeekFrom::Start(destination.offset))
-            .and_then(|_| file.write_all(bytes))
-            .with_context(|| files[destination.file].failure.clone())?;
+        let target = &files[destination.file];
+        let written = match &*handles[destination.file].lock() {
+            Some(file) => write_at(file, destination.offset, bytes),
+            None => File::options()
+                .write(true)
+                .open(target.path)
+                .and_then(|file| write_at(&file, destination.offset, bytes)),
+        };
+        written.with_context(|| target.failure.clone())?;
         let length = bytes.len() as u64;
         progress(done.fetch_add(length, Ordering::Relaxed) + length, total);
         Ok(())
     };
     produce(evaluator, &plans, &write)
+}
+
+fn write_at(mut file: &File, offset: u64, bytes: &[u8]) -> std::io::Result<()> {
+    file.seek(SeekFrom::Start(offset))?;
+    file.write_all(bytes)
 }
 
 /// Whether the ordinary file at `path` holds exactly what `plan` says. It stops at the first

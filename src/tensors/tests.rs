@@ -1,7 +1,5 @@
 //! Expressions against the kernels applied by hand, and what evaluating them reads.
 
-use std::io::{Read, Seek};
-
 use half::f16;
 use rayon::{ThreadPool, ThreadPoolBuilder};
 
@@ -9,7 +7,7 @@ use super::evaluator::Evaluator;
 use super::function::{BlockFormat, Function, Int8Codes};
 use super::matrix::MatrixView;
 use super::storage::MemoryStorage;
-use super::stream::{OpenFile, has_content, write_files};
+use super::stream::{TargetFile, has_content, write_files};
 use crate::kernels::Simd;
 use crate::kernels::bnb4::CodeBook;
 use crate::kernels::nbits::Format;
@@ -95,26 +93,24 @@ fn plan_of(tensors: &[&TensorProto]) -> FilePlan {
 }
 
 fn write_together(evaluator: Evaluator, plans: &[FilePlan]) -> Vec<Vec<u8>> {
-    let mut files: Vec<_> = plans
-        .iter()
-        .map(|_| tempfile::tempfile().unwrap())
+    let folder = tempfile::tempdir().unwrap();
+    let paths: Vec<_> = (0..plans.len())
+        .map(|index| folder.path().join(index.to_string()))
         .collect();
-    let open: Vec<OpenFile> = files
+    let targets: Vec<TargetFile> = paths
         .iter()
         .zip(plans)
-        .map(|(file, plan)| OpenFile {
-            file,
+        .map(|(path, plan)| TargetFile {
+            path,
             plan,
             failure: String::new(),
         })
         .collect();
-    write_files(evaluator, &open, &|_, _| ()).unwrap();
-    let mut contents = vec![Vec::new(); plans.len()];
-    for (file, content) in files.iter_mut().zip(&mut contents) {
-        file.rewind().unwrap();
-        file.read_to_end(content).unwrap();
-    }
-    contents
+    write_files(evaluator, &targets, &|_, _| ()).unwrap();
+    paths
+        .iter()
+        .map(|path| std::fs::read(path).unwrap())
+        .collect()
 }
 
 #[test]

@@ -117,7 +117,8 @@ output = "stamped/{model}.onnx"
 
 
 def files_in(folder: Path) -> dict[str, bytes]:
-    paths = sorted(path for path in folder.rglob("*") if path.is_file())
+    """Without an output folder's own record."""
+    paths = sorted(path for path in folder.rglob("*") if path.is_file() and ".cache" not in path.parts[-4:])
     return {path.relative_to(folder).as_posix(): path.read_bytes() for path in paths}
 
 

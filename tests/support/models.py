@@ -11,6 +11,7 @@ from onnx import TensorProto, helper, numpy_helper
 from support.project import QBUILD, Project
 
 WIDTH = 192  # Even at four bits, a weight is too large to stay inside the cached graph.
+RECORD = ".cache/huggingface/qbuild"
 EXTERNAL = {"save_as_external_data": True, "location": "model.weights"}
 
 RECIPE = """
@@ -72,8 +73,9 @@ def layers(seed=0, count=2):
 
 
 def files(folder):
-    """The content of every file under a folder, by relative name."""
-    return {str(path.relative_to(folder)): path.read_bytes() for path in sorted(folder.rglob("*")) if path.is_file()}
+    """The content of every file under a folder, by relative name, without an output folder's own record."""
+    paths = [path for path in sorted(folder.rglob("*")) if path.is_file() and not path.parent.match(RECORD)]
+    return {str(path.relative_to(folder)): path.read_bytes() for path in paths}
 
 
 def differing(left, right):

@@ -1,152 +1,176 @@
-//! The action that writes the files which describe the others: a consumer's config, the sums and the
-//! manifest. They cover all of the recipe's outputs that are in the folder, also those that this run's
-//! targets left out.
+//! The action that ends a recipe's build. It removes what the recipe no longer builds, says what is stale, and
+//! writes the files that describe the others: a consumer's config, the sums and the manifest.
 
-use std::collections::BTreeMap;
+use std::cell::LazyCell;
+use std::collections::{BTreeSet, HashMap};
+use std::path::Path;
 
-use anyhow::Result;
+use anyhow::{Result, anyhow};
 
+use super::guarding::guard_of_run;
+use super::origins::Origins;
 use super::provenance::ProvenanceWriter;
-use super::publish::write_bytes;
 use crate::consumers::{PublishedModel, consumer_of};
 use crate::engine::context::ActionContext;
 use crate::engine::graph::ActionKind;
+use crate::engine::inputs::file_sha256;
 use crate::engine::state::Progress;
-use crate::onnx::data_locations;
-use crate::publish::{self, MANIFEST_NAME, OutputFolder, Receipt};
-use crate::recipe::StepOutput;
-
-/// Files by name, each with its SHA-256 if that is known.
-type Sums = BTreeMap<String, Option<String>>;
-
-/// A model as it lies in the folder now.
-struct PresentModel<'a> {
-    name: &'a str,
-    /// Its own file and its data files.
-    files: Sums,
-}
+use crate::onnx::Interface;
+use crate::publish::{Inventory, MANIFEST_NAME, OutputKind, PresentModel, Removal};
+use crate::recipe::NamedSource;
 
 pub fn folder(action: ActionContext) -> Result<Progress> {
-    let settings = &action.recipe.publish;
     let folder = &action.recipe_run.folder;
-    let edited_file = consumer_of(action.recipe).edited_file();
-    let has_work = edited_file.is_some() || settings.needs_sums();
-    if action.session.options.dry_run || !has_work || folder.published().is_empty() {
+    if folder.published().is_empty() && !action.session.options.dry_run {
         return Ok(Progress::passed());
     }
-    let outputs = action
-        .recipe
-        .steps
-        .iter()
-        .filter_map(|step| step.output.as_ref());
-    let models: Vec<PresentModel> = outputs
-        .filter_map(|output| present_model(folder, output))
-        .collect();
-    if let Some(name) = edited_file
+    let sha256_of = |path: &Path| file_sha256(action.session, path);
+    let is_source = |path: &Path| guard_of_run(action.run).is_source(path);
+    let mut inventory = Inventory::take(folder, &sha256_of, &is_source)?;
+    let removal = removal(action);
+    let mut built = built_names(action);
+    inventory.tidy_models(&built, removal)?;
+    if action.session.options.dry_run {
+        inventory.tidy_companions(&built, removal)?;
+        return Ok(Progress::passed());
+    }
+
+    if let Some(name) = consumer_of(action.recipe).edited_file()
         && is_original_known(action, name)
+        && !write_config(action, &mut inventory, name)?
     {
-        write_edited_file(action, name, &models)?;
+        built.remove(name);
     }
-    if let Some(name) = &settings.checksums {
-        write_checksums(action, name, models)?;
-    }
-    if settings.manifest {
-        write_manifest(action)?;
+    inventory.tidy_companions(&built, removal)?;
+    write_listings(action, &mut inventory, &built, removal)?;
+    compare_origins(action, &mut inventory)?;
+    if let Err(error) = inventory.save() {
+        let warning = format!("cannot update the output folder's record: {error:#}");
+        action.session.warn(&warning);
     }
     Ok(Progress::passed())
 }
 
-fn present_model<'a>(folder: &OutputFolder, output: &'a StepOutput) -> Option<PresentModel<'a>> {
-    let name = &output.name;
-    if let Some(receipt) = folder.intact(name) {
-        return Some(PresentModel {
-            name,
-            files: sums(&receipt),
-        });
+fn removal(action: ActionContext) -> Removal {
+    let mut all_actions = action.run.graph.ids().map(|id| action.run.at(id));
+    if all_actions.any(ActionContext::has_errors) {
+        Removal::DataOnly
+    } else if action.session.options.prune {
+        Removal::Prune
+    } else {
+        Removal::Usual
     }
-    if !folder.path(name).is_file() {
-        return None;
-    }
-    let mut files = Sums::from([(name.clone(), None)]);
-    for location in data_locations(&folder.path(name)) {
-        let data_file = output.beside(&location);
-        if folder.path(&data_file).is_file() {
-            files.insert(data_file, None);
-        }
-    }
-    Some(PresentModel { name, files })
 }
 
-fn sums(receipt: &Receipt) -> Sums {
-    receipt
-        .files
-        .iter()
-        .map(|file| (file.name.clone(), file.sha256.clone()))
-        .collect()
+/// The names that a build of all targets would write, apart from data files.
+fn built_names(action: ActionContext) -> BTreeSet<String> {
+    let is_local = |model: &NamedSource| model.location.local().is_some();
+    // A dry run downloads no companion, so it cannot tell that one is absent.
+    let may_miss_some =
+        action.session.options.dry_run && !action.recipe.models.iter().all(is_local);
+    let knows_companions =
+        !may_miss_some && have_succeeded(action, |kind| matches!(kind, ActionKind::ReadCompanions));
+    let found = action.all_published_sources().into_iter();
+    let mut names = BTreeSet::from_iter(found.map(|file| file.source.name));
+    for (name, kind) in action.recipe_run.folder.expected() {
+        if kind != OutputKind::Companion || !knows_companions {
+            names.insert(name.to_owned());
+        }
+    }
+    names
 }
 
 /// Written without its original, an edited file would lose all that the original says.
 fn is_original_known(action: ActionContext, name: &str) -> bool {
-    let mut readers = action.siblings().filter(|other| match other.kind {
+    have_succeeded(action, |kind| match kind {
         ActionKind::ReadCompanions => true,
         ActionKind::ReadFile(index) => action.recipe.files[*index].name == name,
         _ => false,
-    });
-    readers.all(|reader| reader.last_produced().is_some())
+    })
 }
 
-fn write_edited_file(action: ActionContext, name: &str, models: &[PresentModel]) -> Result<()> {
-    let original = match action
-        .all_published_sources()
-        .iter()
-        .find(|file| file.source.name == name)
-    {
+fn have_succeeded(action: ActionContext, is_wanted: impl Fn(&ActionKind) -> bool) -> bool {
+    let mut wanted = action.siblings().filter(|other| is_wanted(other.kind));
+    wanted.all(|other| other.last_produced().is_some())
+}
+
+/// Returns whether the file is this recipe's.
+fn write_config(action: ActionContext, inventory: &mut Inventory, name: &str) -> Result<bool> {
+    let sources = action.all_published_sources();
+    let original = match sources.iter().find(|file| file.source.name == name) {
         Some(file) => Some(file.artifact.read(action.session)?),
         None => None,
     };
-    let models: Vec<PublishedModel> = models
-        .iter()
-        .map(|model| PublishedModel {
+    let models = models_for_consumer(action, inventory.models());
+    let consumer = consumer_of(action.recipe);
+    inventory.write_config(name, original, &|original| consumer.edit(original, &models))
+}
+
+/// In the recipe's order. Recipes that share a folder must agree on one, so they go by name.
+fn models_for_consumer(
+    action: ActionContext,
+    mut models: Vec<PresentModel>,
+) -> Vec<PublishedModel> {
+    let steps = steps_by_output(action);
+    if models.iter().all(|model| steps.contains_key(&*model.name)) {
+        models.sort_by_key(|model| steps[&*model.name]);
+    }
+    let mut interfaces = HashMap::new();
+    for other in action.siblings() {
+        if let (Some(step), Some(report)) = (other.step_index(), other.report()) {
+            interfaces.insert(step, report.interface);
+        }
+    }
+    let mut described = Vec::new();
+    for model in models {
+        let known = match steps.get(&*model.name) {
+            Some(step) if model.is_published => interfaces.remove(step).flatten(),
+            _ => None,
+        };
+        let path = action.recipe_run.folder.path(&model.name);
+        described.push(PublishedModel {
+            // A file that is no model has no inputs to describe.
+            interface: known.unwrap_or_else(|| Interface::of_file(&path).unwrap_or_default()),
             name: model.name,
-            data_files: model.files.len() - 1,
-        })
-        .collect();
-    match consumer_of(action.recipe).edit(original, &models)? {
-        Some(edited) => write_bytes(action, name, &edited),
-        None => Ok(()),
+            data_files: model.data_files,
+        });
     }
+    described
 }
 
-fn write_checksums(action: ActionContext, name: &str, models: Vec<PresentModel>) -> Result<()> {
-    let mut files: Sums = models.into_iter().flat_map(|model| model.files).collect();
-    files.extend(action.recipe_run.folder.published().values().flat_map(sums));
-    // After a repair these two may have been written already.
-    files.remove(name);
-    if action.recipe.publish.manifest {
-        files.remove(MANIFEST_NAME);
-    }
-    let text = publish::checksum_list(&action.recipe_run.request.out, files)?;
-    write_bytes(action, name, text.as_bytes())
+/// The manifest lists the sums, so it comes last.
+fn write_listings(
+    action: ActionContext,
+    inventory: &mut Inventory,
+    built: &BTreeSet<String>,
+    removal: Removal,
+) -> Result<()> {
+    let settings = &action.recipe.publish;
+    inventory.tidy_listings(OutputKind::Checksums, built, removal)?;
+    inventory.write_checksums(settings.checksums.as_deref())?;
+    inventory.tidy_listings(OutputKind::Manifest, built, removal)?;
+    let writer = LazyCell::new(|| ProvenanceWriter::new(action));
+    let provenance_of = |name: &str| match &*writer {
+        Ok(writer) => writer.of_output(name),
+        Err(error) => Err(anyhow!("{error:#}")),
+    };
+    inventory.write_manifests(settings.manifest.then_some(MANIFEST_NAME), &provenance_of)
 }
 
-fn write_manifest(action: ActionContext) -> Result<()> {
-    let folder = &action.recipe_run.folder;
-    let mut published = folder.published();
-    published.remove(MANIFEST_NAME);
-    let writer = ProvenanceWriter::new(action)?;
-    let mut entries = Vec::new();
-    for receipt in published.values() {
-        entries.push((receipt, writer.of_output(receipt.name())?));
-    }
-    let outputs = action
-        .recipe
-        .steps
-        .iter()
-        .filter_map(|step| step.output.as_ref());
-    let left_out: Vec<Receipt> = outputs
-        .filter(|output| !published.contains_key(&output.name))
-        .filter_map(|output| folder.intact(&output.name))
-        .collect();
-    let text = publish::manifest(&action.recipe_run.request.out, entries, &left_out)?;
-    write_bytes(action, MANIFEST_NAME, text.as_bytes())
+fn compare_origins(action: ActionContext, inventory: &mut Inventory) -> Result<()> {
+    let steps = steps_by_output(action);
+    let mut origins = Origins::new(action)?;
+    inventory.compare_origins(&mut |name| {
+        let step = *steps.get(name)?;
+        let output = action.recipe.steps[step].output.as_ref()?;
+        origins.of_output(step, output).ok()
+    });
+    Ok(())
+}
+
+fn steps_by_output(action: ActionContext<'_>) -> HashMap<&str, usize> {
+    let steps = action.recipe.steps.iter().enumerate();
+    steps
+        .filter_map(|(index, step)| Some((step.output.as_ref()?.name.as_str(), index)))
+        .collect()
 }

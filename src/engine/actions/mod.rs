@@ -3,12 +3,14 @@
 mod checks;
 mod describe;
 mod dispatch;
+mod guarding;
 mod measure;
+mod origins;
 mod provenance;
 mod publish;
 mod read;
 mod steps;
 
-pub use checks::{guard_declared_files, guard_reports};
 pub use dispatch::perform;
+pub use guarding::{guard_named_files, guard_of_run};
 pub use steps::report_missing_input;

@@ -1,12 +1,7 @@
 //! The actions that put results and files into the output folder.
 
-use std::cell::LazyCell;
-use std::collections::HashSet;
-use std::path::PathBuf;
-
 use anyhow::{Context, Result};
 
-use super::checks::{claims_of, files_read, published_files};
 use crate::consumers::consumer_of;
 use crate::digest::Digest;
 use crate::engine::context::ActionContext;
@@ -22,7 +17,7 @@ use crate::store::Damaged;
 
 /// Raise this when the same result and options would be laid out as other bytes.
 const WRITER_VERSION: u32 = 1;
-/// Over all jobs. Each file that is being written takes three of the 256 descriptors that macOS gives.
+/// Over all jobs. Each output that is being written takes up to three of the 256 descriptors that macOS gives.
 const MAX_OPEN_OUTPUTS: usize = 48;
 const MIN_FILES_TOGETHER: usize = 4;
 
@@ -102,8 +97,8 @@ fn plan_model(
     if folder.keep_if_current(&output.name, subject) {
         return Ok(None);
     }
-    let files = lay_out_files(action, output, result)
-        .with_context(|| format!("cannot publish {}", folder.path(&output.name).display()))?;
+    let files =
+        lay_out_files(action, output, result).with_context(|| folder.failure(&output.name))?;
     Ok(Some(PlannedOutput { subject, files }))
 }
 
@@ -155,7 +150,7 @@ pub fn files(action: ActionContext) -> Result<Progress> {
     Ok(Progress::passed())
 }
 
-pub fn write_bytes(action: ActionContext, name: &str, bytes: &[u8]) -> Result<()> {
+fn write_bytes(action: ActionContext, name: &str, bytes: &[u8]) -> Result<()> {
     let mut plan = FilePlan::default();
     plan.push_bytes(bytes);
     let content = Artifact::in_cache(ArtifactKind::Plain, Digest::of(bytes), plan.length);
@@ -198,30 +193,14 @@ fn write(action: ActionContext, outputs: &[PlannedOutput], content: &Artifact) -
         [first, others @ ..] => format!("writing {} and {} more", first.name(), others.len()),
     };
     let activity = session.activity(task);
-    let folder = &action.recipe_run.folder;
-    let recipe = action.run.graph.action(action.id).recipe;
-    // These matter only where an output has lost a data file.
-    let sources = LazyCell::new(|| real_sources(action));
-    let copied_files = LazyCell::new(|| published_files(action.run, recipe));
-    let claims = LazyCell::new(|| claims_of(action.recipe_run.request, &copied_files));
-    let must_stay = |data_file: &str, output: &str| {
-        sources.contains(&PathResolver::default().file(&folder.path(data_file)))
-            || claims.belongs_elsewhere(data_file, output)
-    };
     let storage = ArtifactStorage::new(session, content);
     let publication = Publication {
+        folder: &action.recipe_run.folder,
         evaluator: storage.evaluator(),
         require_unchanged: &|| content.require_unchanged(session),
-        must_stay: &must_stay,
+
         on_wait: &|task| session.observer.notify(Event::Waiting { task }),
         progress: &|done, total| activity.progress(done, total),
     };
-    folder.publish(outputs, &publication)
-}
-
-/// The real paths of all files that the run has read.
-fn real_sources(action: ActionContext) -> HashSet<PathBuf> {
-    let mut resolver = PathResolver::default();
-    let paths = (0..action.run.recipes.len()).flat_map(|recipe| files_read(action.run, recipe));
-    paths.map(|path| resolver.file(&path)).collect()
+    publication.publish(outputs)
 }

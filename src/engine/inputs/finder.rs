@@ -12,7 +12,7 @@ use super::sample_set::SampleSet;
 use super::sha256::remember_download;
 use super::source_files::{ArtifactKind, SourceFiles, data_file_of};
 use crate::engine::events::Event;
-use crate::engine::options::BuildRequest;
+use crate::engine::options::{BuildRequest, Options};
 use crate::engine::session::Session;
 use crate::paths::{FileSearch, as_text, is_model_name, model_stem};
 use crate::recipe::{NamedSource, Recipe, RecipeError, Samples};
@@ -24,6 +24,10 @@ pub type StepFiles = HashMap<String, Arc<BTreeMap<String, Artifact>>>;
 
 /// A folder's files, by their paths from it.
 type Listing = BTreeMap<PathBuf, Location>;
+
+/// What a step reads of a folder of samples, and what a command gets of a folder.
+pub(super) const SAMPLE_FILES: &str = "*.npz";
+pub(super) const COMMAND_FILES: &str = "**/*";
 
 /// How a glob matches the names of a step's files.
 const IN_FOLDER: MatchOptions = MatchOptions {
@@ -175,7 +179,7 @@ impl SourceFinder<'_> {
         let mut form = SampleForm::Stacked;
         let mut locations = samples.files();
         if samples.text.is_none()
-            && let Some(listing) = self.list(&samples.location, "*.npz")?
+            && let Some(listing) = self.list(&samples.location, SAMPLE_FILES)?
         {
             ensure!(
                 !listing.is_empty(),
@@ -197,7 +201,7 @@ impl SourceFinder<'_> {
         let single_file = || Listing::from([(PathBuf::new(), source.location.clone())]);
         let mut files = BTreeMap::new();
         for (name, location) in self
-            .list(&source.location, "**/*")?
+            .list(&source.location, COMMAND_FILES)?
             .unwrap_or_else(single_file)
         {
             let name = as_text(&name).map_err(|error| source.span.error(error.to_string()))?;
@@ -297,17 +301,10 @@ impl SourceFinder<'_> {
         }
     }
 
-    /// Leaves out the build's own outputs, cache and depfile, unless the folder lies inside them.
     fn list_local(&self, folder: &Path, pattern: &str) -> Result<Listing> {
-        let options = self.session.options;
-        let mut search = FileSearch::new(folder, pattern)?;
-        search.leave_out(&self.request.out);
-        search.leave_out(&options.cache);
-        if let Some(depfile) = &options.depfile {
-            search.leave_out(depfile);
-        }
+        let search = folder_search(self.request, self.session.options, folder, pattern)?;
         let mut listing = Listing::new();
-        for name in options.lookups.search(search)?.files {
+        for name in self.session.options.lookups.search(search)?.files {
             let location = Location::Local(folder.join(&name));
             listing.insert(name, location);
         }
@@ -344,6 +341,22 @@ impl SourceFinder<'_> {
         listing.retain(|name, _| pattern.matches_path_with(name, IN_FOLDER));
         Ok(Some(listing))
     }
+}
+
+/// Leaves out the build's own outputs, cache and depfile, unless the folder lies inside them.
+pub(super) fn folder_search(
+    request: &BuildRequest,
+    options: &Options,
+    folder: &Path,
+    pattern: &str,
+) -> Result<FileSearch> {
+    let mut search = FileSearch::new(folder, pattern)?;
+    search.leave_out(&request.out);
+    search.leave_out(&options.cache);
+    if let Some(depfile) = &options.depfile {
+        search.leave_out(depfile);
+    }
+    Ok(search)
 }
 
 /// Where a model's companion may lie, in the order of the search.

@@ -1,6 +1,7 @@
 //! From the locations in a recipe to digests, and from digests back to bytes.
 
 mod artifact;
+mod declared;
 mod finder;
 mod hashing;
 mod pins;
@@ -10,6 +11,7 @@ mod source_files;
 mod storage;
 
 pub use artifact::Artifact;
+pub use declared::{DeclaredInput, LocalFile};
 pub use finder::{PublishedSource, SourceFinder, StepFiles, companion_locations, recipe_hub};
 pub use pins::{PinUpdate, pin_everything, update_pins, used_pins};
 pub use sample_set::SampleSet;

@@ -22,7 +22,7 @@ use crate::store::{RecordKind, Stamp};
 /// Raise this when the canonical form of a model changes, or what is noted of its pieces.
 const READER_VERSION: u32 = 2;
 
-#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum ArtifactKind {
     Model,
     Plain,

@@ -12,7 +12,7 @@ use crate::digest::Digest;
 use crate::engine::session::Session;
 use crate::onnx::{DataFiles, FilePlan, Piece, lay_out};
 use crate::store::RecordKind;
-use crate::tensors::{Evaluator, OpenFile, PieceReader, TensorStorage, write_files};
+use crate::tensors::{Evaluator, PieceReader, TargetFile, TensorStorage, write_files};
 
 #[derive(Clone, Copy)]
 pub struct ArtifactStorage<'a> {
@@ -64,12 +64,11 @@ impl<'a> ArtifactStorage<'a> {
     }
 
     fn write_file(&self, plan: &FilePlan, path: &Path) -> Result<u64> {
-        let file = File::create(path)?;
         let failure = format!("cannot write {}", path.display());
         write_files(
             self.evaluator(),
-            &[OpenFile {
-                file: file.file(),
+            &[TargetFile {
+                path,
                 plan,
                 failure,
             }],

@@ -1,0 +1,102 @@
+//! The files on disk that a recipe's inputs stand for, found without reading them. A build of one target
+//! needs this of the inputs that it leaves out.
+
+use std::path::PathBuf;
+
+use anyhow::Result;
+
+use super::finder::{COMMAND_FILES, SAMPLE_FILES, folder_search};
+use super::source_files::ArtifactKind;
+use crate::engine::options::{BuildRequest, Options};
+use crate::paths::is_model_name;
+use crate::recipe::{CommandSetup, Recipe, Samples};
+use crate::source::Location;
+
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub struct DeclaredInput<'a> {
+    pub location: &'a Location,
+    purpose: InputPurpose,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+enum InputPurpose {
+    Model,
+    Samples,
+    Command,
+}
+
+pub struct LocalFile {
+    /// From the input's folder, and empty if the input is this file.
+    pub name: PathBuf,
+    pub path: PathBuf,
+    pub kind: ArtifactKind,
+}
+
+impl<'a> DeclaredInput<'a> {
+    /// The models, the samples and the inputs of commands. Some come more than once.
+    pub fn all(recipe: &'a Recipe) -> Vec<Self> {
+        let models = recipe.models.iter();
+        let mut inputs = Vec::from_iter(models.map(|model| Self::model(&model.location)));
+        for export in &recipe.exports {
+            inputs.extend(Self::of_command(&export.setup));
+        }
+        for step in &recipe.steps {
+            inputs.extend(Self::of_command(&step.setup));
+            inputs.extend(step.samples().flat_map(Self::of_samples));
+        }
+        inputs
+    }
+
+    pub fn model(location: &'a Location) -> Self {
+        let purpose = InputPurpose::Model;
+        Self { location, purpose }
+    }
+
+    /// The data, then its tokenizer.
+    pub fn of_samples(samples: &'a Samples) -> impl Iterator<Item = Self> {
+        let purpose = InputPurpose::Samples;
+        let tokenizer = samples.text.iter().map(|(tokenizer, _)| tokenizer);
+        std::iter::once(&samples.location)
+            .chain(tokenizer)
+            .map(move |location| Self { location, purpose })
+    }
+
+    pub fn of_command(setup: &'a CommandSetup) -> impl Iterator<Item = Self> {
+        setup.inputs.iter().map(|input| Self {
+            location: &input.location,
+            purpose: InputPurpose::Command,
+        })
+    }
+
+    /// None, if the input is on the hub or is made by a step.
+    pub fn local_files(self, request: &BuildRequest, options: &Options) -> Result<Vec<LocalFile>> {
+        let Some(path) = self.location.local() else {
+            return Ok(Vec::new());
+        };
+        let (pattern, is_model) = match self.purpose {
+            InputPurpose::Model => (None, true),
+            InputPurpose::Samples => (Some(SAMPLE_FILES), false),
+            InputPurpose::Command => (Some(COMMAND_FILES), is_model_name(path)),
+        };
+        if let Some(pattern) = pattern
+            && path.is_dir()
+        {
+            let names = folder_search(request, options, path, pattern)?.run()?.files;
+            let in_folder = |name: PathBuf| LocalFile {
+                path: path.join(&name),
+                name,
+                kind: ArtifactKind::Plain,
+            };
+            return Ok(names.into_iter().map(in_folder).collect());
+        }
+        Ok(vec![LocalFile {
+            name: PathBuf::new(),
+            path: path.to_owned(),
+            kind: if is_model {
+                ArtifactKind::Model
+            } else {
+                ArtifactKind::Plain
+            },
+        }])
+    }
+}
