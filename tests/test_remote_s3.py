@@ -133,7 +133,7 @@ def test_a_good_build_keeps_its_keys_out_of_what_it_writes(tmp_path, remote):
 def test_a_missing_bucket_is_a_warning(tmp_path, remote, arguments):
     project = checkout(tmp_path, remote)
     project.env["QBUILD_REMOTE"] = "s3://absent/qbuild"
-    assert_builds_alone(project, *arguments, cause="bucket")
+    assert_builds_alone(project, *arguments, cause="NoSuchBucket")
 
 
 def test_keys_in_the_address_are_refused_and_not_shown(tmp_path, remote, relay):
@@ -152,6 +152,23 @@ def test_a_server_that_hangs_is_given_up(tmp_path, server, remote, relay, direct
     finally:
         relay.on_bytes = lambda *_: None
         server.process.send_signal(signal.SIGCONT)
+
+
+@pytest.mark.parametrize("direction", ["up", "down"])
+def test_a_large_transfer_goes_on_after_its_connection_is_cut(tmp_path, remote, relay, direction):
+    cuts = []
+
+    def cut():
+        if len(cuts) < 4:
+            cuts.append(direction)
+            raise ConnectionResetError
+
+    relay.after(direction, 10 << 20, cut)
+    first, second = (checkout(tmp_path / name, remote, LARGE) for name in ["first", "second"])
+    assert warnings(first.build()) == []
+    build = second.build()
+    assert (build.built, warnings(build), len(cuts)) == (set(), [], 4)
+    assert_same_outputs(first, second)
 
 
 def test_the_server_dies_in_an_upload_and_a_later_build_completes_it(tmp_path, server, remote, relay):

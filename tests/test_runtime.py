@@ -1,5 +1,6 @@
 """Finding ONNX Runtime, and installing it when it is nowhere."""
 
+import subprocess
 import sys
 import venv
 from pathlib import Path
@@ -10,6 +11,7 @@ import pytest
 
 from support.calibration import one_step, two_layers, verdict
 from support.judge import STEPS, recipe
+from support.project import QBUILD
 
 FOLDER = Path(onnxruntime.__file__).parent / "capi"
 (LIBRARY,) = FOLDER.glob("libonnxruntime.*")
@@ -100,6 +102,37 @@ def test_it_is_installed_once(bare):
     second = bare.build("--force")
     assert "installing" not in second.stderr and "measuring" in second.stderr
     assert verdict(second) == verdict(first)
+
+
+@pytest.mark.parametrize("version", ["3.9", "3.40"])
+def test_it_is_installed_by_a_python_that_has_no_wheel_of_it(bare, version):
+    # Like the pip of that Python, this one takes only wheels for it unless it is told otherwise.
+    program(bare, "pip", f'PIP_PYTHON_VERSION={version} exec "{sys.executable}" -m pip "$@"')
+    build = bare.build(env={"PIP_USER": "1"})
+    assert "installing ONNX Runtime" in build.stderr and verdict(build)["passed"]
+
+
+def test_a_watch_looks_again_after_a_failure(bare):
+    env = bare.env | {"VIRTUAL_ENV": str(bare.folder / "later")}
+    command = [QBUILD, "recipe.toml", "--watch"]
+    with subprocess.Popen(command, cwd=bare.folder, env=env, stderr=subprocess.PIPE, text=True) as watch:
+
+        def next_build():
+            lines = []
+            for line in watch.stderr:
+                if line.startswith("watching"):
+                    break
+                lines.append(line)
+            return "".join(lines)
+
+        try:
+            assert "neither pip nor uv" in next_build()
+            (bare.folder / "later").symlink_to(sys.prefix)
+            bare.recipe((bare.folder / "recipe.toml").read_text() + "\n# again\n")
+            assert "ONNX Runtime" not in next_build()
+        finally:
+            watch.kill()
+    assert (bare.out / "result.onnx").exists()
 
 
 def test_recipes_that_run_no_model_never_look_for_it(bare):

@@ -5,6 +5,7 @@ import json
 import os
 import signal
 import subprocess
+import time
 
 import numpy as np
 import pytest
@@ -19,6 +20,26 @@ SLURM = ["--executor", "slurm", "--remote", "shared"]
 ALL = [*SLURM, "--slurm-min-size", "0"]
 Q4 = 'steps.q4 = { op = "nbits", output = "{model}.q4.onnx" }'
 HALF = 'steps.half = { op = "fp16", from = "q4", output = "{model}.q4f16.onnx" }'
+
+# Since 23.02, Slurm prints an exit code as status:signal.
+NEW_SQUEUE = """set -o pipefail; real "$@" | awk '{ print $1, $2, int($3 / 256) ":" $3 % 128 }'"""
+# A second cluster takes a database, so this one plays it: only who names it finds the jobs.
+FAR_SBATCH = """
+for argument; do [[ $argument = --clusters=far || $argument = -Mfar ]] || kept+=("$argument"); done
+unset SBATCH_CLUSTERS SLURM_CLUSTERS
+echo "$(real "${kept[@]}");far"
+"""
+FAR_COMMAND = """
+[[ $1 = --clusters=far ]] || exit 0
+echo "CLUSTER: far"
+real "${@:2}"
+"""
+FAR_SETTINGS = [
+    ([], {"SBATCH_CLUSTERS": "far"}),
+    ([], {"SLURM_CLUSTERS": "far"}),
+    (["--slurm-arg=--clusters=far"], {}),
+    (["--slurm-arg=-Mfar"], {}),
+]
 
 
 @pytest.fixture(scope="module")
@@ -45,6 +66,18 @@ def project(tmp_path, cluster):
     return project
 
 
+@pytest.fixture(params=["wait status", "status:signal"])
+def either_exit_code(request, project, cluster):
+    if request.param == "status:signal":
+        cluster.wrap(project, "squeue", NEW_SQUEUE)
+
+
+@pytest.fixture
+def far(project, cluster):
+    for program, script in {"sbatch": FAR_SBATCH, "squeue": FAR_COMMAND, "scancel": FAR_COMMAND}.items():
+        cluster.wrap(project, program, script)
+
+
 def prepare(project, names, *steps):
     for seed in range(len(names)):
         project.save(layers(seed), f"{seed}.onnx")
@@ -68,6 +101,12 @@ def finish(process, status=0):
     stdout, stderr = process.communicate(timeout=120)
     assert process.returncode == status, stderr
     return Build(json.loads(stdout), stderr)
+
+
+def spoil(project, name):
+    model = layers()
+    model.graph.initializer[1].CopyFrom(numpy_helper.from_array(np.full((WIDTH, WIDTH), np.nan, np.float32), "w1"))
+    project.save(model, name)
 
 
 def states(cluster):
@@ -104,7 +143,7 @@ def test_a_cancelled_job_is_tried_again(project, cluster):
     assert_like_clean_build(project)
 
 
-def test_a_job_whose_process_is_killed_is_tried_again(project, cluster):
+def test_a_job_whose_process_is_killed_is_tried_again(project, cluster, either_exit_code):
     prepare(project, "abc", Q4)
     cluster.hold()
     with building(project) as process:
@@ -157,11 +196,9 @@ def test_calibration_and_budgets_run_as_jobs(project, cluster):
     assert "fewer rows" in local.stderr and "fewer rows" in build.stderr
 
 
-def test_a_failed_job_shows_its_log_and_is_not_tried_again(project, cluster):
+def test_a_failed_job_shows_its_log_and_is_not_tried_again(project, cluster, either_exit_code):
     prepare(project, "ab", Q4)
-    model = layers()
-    model.graph.initializer[1].CopyFrom(numpy_helper.from_array(np.full((WIDTH, WIDTH), np.nan, np.float32), "w1"))
-    project.save(model, "0.onnx")
+    spoil(project, "0.onnx")
     build = project.build(*ALL, "--keep-going", status=1)
     (error,) = build.report["errors"]
     assert "Slurm job" in error and "w1" in error and "NaN" in error
@@ -171,6 +208,8 @@ def test_a_failed_job_shows_its_log_and_is_not_tried_again(project, cluster):
 
 def test_ctrl_c_cancels_running_and_waiting_jobs(project, cluster):
     prepare(project, "abcde", Q4)
+    # The user's own filters must spare no job.
+    project.env |= {"SCANCEL_PARTITION": "other", "SCANCEL_INTERACTIVE": "true"}
     cluster.hold()
     with building(project) as process:
         until(lambda: states(cluster) == ["PENDING", *["RUNNING"] * 4], "a full cluster")
@@ -234,7 +273,7 @@ def test_steps_run_here_if_the_remote_is_down(project, cluster):
     assert_like_clean_build(project)
 
 
-def test_a_damaged_input_on_the_remote_is_sent_again(project):
+def test_a_damaged_input_on_the_remote_is_sent_again(project, either_exit_code):
     prepare(project, "a", Q4)
     project.build(*ALL)
     weight = max(project.folder.glob("shared/v1/blobs/*/*"), key=lambda path: path.stat().st_size)
@@ -243,3 +282,161 @@ def test_a_damaged_input_on_the_remote_is_sent_again(project):
     assert "warning" in project.build(*ALL, "--force").stderr
     assert weight.read_bytes() == sound
     assert_like_clean_build(project)
+
+
+@pytest.mark.parametrize(("arguments", "env"), FAR_SETTINGS)
+def test_a_job_is_followed_on_the_cluster_that_took_it(project, cluster, far, arguments, env):
+    prepare(project, "a", Q4)
+    assert "warning" not in project.build(*ALL, *arguments, env=env).stderr
+    assert states(cluster) == ["COMPLETED"]
+
+
+def test_ctrl_c_cancels_jobs_on_the_cluster_that_took_them(project, cluster, far):
+    prepare(project, "ab", Q4)
+    with building(project, "--slurm-arg=--clusters=far", "--slurm-arg=--hold") as process:
+        until(lambda: len(cluster.jobs()) == 2, "the jobs")
+        process.send_signal(signal.SIGINT)
+        process.wait(timeout=60)
+    assert states(cluster) == ["CANCELLED"] * 2
+
+
+def test_a_job_that_squeue_never_lists_is_cancelled_and_not_submitted_again(project, cluster):
+    prepare(project, "a", Q4)
+    cluster.wrap(project, "squeue", "true")
+    assert "never listed" in project.build(*ALL, "--slurm-arg=--hold", status=1).report["errors"][0]
+    assert states(cluster) == ["CANCELLED"]
+
+
+@pytest.mark.parametrize("answer", ["echo Socket timed out >&2; exit 1", "echo Thank you"], ids=["lost", "garbled"])
+def test_a_job_whose_number_never_came_is_cancelled(project, cluster, answer):
+    prepare(project, "a", Q4)
+    cluster.run("sbatch", "--hold", "--job-name=qbuild a:q4", "--output=/dev/null", "--wrap=true")
+    cluster.wrap(project, "sbatch", f'real "$@" >/dev/null; {answer}')
+    assert "sbatch" in project.build(*ALL, "--slurm-arg=--hold", status=1).report["errors"][0]
+    assert [job["state"] for job in cluster.jobs()] == ["PENDING", "CANCELLED"]
+
+
+def test_lines_that_a_site_adds_to_sbatch_s_answer_are_passed_over(project, cluster):
+    prepare(project, "a", Q4)
+    cluster.wrap(project, "sbatch", 'echo Welcome; real "$@"; echo 12 hours are left')
+    assert project.build(*ALL).built == {"a:q4"}
+
+
+def test_a_failure_cancels_the_other_jobs(project, cluster):
+    prepare(project, "ab", Q4)
+    spoil(project, "0.onnx")
+    cluster.wrap(project, "sbatch", 'if [[ $* = *b:q4* ]]; then real --hold "$@"; else real "$@"; fi')
+    with building(project) as process:
+        build = finish(process, status=1)
+    (error,) = build.report["errors"]
+    assert "NaN" in error and build.steps("skipped") == {"b:q4"}
+    assert states(cluster) == ["CANCELLED", "FAILED"]
+
+
+def test_a_job_that_slurm_holds_for_good_is_cancelled(project, cluster):
+    prepare(project, "a", Q4)
+    cluster.wrap(project, "squeue", 'real "$@" | sed s/PENDING/RESV_DEL_HOLD/')
+    with building(project, "--slurm-arg=--hold") as process:
+        assert "RESV_DEL_HOLD" in finish(process, status=1).report["errors"][0]
+    assert states(cluster) == ["CANCELLED"] * 3
+
+
+@pytest.mark.parametrize(
+    ("arguments", "env"),
+    [
+        (["--slurm-arg=--mem-per-cpu=300M"], {}),
+        (["--slurm-arg=--mem-per-cpu", "--slurm-arg=300M"], {}),
+        ([], {"SBATCH_MEM_PER_CPU": "300M", "SBATCH_MEM_PER_NODE": ""}),
+    ],
+)
+def test_any_request_for_memory_replaces_qbuild_s(project, cluster, arguments, env):
+    prepare(project, "a", Q4)
+    project.build(*ALL, *arguments, env=env)
+    assert [job["memory"] for job in cluster.jobs()] == ["300M"]
+
+
+def test_a_job_out_of_memory_gets_more_unless_the_user_chose_how_much(project, cluster):
+    prepare(project, "a", Q4)
+    cluster.wrap(project, "squeue", 'real "$@" | sed s/COMPLETED/OUT_OF_MEMORY/')
+    assert "more memory" in project.build(*ALL, "--slurm-arg=--mem=100M", status=1).report["errors"][0]
+    project.build(*ALL, "--force", status=1)
+    chosen, first, second, _ = (job["memory"] for job in cluster.jobs())
+    assert chosen == "100M" and int(second[:-1]) == 2 * int(first[:-1])
+
+
+@pytest.mark.parametrize(
+    ("arguments", "env"),
+    [
+        ([], {"SBATCH_EXPORT": "NONE"}),
+        ([], {"SBATCH_EXPORT": "AWS_SESSION_TOKEN=hush0token"}),
+        (["--slurm-arg=--export=NONE"], {}),
+        (["--slurm-arg=--export", "--slurm-arg=EDITOR=ed"], {}),
+    ],
+)
+def test_a_job_gets_what_it_needs_however_little_is_exported(project, cluster, arguments, env):
+    prepare(project, "a", 'steps.s = { op = "int8-static", calibration = "samples.npz", output = "s.onnx" }')
+    np.savez(project.folder / "samples.npz", x=np.ones((4, WIDTH), np.float32))
+    cluster.wrap(project, "sbatch", 'echo "$@" >arguments; real "$@"')
+    needed = {"AWS_SECRET_ACCESS_KEY": "hush,secret", "no_proxy": "*"}
+    assert project.build(*ALL, *arguments, env=env | needed | {"UNRELATED": "1"}).built == {"a:s"}
+    (job,) = cluster.jobs()
+    exported = cluster.environment_of(job)
+    assert needed.items() <= exported.items() and "UNRELATED" not in exported
+    assert "hush" not in (project.folder / "arguments").read_text()
+
+
+def test_settings_for_the_user_s_own_scripts_change_neither_the_job_nor_its_log(project, cluster):
+    prepare(project, "a", Q4)
+    spoil(project, "0.onnx")
+    env = {"SBATCH_ARRAY_INX": "0-2", "SBATCH_WAIT": "1", "SBATCH_CLUSTERS": "", "SQUEUE_FORMAT2": "Name"}
+    env |= {"SBATCH_INPUT": "absent", "SBATCH_OUTPUT": "own.out", "SBATCH_ERROR": "own.err"}
+    build = project.build(*ALL, "--slurm-arg=--quiet", "--slurm-arg=--wait", env=env, status=1)
+    assert "NaN" in build.report["errors"][0]
+    assert states(cluster) == ["FAILED"] and list(project.folder.glob("own.*")) == []
+
+
+def test_an_array_is_refused(project, cluster):
+    prepare(project, "a", Q4)
+    assert "one job" in project.build(*ALL, "--slurm-arg=--array=0-2", status=1).report["errors"][0]
+    assert cluster.jobs() == []
+
+
+def test_a_log_is_found_under_a_backslash_or_where_the_user_sent_it(project):
+    prepare(project, "a", Q4)
+    spoil(project, "0.onnx")
+    assert "NaN" in project.build(*ALL, "--cache", "back\\slash", status=1).report["errors"][0]
+    log = project.folder.parent / "own.log"
+    assert "--slurm-arg" in project.build(*ALL, f"--slurm-arg=--error={log}", status=1).report["errors"][0]
+    assert "NaN" in log.read_text()
+
+
+def test_it_submits_from_inside_a_job(project, cluster):
+    prepare(project, "a", Q4)
+    script = project.write("outer", '#!/bin/sh\nexport SLURM_HOSTFILE=hosts\nexec "$@"\n')
+    project.write("hosts", "one\ntwo\n")
+    outer = ["--wait", "--nodes=2", "--ntasks-per-node=1", "--mem-per-cpu=200M", "--output=/dev/null"]
+    # A job is in the cluster's namespaces already, and needs no wrappers.
+    command = [script, "env", f"PATH={os.environ['PATH']}", QBUILD, "recipe.toml", *ALL]
+    cluster.run("sbatch", *outer, f"--chdir={project.folder}", *command)
+    assert states(cluster) == ["COMPLETED"] * 2
+    assert_like_clean_build(project)
+
+
+def test_a_step_that_falls_back_to_this_machine_waits_for_a_free_slot(project, cluster):
+    wait = 'touch "$0/started"; until [ -e "$0/go" ]; do sleep 0.05; done; cp input.onnx output.onnx'
+    run = json.dumps(["sh", "-c", wait, str(project.folder)])
+    prepare(project, "a", Q4, f'steps.slow = {{ op = "command", run = {run}, output = "slow.onnx" }}')
+    cluster.hold()
+    with building(project, "-j1") as process:
+        try:
+            cluster.running(1)
+            until((project.folder / "started").exists, "the command")
+            (project.folder / "shared").rename(project.folder / "gone")
+            project.write("shared", "a file in the folder's place")
+            cluster.release()
+            assert any("not on Slurm" in line for line in process.stderr)
+            time.sleep(1)
+            assert list(project.cache.glob("v1/actions/*/*")) == []
+        finally:
+            project.write("go", "")
+        assert finish(process).built == {"a:q4", "a:slow"}

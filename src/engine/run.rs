@@ -1,7 +1,6 @@
 //! Runs every action of a graph, and runs again those that a damaged cache concerns.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::atomic::{AtomicBool, Ordering};
 
 use anyhow::anyhow;
 
@@ -14,10 +13,7 @@ use crate::digest::Digest;
 use crate::store::Damaged;
 
 pub fn run_all(run: &Run) {
-    let runner = Runner {
-        run,
-        is_stopping: AtomicBool::new(false),
-    };
+    let runner = Runner { run };
     // The first round has all actions. Only a repair makes any of them wait for another.
     loop {
         let waiting = runner.actions_where(|progress| matches!(progress, Progress::Waiting));
@@ -72,8 +68,6 @@ fn priority(action: ActionContext) -> Priority {
 
 struct Runner<'a> {
     run: &'a Run<'a>,
-    /// Unless the build keeps going, a failure lets running actions end and starts no more.
-    is_stopping: AtomicBool,
 }
 
 impl Runner<'_> {
@@ -98,7 +92,7 @@ impl Runner<'_> {
     /// What becomes of an action that cannot run. A step that lacks a source says so in its report,
     /// while one behind a failed step or check has nothing to add to that error.
     fn obstacle(&self, action: ActionContext) -> Option<Progress> {
-        let mut is_stopped = self.is_stopping.load(Ordering::Relaxed);
+        let mut is_stopped = self.run.session.is_stopping();
         let mut lacks_input = false;
         for input in self.run.graph.inputs(action.id) {
             let other = self.run.at(input.action);
@@ -139,7 +133,7 @@ impl Runner<'_> {
 
     fn fail(&self) -> Progress {
         if !self.run.session.options.keep_going {
-            self.is_stopping.store(true, Ordering::Relaxed);
+            self.run.session.stop();
         }
         Progress::Failed
     }
@@ -153,7 +147,7 @@ impl Runner<'_> {
                 continue;
             };
             let producers = self.unchecked_producers(id, blob);
-            if producers.is_empty() || self.is_stopping.load(Ordering::Relaxed) {
+            if producers.is_empty() || self.run.session.is_stopping() {
                 self.give_up_repair(id);
             } else {
                 self.warn_of_damage(id);

@@ -4,7 +4,7 @@
 
 use std::cell::Cell;
 use std::cmp::Reverse;
-use std::collections::{BinaryHeap, HashMap};
+use std::collections::{BinaryHeap, HashMap, VecDeque};
 use std::sync::mpsc::{self, Sender};
 use std::thread;
 
@@ -21,6 +21,8 @@ pub struct JobSlot {
 
 enum Message {
     SlotIsFree,
+    /// The answer says that the action has a slot again.
+    WantsSlot(Sender<()>),
     Ended(ActionId),
 }
 
@@ -29,6 +31,16 @@ impl JobSlot {
     pub fn release(&self) {
         if self.is_held.replace(false) {
             let _ = self.messages.send(Message::SlotIsFree);
+        }
+    }
+
+    /// Waits for a slot, if this one was released. The caller must hold no lock for which an action
+    /// with a slot may wait.
+    pub fn acquire(&self) {
+        if !self.is_held.replace(true) {
+            let (sender, granted) = mpsc::channel();
+            let _ = self.messages.send(Message::WantsSlot(sender));
+            let _ = granted.recv();
         }
     }
 }
@@ -56,8 +68,15 @@ pub fn run<P: Ord>(
     let (sender, receiver) = mpsc::channel();
     let mut started = 0;
     let mut busy_slots = 0;
+    let mut wanting_slots: VecDeque<Sender<()>> = VecDeque::new();
     thread::scope(|scope| {
         loop {
+            while busy_slots < jobs
+                && let Some(action) = wanting_slots.pop_front()
+            {
+                let _ = action.send(());
+                busy_slots += 1;
+            }
             while busy_slots < jobs
                 && started < MAX_STARTED.max(jobs)
                 && let Some((_, Reverse(id))) = ready.pop()
@@ -81,6 +100,7 @@ pub fn run<P: Ord>(
             }
             match receiver.recv() {
                 Ok(Message::SlotIsFree) => busy_slots -= 1,
+                Ok(Message::WantsSlot(action)) => wanting_slots.push_back(action),
                 Ok(Message::Ended(id)) => {
                     started -= 1;
                     for dependent in graph.dependents(id) {

@@ -1,6 +1,7 @@
 //! What all actions of a run share: the options, the cache, the threads and the observer.
 
 use std::collections::HashSet;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use anyhow::{Result, ensure};
 use indexmap::IndexMap;
@@ -13,7 +14,7 @@ use tempfile::TempDir;
 use super::events::{Activity, Event, Observer};
 use super::options::Options;
 use crate::digest::Digest;
-use crate::runtime::{NotInstalled, Runtime};
+use crate::runtime::{NotInstalled, Runtime, RuntimeLoader};
 use crate::scratch;
 use crate::source::Network;
 use crate::store::{RecordKind, Store};
@@ -28,6 +29,9 @@ pub struct Session<'a> {
     /// Very large graphs are converted in turn, so that only one is in memory. They share this one
     /// thread, because the allocator keeps what a thread frees for that thread.
     pub large_graph_thread: Mutex<ThreadPool>,
+    runtime_loader: RuntimeLoader,
+    /// Unless the build keeps going, a failure starts no more actions and cancels the Slurm jobs.
+    is_stopping: AtomicBool,
     /// The keys that this run has worked out, which `--force` need not work out again.
     fresh: Mutex<HashSet<Digest>>,
     uploads: Mutex<IndexMap<Digest, Upload>>,
@@ -58,9 +62,19 @@ impl<'a> Session<'a> {
             store: Store::open(&options.cache, options.dry_run).with_remote(remote),
             pool: ThreadPoolBuilder::new().num_threads(options.jobs).build()?,
             large_graph_thread: Mutex::new(ThreadPoolBuilder::new().num_threads(1).build()?),
+            runtime_loader: RuntimeLoader::default(),
+            is_stopping: AtomicBool::new(false),
             fresh: Mutex::default(),
             uploads: Mutex::default(),
         })
+    }
+
+    pub fn stop(&self) {
+        self.is_stopping.store(true, Ordering::Relaxed);
+    }
+
+    pub fn is_stopping(&self) -> bool {
+        self.is_stopping.load(Ordering::Relaxed)
     }
 
     pub fn warn(&self, message: &str) {
@@ -87,7 +101,7 @@ impl<'a> Session<'a> {
     /// Loads ONNX Runtime, installing it first if need be.
     pub fn runtime(&self) -> Result<Runtime> {
         let folder = self.store.runtimes();
-        Runtime::load(&folder, |version| {
+        self.runtime_loader.load(&folder, |version| {
             let refusal = |cause: &str| NotInstalled(format!("{cause} does not install it"));
             ensure!(!self.options.dry_run, refusal("a dry run"));
             ensure!(

@@ -283,3 +283,27 @@ fn an_action_that_gives_up_its_slot_lets_another_start() {
     );
     assert_eq!(leaders.into_inner(), 1);
 }
+
+#[test]
+fn actions_that_take_their_slots_back_work_in_turn() {
+    let (graph, ids) = graph_of(&[&[], &[], &[], &[]]);
+    let all_released = Barrier::new(ids.len());
+    let order = Mutex::new(Vec::new());
+    schedule::run(
+        &graph,
+        &ids,
+        1,
+        |_| (),
+        |id, slot| {
+            slot.release();
+            all_released.wait();
+            slot.acquire();
+            order.lock().push(id);
+            std::thread::yield_now();
+            order.lock().push(id);
+        },
+    );
+    let mut order = order.into_inner();
+    order.dedup();
+    assert_eq!(order.len(), ids.len());
+}

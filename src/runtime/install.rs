@@ -11,12 +11,38 @@ use crate::scratch;
 
 pub const PINNED_VERSION: &str = "1.32.0";
 
+/// A Python for which that version has a wheel on every platform. Only the wheel's library is used,
+/// and it is the same for any Python, so the installer's own need not have one.
+const WHEEL_PYTHON: &str = "3.12";
+
+struct Installer {
+    command: &'static [&'static str],
+    options: &'static [&'static str],
+}
+
+impl Installer {
+    const fn pip(command: &'static [&'static str]) -> Self {
+        // Older pips hold a wheel to their own Python, whichever one they were asked for. `--user`,
+        // which a configuration may set, cannot go with `--target`.
+        let options = &[
+            "--implementation=cp",
+            "--ignore-requires-python",
+            "--no-compile",
+            "--no-user",
+        ];
+        Self { command, options }
+    }
+}
+
 /// Tried in this order.
-const INSTALLERS: [&[&str]; 4] = [
-    &["python3", "-m", "pip"],
-    &["uv", "pip"],
-    &["python", "-m", "pip"],
-    &["pip"],
+const INSTALLERS: [Installer; 4] = [
+    Installer::pip(&["python3", "-m", "pip"]),
+    Installer {
+        command: &["uv", "pip"],
+        options: &[],
+    },
+    Installer::pip(&["python", "-m", "pip"]),
+    Installer::pip(&["pip"]),
 ];
 
 #[derive(Clone, Debug, thiserror::Error)]
@@ -49,9 +75,11 @@ pub fn install_library(folder: &Path, scratch: &Path) -> Result<PathBuf> {
 fn unpack_wheel(target: &Path) -> Result<(), NotInstalled> {
     let mut first_failure = None;
     for installer in INSTALLERS {
-        let output = Command::new(installer[0])
-            .args(&installer[1..])
+        let output = Command::new(installer.command[0])
+            .args(&installer.command[1..])
             .args(["install", "--quiet", "--no-deps", "--only-binary", ":all:"])
+            .args(["--python-version", WHEEL_PYTHON])
+            .args(installer.options)
             .arg("--target")
             .arg(target)
             .arg(format!("onnxruntime=={PINNED_VERSION}"))
@@ -66,7 +94,7 @@ fn unpack_wheel(target: &Path) -> Result<(), NotInstalled> {
         if first_failure.is_none() {
             let stderr = String::from_utf8_lossy(&output.stderr);
             let last_line = stderr.lines().last().unwrap_or_default();
-            let installer = installer.join(" ");
+            let installer = installer.command.join(" ");
             first_failure = Some(format!("`{installer} install` failed ({last_line})"));
         }
     }

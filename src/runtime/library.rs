@@ -2,8 +2,9 @@
 
 use std::env;
 use std::path::{Path, PathBuf};
+use std::sync::OnceLock;
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result, anyhow, bail};
 use ort::environment::Environment;
 use ort::logging::LogLevel;
 use parking_lot::Mutex;
@@ -22,29 +23,43 @@ pub struct Runtime {
     pub path: PathBuf,
 }
 
-/// A process can load the library only once, and tries to install it only once.
-static LOADED: Mutex<Option<Result<Runtime, NotInstalled>>> = Mutex::new(None);
+/// A process can load the library only once.
+static LOADED: Mutex<Option<Runtime>> = Mutex::new(None);
 
-impl Runtime {
+/// Serves one build, in which it tries to install the library only once. The next build looks
+/// again, since the user may have installed it meanwhile.
+#[derive(Default)]
+pub struct RuntimeLoader {
+    failure: OnceLock<NotInstalled>,
+}
+
+impl RuntimeLoader {
     /// `folder` is where qbuild keeps its own copies. Before one is installed, `before_install` gets
     /// its version, and either refuses or returns a scratch folder.
     pub fn load(
+        &self,
         folder: &Path,
         before_install: impl FnOnce(&str) -> Result<PathBuf>,
-    ) -> Result<Self> {
+    ) -> Result<Runtime> {
         let mut loaded = LOADED.lock();
-        if let Some(outcome) = &*loaded {
-            return Ok(outcome.clone()?);
+        if let Some(runtime) = &*loaded {
+            return Ok(runtime.clone());
         }
-        let outcome = match Self::find_or_install(folder, before_install) {
-            Ok(runtime) => Ok(runtime),
-            // Any other error is returned without being remembered.
-            Err(error) => Err(error.downcast::<NotInstalled>()?),
-        };
-        *loaded = Some(outcome.clone());
-        Ok(outcome?)
+        if let Some(failure) = self.failure.get() {
+            bail!(failure.clone());
+        }
+        match Runtime::find_or_install(folder, before_install) {
+            Ok(runtime) => Ok(loaded.insert(runtime).clone()),
+            Err(error) => {
+                // Any other error is returned without being remembered.
+                let failure = error.downcast::<NotInstalled>()?;
+                bail!(self.failure.get_or_init(|| failure).clone())
+            }
+        }
     }
+}
 
+impl Runtime {
     fn find_or_install(
         folder: &Path,
         before_install: impl FnOnce(&str) -> Result<PathBuf>,

@@ -11,7 +11,7 @@ mod spill;
 
 pub use compare::{Comparison, Measurement, OutputError};
 pub use install::NotInstalled;
-pub use library::Runtime;
+pub use library::{Runtime, RuntimeLoader};
 pub use output::OutputTensor;
 pub use session::{LoadedModel, Purpose};
 pub use spill::SpilledValue;

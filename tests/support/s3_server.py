@@ -1,19 +1,22 @@
-"""A real S3 server (SeaweedFS) on loopback, and a relay in front of it that watches and picks moments."""
+"""A real S3 server (SeaweedFS) on loopback, a relay that watches and picks moments, and a stand-in that misbehaves."""
 
 import contextlib
 import hashlib
 import hmac
 import http.client
+import http.server
 import json
 import re
 import select
 import shutil
 import socket
 import socketserver
+import struct
 import subprocess
 import tempfile
 import threading
 import time
+from dataclasses import dataclass, field
 from pathlib import Path
 from urllib.parse import quote
 
@@ -222,3 +225,73 @@ class Relay(socketserver.ThreadingTCPServer):
     def __exit__(self, *_):
         self.shutdown()
         self.server_close()
+
+
+@dataclass
+class Request:
+    method: str
+    path: str
+    headers: http.client.HTTPMessage
+
+
+@dataclass
+class Answer:
+    status: int
+    body: bytes = b""
+    headers: dict = field(default_factory=dict)
+
+
+# In an answer's place, this resets the connection.
+RESET = Answer(0)
+
+
+def error_answer(status, code, message, **more):
+    elements = "".join(f"<{name}>{text}</{name}>" for name, text in {"Code": code, "Message": message, **more}.items())
+    return Answer(status, f'<?xml version="1.0" encoding="UTF-8"?>\n<Error>{elements}</Error>'.encode())
+
+
+class StandIn(http.server.ThreadingHTTPServer):
+    """A bucket of small objects in memory. `interfere` may give a request another answer."""
+
+    def __init__(self):
+        super().__init__((HOST, 0), StandInHandler)
+        self.objects, self.requests, self.interfere = {}, [], lambda request: None
+        self.url = f"http://{HOST}:{self.server_port}"
+        self.address, self.env = f"s3://{BUCKET}/team", credentials(self.server_port)
+        threading.Thread(target=self.serve_forever, args=[0.01], daemon=True).start()
+
+    def answer(self, request, body):
+        self.requests.append(request)
+        if answer := self.interfere(request):
+            return answer
+        if request.method == "PUT":
+            self.objects[request.path] = body
+            return Answer(200)
+        if request.path in self.objects:
+            return Answer(200, self.objects[request.path])
+        return error_answer(404, "NoSuchKey", "There is no such key.")
+
+    def __exit__(self, *_):
+        self.shutdown()
+        self.server_close()
+
+
+class StandInHandler(http.server.BaseHTTPRequestHandler):
+    def do_GET(self):
+        body = self.rfile.read(int(self.headers.get("content-length", 0)))
+        answer = self.server.answer(Request(self.command, self.path, self.headers), body)
+        if answer is RESET:
+            self.connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+            self.connection.close()
+            return
+        self.send_response(answer.status)
+        for name, value in {"content-length": len(answer.body), "etag": '"1"', **answer.headers}.items():
+            self.send_header(name, value)
+        self.end_headers()
+        if self.command != "HEAD":
+            self.wfile.write(answer.body)
+
+    do_HEAD = do_PUT = do_GET
+
+    def log_message(self, *_):
+        pass

@@ -82,7 +82,8 @@ class Cluster:
         (self.folder / "slurm.conf").write_text(CONFIG.format(folder=self.folder))
         (self.folder / "munge.key").touch(0o600)
         (self.folder / "munge.key").write_bytes(os.urandom(128))
-        self.script("prolog", f"while [ -e {shlex.quote(str(self.brake))} ]; do sleep 0.05; done")
+        folder = shlex.quote(str(self.folder))
+        self.script("prolog", f"env -0 >{folder}/$SLURM_JOB_ID.env; while [ -e {folder}/brake ]; do sleep 0.05; done")
         # When the first process of a PID namespace dies, all do. The signals pass pytest's own death on to it.
         unshare = ["unshare", "--net", "--uts", "--pid", "--mount-proc", "--kill-child"]
         with (self.folder / "log").open("w") as log:
@@ -123,6 +124,16 @@ class Cluster:
         lines = self.run("squeue", "--noheader", f"--states={state}", "--sort=i", "--format=%i|%T|%N|%m|%P|%j")
         jobs = [dict(zip(fields, line.split("|", 5), strict=True)) for line in lines.splitlines()]
         return [job for job in jobs if job["id"] not in self.earlier]
+
+    def environment_of(self, job):
+        variables = (self.folder / f"{job['id']}.env").read_text().split("\0")
+        return dict(variable.split("=", 1) for variable in variables if variable)
+
+    def wrap(self, project, program, script):
+        """Gives the project a script in the program's place, in which `real` is the program."""
+        real = shlex.quote(str(self.folder / "bin" / program))
+        project.write(f"wrappers/{program}", f'#!/bin/bash\nreal() {{ {real} "$@"; }}\n{script}\n').chmod(0o755)
+        project.env["PATH"] = f"{project.folder / 'wrappers'}:{self.env['PATH']}"
 
     def running(self, count):
         return until(lambda: len(jobs := self.jobs("RUNNING")) >= count and jobs, f"{count} running jobs")

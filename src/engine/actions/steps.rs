@@ -4,9 +4,10 @@ use std::time::Instant;
 
 use anyhow::{Context, Result};
 
+use crate::digest::Digest;
 use crate::engine::context::ActionContext;
 use crate::engine::events::Event;
-use crate::engine::executors::{Executor, LocalExecutor, SlurmExecutor};
+use crate::engine::executors::{Executor, JobCancelled, LocalExecutor, RemoteLost, SlurmExecutor};
 use crate::engine::graph::{ActionKind, Role};
 use crate::engine::inputs::{PinUpdate, update_pins};
 use crate::engine::report::{Status, StepReport};
@@ -41,15 +42,7 @@ pub fn export(action: ActionContext, export: &Export) -> Result<Progress> {
             session.keep(RecordKind::Actions, key, &result)?;
             Ok(result)
         };
-        let Some(result) = get_or_build(
-            session,
-            action.recipe,
-            &key,
-            action.is_suspect(),
-            report,
-            build,
-        )?
-        else {
+        let Some(result) = step_result(action, &key, report, build)? else {
             return Ok(Progress::Unavailable);
         };
         let blobs = result.blobs().to_vec();
@@ -69,23 +62,30 @@ pub fn convert(action: ActionContext, step: &RecipeStep, slot: &JobSlot) -> Resu
             }
             key => key?,
         };
-        let executor: &dyn Executor = match &session.options.slurm {
-            Some(options) => &SlurmExecutor(options),
-            None => &LocalExecutor,
+        let mut run_on = |executor: &dyn Executor| {
+            step_result(action, &key, report, |key| {
+                require_consent(session, &conversion.label, &step.op, &step.setup)?;
+                executor.run(session, &conversion, key, slot)
+            })
         };
-        let build = |key| {
-            require_consent(session, &conversion.label, &step.op, &step.setup)?;
-            executor.run(session, &conversion, key, slot)
+        let outcome = match &session.options.slurm {
+            Some(options) => run_on(&SlurmExecutor(options)),
+            None => run_on(&LocalExecutor),
         };
-        let Some(result) = get_or_build(
-            session,
-            action.recipe,
-            &key,
-            action.is_suspect(),
-            report,
-            build,
-        )?
-        else {
+        let result = match outcome {
+            Err(error) if error.is::<RemoteLost>() => {
+                session.warn(&error.to_string());
+                // The step's lock is free by now. Another step with its key may hold the only slot.
+                slot.acquire();
+                run_on(&LocalExecutor)?
+            }
+            Err(error) if error.is::<JobCancelled>() => {
+                report.reason = error.to_string();
+                return Ok(Progress::Stopped);
+            }
+            outcome => outcome?,
+        };
+        let Some(result) = result else {
             return Ok(Progress::Unavailable);
         };
         for warning in result
@@ -101,6 +101,24 @@ pub fn convert(action: ActionContext, step: &RecipeStep, slot: &JobSlot) -> Resu
         let model = conversion.source.result(result.graph, result.bytes);
         Ok(Progress::done(Product::Model(model), result.blobs))
     })
+}
+
+/// `None` in a dry run, for a step that would have to be built.
+fn step_result<T: CachedResult>(
+    action: ActionContext,
+    key: &StepKey,
+    report: &mut StepReport,
+    build: impl FnOnce(Digest) -> Result<T>,
+) -> Result<Option<T>> {
+    let check_blobs = action.is_suspect();
+    get_or_build(
+        action.session,
+        action.recipe,
+        key,
+        check_blobs,
+        report,
+        build,
+    )
 }
 
 /// Gathers a step's inputs from the actions before it.

@@ -2,9 +2,11 @@
 
 mod executor;
 mod job;
+mod sbatch;
 mod slurm;
 mod slurm_queue;
+mod slurm_state;
 
 pub use executor::{Executor, LocalExecutor};
 pub use job::{Unreachable, run_job};
-pub use slurm::SlurmExecutor;
+pub use slurm::{JobCancelled, RemoteLost, SlurmExecutor};

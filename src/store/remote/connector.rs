@@ -20,12 +20,15 @@ use object_store::{ClientConfigKey, ClientOptions};
 use ureq::http::{Method, Request, Response, request};
 use ureq::{Agent, Body, BodyReader, Proxy, Timeout};
 
+use super::outage::Outage;
+use super::service_error::ServiceError;
 use crate::http::{Client, ProxyRules, Trust};
 
 /// How much of a response one call on a blocking thread reads.
 const CHUNK_BYTES: usize = 1 << 20;
 /// Enough that transfers which run side by side all keep their connections.
 const IDLE_CONNECTIONS: usize = 16;
+const MAX_ERROR_BYTES: u64 = 64 << 10;
 
 #[derive(Debug)]
 pub struct UreqConnector {
@@ -48,6 +51,7 @@ impl HttpConnector for UreqConnector {
 #[derive(Debug)]
 struct UreqService {
     client: Arc<Client>,
+    outage: Outage,
 }
 
 impl UreqService {
@@ -83,7 +87,25 @@ impl UreqService {
         };
         Ok(Self {
             client: Arc::new(Client::new(config, trust, proxies)),
+            outage: Outage::new(timeout),
         })
+    }
+
+    async fn send(&self, request: HttpRequest) -> Result<HttpResponse, HttpError> {
+        let (head, body) = request.into_parts();
+        let exchange = Exchange {
+            client: self.client.clone(),
+            body: body.collect().await?.to_bytes(),
+            head: head.clone(),
+        };
+        let response = on_blocking_thread(move || exchange.run()).await?;
+        if !response.status().is_success() {
+            return read_failure(&head, response).await;
+        }
+        Ok(response.map(|body| {
+            let chunks = stream::try_unfold(body.into_reader(), next_chunk);
+            HttpResponseBody::new(StreamBody::new(chunks))
+        }))
     }
 }
 
@@ -94,17 +116,19 @@ fn is_true(value: &str) -> bool {
 #[async_trait]
 impl HttpService for UreqService {
     async fn call(&self, request: HttpRequest) -> Result<HttpResponse, HttpError> {
-        let (head, body) = request.into_parts();
-        let exchange = Exchange {
-            client: self.client.clone(),
-            body: body.collect().await?.to_bytes(),
-            head,
+        let error = match self.send(request).await {
+            Ok(response) => {
+                self.outage.end();
+                return Ok(response);
+            }
+            Err(error) => error,
         };
-        let response = on_blocking_thread(move || exchange.run()).await?;
-        Ok(response.map(|body| {
-            let chunks = stream::try_unfold(body.into_reader(), next_chunk);
-            HttpResponseBody::new(StreamBody::new(chunks))
-        }))
+        let has_connected = error.kind() != HttpErrorKind::Connect;
+        if error.kind() == HttpErrorKind::Unknown || self.outage.allows_retry(has_connected) {
+            return Err(error);
+        }
+        // `object_store` never tries this kind again.
+        Err(HttpError::new(HttpErrorKind::Unknown, error))
     }
 }
 
@@ -123,9 +147,30 @@ impl Exchange {
                 .send(Request::from_parts(self.head, &self.body[..]));
         }
         // S3 reports a wrong region as a redirect to nowhere. That comes back as a response, which
-        // `object_store` explains well.
+        // names the right one.
         self.client
             .follow(Request::from_parts(self.head, ()), &[], |_| true)
+    }
+}
+
+/// `object_store` keeps only the text of a failure, and of a redirect not even that. So a failure
+/// goes back to it as an error that holds what the service said.
+async fn read_failure(
+    request: &request::Parts,
+    response: Response<Body>,
+) -> Result<HttpResponse, HttpError> {
+    let (head, body) = response.into_parts();
+    let text = on_blocking_thread(move || {
+        let mut text = Vec::new();
+        let mut limited = body.into_reader().take(MAX_ERROR_BYTES);
+        limited.read_to_end(&mut text)?;
+        Ok(text)
+    })
+    .await?;
+    match ServiceError::new(request, &head, &text) {
+        Some(error) if error.may_pass() => Err(HttpError::new(HttpErrorKind::Request, error)),
+        Some(error) => Err(HttpError::new(HttpErrorKind::Unknown, error)),
+        None => Ok(HttpResponse::from_parts(head, Bytes::new().into())),
     }
 }
 
@@ -248,6 +293,6 @@ mod tests {
     #[test]
     fn a_redirect_to_nowhere_points_at_the_region() {
         let error = download(&serve(vec![without_body("301 Moved")])).unwrap_err();
-        assert!(error.to_string().contains("region"), "{error}");
+        assert!(error.to_string().contains("AWS_REGION"), "{error}");
     }
 }

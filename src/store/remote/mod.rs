@@ -2,8 +2,11 @@
 
 mod connector;
 mod options;
+mod outage;
 mod s3;
+mod service_error;
 mod transfers;
+mod variables;
 
 pub use options::RemoteOptions;
 pub use transfers::Remote;

@@ -14,11 +14,10 @@ use tokio::time::{Instant, timeout_at};
 
 use super::options::{RemoteAddress, RemoteOptions};
 use super::s3;
+use super::service_error::{ServiceError, hide};
 
 /// The unit of a large upload. Each such amount, up or down, must pass within the time limit.
 const PART_BYTES: usize = 8 << 20;
-
-const NO_BUCKET: &str = "there is no such bucket";
 
 /// It has no workers: each transfer is polled by the thread that waits for it. It is never dropped,
 /// since that would wait for a read from a folder that hangs.
@@ -79,8 +78,15 @@ impl Remote {
 
     pub fn has(&self, name: &str) -> bool {
         self.attempt(name, |objects, path| {
-            self.wait(objects.head(path))?;
-            Ok(())
+            let Err(error) = self.wait(objects.head(path)) else {
+                return Ok(());
+            };
+            // The answer to HEAD has no body, so only a GET can tell why it was refused.
+            if service_error(&error).is_some_and(|refusal| !refusal.may_pass()) {
+                self.wait(objects.get(path))?;
+                return Ok(());
+            }
+            Err(error)
         })
     }
 
@@ -94,7 +100,7 @@ impl Remote {
         let is_uploaded = self.attempt(name, |objects, path| self.put(objects, path, &mut content));
         if !is_uploaded {
             // Any other failure has been reported, and "not found" can only mean the bucket here.
-            self.give_up(NO_BUCKET);
+            self.give_up("there is no such bucket");
         }
         is_uploaded
     }
@@ -223,21 +229,27 @@ fn read_part(content: &mut dyn Read) -> io::Result<Vec<u8>> {
     Ok(part)
 }
 
+fn service_error(error: &anyhow::Error) -> Option<&ServiceError> {
+    error.root_cause().downcast_ref()
+}
+
 /// `None` for an ordinary miss.
 fn reason_to_give_up(error: &anyhow::Error) -> Option<String> {
-    use object_store::Error::{NotFound, PermissionDenied, Unauthenticated};
-
-    if error.to_string().contains("NoSuchBucket") {
-        return Some(NO_BUCKET.to_owned());
+    if let Some(error) = service_error(error) {
+        return Some(error.to_string());
     }
     match error.downcast_ref() {
-        Some(NotFound { .. }) => None,
-        // The server's own words would repeat the key and the signed request.
-        Some(PermissionDenied { .. } | Unauthenticated { .. }) => Some(
-            "access was denied; check AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or pass \
-             `--remote-read-only`"
+        Some(object_store::Error::NotFound { .. }) => None,
+        Some(object_store::Error::PermissionDenied { .. }) => Some(
+            "access was denied, with no reason given; check the AWS_* keys and any proxy"
                 .to_owned(),
         ),
-        _ => Some(s3::without_secrets(error.root_cause().to_string())),
+        _ => {
+            // An error that comes with status 200 is XML, which may quote the signed request.
+            let cause = error.root_cause().to_string();
+            let summary = cause.split('<').next().unwrap_or_default();
+            let summary = summary.trim_end_matches([' ', ':']).to_owned();
+            Some(hide(summary, Vec::new()))
+        }
     }
 }
