@@ -25,6 +25,7 @@ pub struct Build {
     jobs: usize,
     remote: Option<String>,
     is_locked: bool,
+    allows_commands: bool,
 }
 
 /// What a build that succeeded did.
@@ -76,6 +77,7 @@ impl Build {
             jobs: Options::all_cores(),
             remote: None,
             is_locked: false,
+            allows_commands: false,
         }
     }
 
@@ -128,6 +130,14 @@ impl Build {
         Self { is_locked, ..self }
     }
 
+    /// Lets git includes run commands and read files outside their repositories, as `--allow-commands`.
+    pub fn allow_commands(self, allows_commands: bool) -> Self {
+        Self {
+            allows_commands,
+            ..self
+        }
+    }
+
     /// Builds, and returns when that is done. From async code, call it on a thread that may block.
     pub fn run(&self) -> Result<Built, Error> {
         let warnings = WarningCollector::default();
@@ -160,6 +170,7 @@ impl Build {
         options.targets = self.targets.clone();
         options.jobs = self.jobs;
         options.is_locked = self.is_locked;
+        options.allows_commands = self.allows_commands;
         if let Some(address) = &self.remote {
             let remote = RemoteOptions::new(address)
                 .map_err(|error| RecipeError::plain(error.to_string()))?;
@@ -173,6 +184,7 @@ impl Build {
             overrides: self.overrides.clone(),
             checkouts: Store::checkouts(&self.cache),
             is_locked: self.is_locked,
+            allows_commands: self.allows_commands,
             ..LoadOptions::default()
         };
         let recipe = Recipe::load(&self.recipe, &options)?;
@@ -237,3 +249,38 @@ impl fmt::Debug for Error {
 }
 
 impl std::error::Error for Error {}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_git_include_reads_outside_its_repository_only_if_allowed() {
+        let folder = tempfile::tempdir().unwrap();
+        let write = |name: &str, text: &str| {
+            crate::scratch::write_whole(&folder.path().join(name), text.as_bytes()).unwrap();
+        };
+        // With the commit in the cache, git does not run.
+        let commit = "1".repeat(40);
+        write(
+            &format!("cache/v1/git/{commit}-2/base.toml"),
+            "files.a = '../../../../private.txt'",
+        );
+        write("private.txt", "dummy");
+        write(
+            "recipe.toml",
+            &format!("include = [{{ git = 'shared', rev = '{commit}', path = 'base.toml' }}]"),
+        );
+        let build = Build::new(folder.path().join("recipe.toml"))
+            .cache(folder.path().join("cache"))
+            .out(folder.path().join("out"));
+
+        let error = build.run().unwrap_err();
+        assert!(error.is_usage(), "{error}");
+        assert!(error.to_string().contains("outside its repository"));
+        assert_eq!(
+            build.allow_commands(true).run().unwrap().outputs[0].bytes,
+            5
+        );
+    }
+}

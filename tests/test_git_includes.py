@@ -6,7 +6,7 @@ import socket
 
 import pytest
 
-from support.git import STAMP, Repository, include, mark, pins, use
+from support.git import STAMP, Repository, git_config, include, mark, pins, use
 from support.models import files
 
 TOKEN = "made-up-token"
@@ -25,10 +25,6 @@ def closed():
     with socket.socket() as holder:
         holder.bind(("127.0.0.1", 0))
         yield "{}:{}".format(*holder.getsockname())
-
-
-def git_config(project, text):
-    project.env["GIT_CONFIG_GLOBAL"] = str(project.write("gitconfig", text))
 
 
 @pytest.mark.parametrize("rev", ["v1", "annotated", "release/1", "refs/tags/v1", "{commit}", "{commit:.8}"])
@@ -95,10 +91,10 @@ def test_repository_includes_another(project, shared):
     outer = Repository(project, "outer")
     outer.commit({"top.toml": include(shared.folder.as_uri())}, "v1")
     use(project, git="outer", path="top.toml")
-    project.build()
+    project.build("--allow-commands")
     shared.release("two")
     shutil.rmtree(project.cache)
-    project.build("--locked")
+    project.build("--locked", "--allow-commands")
     assert mark(project) == "one"
     assert {pin["repository"] for pin in pins(project)} == {"outer", shared.folder.as_uri()}
 
@@ -156,8 +152,44 @@ def test_variables_of_a_git_hook_do_not_touch_the_users_repository(project, shar
     own.release("own")
     before, git = files(own.folder), own.folder / ".git"
     use(project)
-    project.build(env={"GIT_DIR": str(git), "GIT_WORK_TREE": str(own.folder), "GIT_INDEX_FILE": str(git / "index")})
+    variables = {
+        "GIT_DIR": git,
+        "GIT_WORK_TREE": own.folder,
+        "GIT_INDEX_FILE": git / "index",
+        "GIT_OBJECT_DIRECTORY": git / "objects",
+        "GIT_ALTERNATE_OBJECT_DIRECTORIES": git / "objects",
+        "GIT_QUARANTINE_PATH": git / "objects",
+        "GIT_SHALLOW_FILE": git / "shallow",
+        "GIT_CONFIG": git / "config",
+    }
+    project.build(env={name: str(path) for name, path in variables.items()})
     assert mark(project) == "one" and files(own.folder) == before
+
+
+def test_no_hook_of_the_repository_runs(project, shared):
+    project.write("shared/hooks/post-checkout", f"#!/bin/sh\ntouch '{project.folder}/ran'\n").chmod(0o755)
+    shared.commit({}, "v1")
+    git_config(project, "[core]\nhooksPath = hooks")
+    use(project)
+    project.build()
+    assert not (project.folder / "ran").exists()
+
+
+@pytest.mark.parametrize("default", ["sha1", "sha256 by variable", "sha256 by setting"])
+@pytest.mark.parametrize("object_format", ["sha1", "sha256"])
+@pytest.mark.parametrize("rev", ["v1", "{commit}", "{commit:.8}"])
+def test_either_hash_function(project, object_format, default, rev):
+    commit = Repository(project, object_format=object_format).release("one")
+    if default == "sha256 by variable":
+        project.env["GIT_DEFAULT_HASH"] = "sha256"
+    if default == "sha256 by setting":
+        git_config(project, "[init]\ndefaultObjectFormat = sha256")
+    use(project, rev=rev.format(commit=commit))
+    project.build()
+    project.build("--locked", "--offline")
+    shutil.rmtree(project.cache)
+    project.build("--locked")
+    assert (mark(project), pins(project)[0]["commit"]) == ("one", commit)
 
 
 @pytest.mark.parametrize("setting", ["autocrlf = true", "attributesFile = {attributes}"])

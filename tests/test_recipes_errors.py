@@ -158,3 +158,41 @@ def test_limit(project, limit):
     done = run_in_one_gib(project)
     assert done.returncode == 2, done.stderr[:500]
     assert message in done.stderr
+
+
+GIT_SPELLINGS = [".git", "a/.git/config", "./.GIT/x", ".git./x", ".git . /x", "GIT~1/x", ".git::$INDEX_ALLOCATION/x"]
+QBUILD_SPELLINGS = [".qbuild", "a/.QBuild./x", "qbuild~1/x", ".cache/qbuild/x", ".Cache//qbuild.json", ".cache"]
+
+
+@pytest.mark.parametrize(
+    ("name", "owner"),
+    [(name, "git") for name in [*GIT_SPELLINGS, ".g\u200cit/x", "\ufeff.git/x"]]
+    + [(name, "qbuild") for name in QBUILD_SPELLINGS],
+)
+def test_reserved_name(project, name, owner):
+    project.recipe(f'files."{name}" = "model.onnx"')
+    assert f"is reserved for {owner}'s own files" in error_of(project)
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        'steps.a = { op = "copy", output = ".git/config" }',
+        'steps.".git" = { op = "copy", output = "{step}/config" }',
+        'steps.a = { op = "copy", output = "a.onnx", data_file = ".git/config" }',
+        'steps.a = { op = "copy", output = ".cache/a.onnx", data_file = "qbuild/a" }',
+        'vars.a = "git"\nfiles.".{a}/config" = "model.onnx"',
+        'publish.companions = [".git/config"]',
+        'publish.checksums = ".git/config"',
+    ],
+)
+def test_no_kind_of_output_has_a_reserved_name(project, line):
+    project.recipe('models.model = "model.onnx"\n' + line)
+    assert "is reserved for" in error_of(project)
+
+
+def test_names_that_only_resemble_reserved_ones(project):
+    names = [".gitattributes", ".github/a", "a.git/b", "git", ".cache/other", "a/.cache/qbuild", "qbuild"]
+    project.recipe("".join(f'files."{name}" = "model.onnx"\n' for name in names))
+    project.build()
+    assert [name for name in names if not (project.out / name).is_file()] == []

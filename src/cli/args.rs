@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use bytesize::ByteSize;
 use clap::{Args, Parser, Subcommand, ValueEnum};
 
-use super::flags::{CacheFolder, LoadArgs, RemoteArgs, RunArgs, assignment};
+use super::flags::{CacheFolder, ConsentArgs, LoadArgs, RemoteArgs, RunArgs, assignment};
 use super::report;
 
 const EXAMPLES: &str = "\
@@ -146,6 +146,8 @@ pub struct GraphArgs {
     #[command(flatten)]
     pub load: LoadArgs,
     #[command(flatten)]
+    pub consent: ConsentArgs,
+    #[command(flatten)]
     pub cache: CacheFolder,
     #[command(flatten)]
     pub remote: RemoteArgs,
@@ -168,6 +170,8 @@ pub struct LockArgs {
     pub update: bool,
     #[command(flatten)]
     pub load: LoadArgs,
+    #[command(flatten)]
+    pub consent: ConsentArgs,
     #[command(flatten)]
     pub cache: CacheFolder,
 }

@@ -39,13 +39,19 @@ pub struct RunArgs {
     /// Print the result as one JSON document
     #[arg(long)]
     pub json: bool,
-    /// Run commands that come from a git include
-    #[arg(long, env = "QBUILD_ALLOW_COMMANDS", value_parser = BoolishValueParser::new())]
-    pub allow_commands: bool,
+    #[command(flatten)]
+    pub consent: ConsentArgs,
     #[command(flatten)]
     pub remote: RemoteArgs,
     #[command(flatten)]
     pub executor: ExecutorArgs,
+}
+
+#[derive(Args)]
+pub struct ConsentArgs {
+    /// Let git includes run commands, and read files outside their repositories
+    #[arg(long, env = "QBUILD_ALLOW_COMMANDS", value_parser = BoolishValueParser::new())]
+    pub allow_commands: bool,
 }
 
 /// What decides how a recipe and its sources are read.
@@ -124,7 +130,7 @@ impl RunArgs {
             prune: self.prune,
             keep_going: self.keep_going,
             force: self.force,
-            allows_commands: self.allow_commands,
+            allows_commands: self.consent.allow_commands,
             remote,
             slurm,
             ..Options::new(&self.cache.path)
@@ -188,6 +194,7 @@ impl LoadArgs {
             network: options.network,
             is_locked: options.is_locked,
             lookups: options.lookups.clone(),
+            allows_commands: options.allows_commands,
         };
         (load_options, options)
     }

@@ -15,6 +15,7 @@ pub fn run(args: &GraphArgs) -> Result<u8> {
         targets,
         dry_run: true,
         keep_going: true,
+        allows_commands: args.consent.allow_commands,
         remote: args.remote.options()?,
         ..Options::new(&args.cache.path)
     };

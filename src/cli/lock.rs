@@ -10,7 +10,11 @@ use crate::engine::{self, Options};
 use crate::recipe::Recipe;
 
 pub fn run(args: &LockArgs) -> Result<u8> {
-    let (load_options, options) = args.load.apply(Options::new(&args.cache.path), args.update);
+    let options = Options {
+        allows_commands: args.consent.allow_commands,
+        ..Options::new(&args.cache.path)
+    };
+    let (load_options, options) = args.load.apply(options, args.update);
     for request in requests::load(&args.recipes, None, &load_options)? {
         let changes = engine::lock(&request, &options, &ProgressDisplay::plain(false))?;
         to_stdout(&printable(&describe(&request.recipe, &changes)));

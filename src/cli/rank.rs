@@ -34,6 +34,7 @@ pub fn run(args: RankArgs) -> Result<u8> {
             text: None,
             inputs: args.input.into_iter().collect(),
             span: None,
+            tokenizer_span: None,
         };
         for step in &mut recipe.steps {
             step.verify.get_or_insert_default().data = Some(data.clone());

@@ -26,6 +26,8 @@ pub struct Recipe {
     pub lock: LockFile,
     /// The git includes that were read.
     pub git: Vec<Pin>,
+    /// The folder with the files of each of those.
+    pub checkouts: Vec<PathBuf>,
     /// Files whose content a command supplies, by name.
     pub generated: Vec<(String, Vec<u8>)>,
 }

@@ -25,6 +25,8 @@ pub struct Document {
 pub struct Span {
     pub document: Arc<Document>,
     pub range: Range<usize>,
+    /// The git includes that wrote some of the text here, or of the variables that were filled into it.
+    pub authors: Vec<String>,
 }
 
 /// A fault in a recipe or in how qbuild was called.
@@ -36,6 +38,29 @@ pub struct RecipeError {
 }
 
 impl Span {
+    pub(super) fn new(document: &Arc<Document>, range: Range<usize>) -> Self {
+        Self {
+            document: document.clone(),
+            range,
+            authors: Vec::from_iter(document.include.clone()),
+        }
+    }
+
+    /// For text that depends on an entry of a table. An include chose that entry even if its value only hands on a
+    /// variable of the user's.
+    pub(super) fn add_authors_of_entry(&mut self, entry: &Self) {
+        self.add_authors(&entry.authors);
+        self.add_authors(entry.document.include.as_slice());
+    }
+
+    pub(super) fn add_authors(&mut self, authors: &[String]) {
+        for author in authors {
+            if !self.authors.contains(author) {
+                self.authors.push(author.clone());
+            }
+        }
+    }
+
     pub fn error(&self, message: impl Into<String>) -> RecipeError {
         RecipeError {
             span: Some(self.clone()),

@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use super::error::{Document, RecipeError, Result};
 use super::file_names;
+use super::git_include::{GitInclude, needs_consent};
 use super::item::{Item, TomlTable, TomlValue};
 use crate::lookups::Lookups;
 use crate::source::{GitSource, LockFile, Network, Pin};
@@ -55,6 +56,8 @@ pub struct LoadOptions {
     pub network: Network,
     /// Refuses what the lock file does not pin.
     pub is_locked: bool,
+    /// Lets git includes name files outside their repositories.
+    pub allows_commands: bool,
 }
 
 /// A recipe with its includes merged in.
@@ -65,6 +68,7 @@ pub struct MergedRecipe {
     pub lock: LockFile,
     /// The git includes that were read.
     pub git: Vec<Pin>,
+    pub git_includes: Vec<GitInclude>,
 }
 
 impl MergedRecipe {
@@ -90,10 +94,11 @@ struct IncludeReader<'a> {
     lock: LockFile,
     paths: Vec<PathBuf>,
     git: Vec<Pin>,
+    git_includes: Vec<GitInclude>,
     /// The files that are being read, the outermost first.
     open_files: Vec<OpenRecipeFile>,
-    /// The git include that is being read.
-    git_include: Option<String>,
+    /// The git includes that are being read, the outermost first, as indices into `git_includes`.
+    open_includes: Vec<usize>,
 }
 
 struct OpenRecipeFile {
@@ -109,7 +114,8 @@ impl<'a> IncludeReader<'a> {
             paths: Vec::new(),
             git: Vec::new(),
             open_files: Vec::new(),
-            git_include: None,
+            git_includes: Vec::new(),
+            open_includes: Vec::new(),
         }
     }
 
@@ -119,7 +125,13 @@ impl<'a> IncludeReader<'a> {
             paths: self.paths,
             lock: self.lock,
             git: self.git,
+            git_includes: self.git_includes,
         }
+    }
+
+    /// The git include that the file which is being read is, or came through.
+    fn current_include(&self) -> Option<&GitInclude> {
+        Some(&self.git_includes[*self.open_includes.last()?])
     }
 
     /// Errors about the file as a whole point at `included_by`, the entry of an `include` list.
@@ -182,7 +194,7 @@ impl<'a> IncludeReader<'a> {
             name: name.to_owned(),
             text,
             folder: folder.to_owned(),
-            include: self.git_include.clone(),
+            include: self.current_include().map(|git| git.name.clone()),
         });
         let mut own = TomlTable::parse(&document)?;
         if let Some(version) = own.get("version") {
@@ -211,6 +223,12 @@ impl<'a> IncludeReader<'a> {
             return self.read_text(name, text.to_owned(), folder);
         }
         let path = folder.join(name);
+        if let Some(git) = self.current_include()
+            && !git.provide(&path, &[], &include.span)?
+            && !self.options.allows_commands
+        {
+            return Err(needs_consent(&git.name, name, &include.span));
+        }
         self.options.lookups.note(&path);
         // A device or a pipe could hold the build up for ever.
         if path.exists() && !path.is_file() {
@@ -241,24 +259,41 @@ impl<'a> IncludeReader<'a> {
         let repository = source.name_from(recipe_folder);
         let failure = format!("cannot include {name} from {repository} at {revision}");
 
+        // Even a repository among the include's own files can point git at any other on disk.
+        if let Some(outer) = self.current_include()
+            && source.is_local_and_not(&outer.checkout)
+            && !self.options.allows_commands
+        {
+            return Err(needs_consent(&outer.name, repository, &include.span));
+        }
         let pinned = self.pinned_commit(&repository, revision, include)?;
-        let (commit, checkout) = source
+        let checkout = source
             .check_out(&self.options.checkouts, pinned, self.options.network)
             .map_err(|cause| include.error(format!("{failure}: {cause:#}")))?;
-        let path = checkout.join(&name);
-        if !path.is_file() {
+        let path = checkout.folder.join(&name);
+        let commit = checkout.commit.clone();
+        let outer_includes = self.open_includes.iter();
+        let git = GitInclude {
+            name: format!("{repository}@{revision}"),
+            checkout,
+            included_by: outer_includes
+                .map(|index| self.git_includes[*index].name.clone())
+                .collect(),
+        };
+        if !git.provide(&path, &[], &include.span)? || !path.is_file() {
             let message = format!("{failure}: its commit {commit:.12} has no such file");
             return Err(include.error(message));
         }
-        let outer_include = self.git_include.replace(format!("{repository}@{revision}"));
         self.git.push(Pin {
             repository,
             revision: revision.to_owned(),
             commit,
             sha256: Default::default(),
         });
+        self.open_includes.push(self.git_includes.len());
+        self.git_includes.push(git);
         let table = self.read_file(&path, Some(include));
-        self.git_include = outer_include;
+        self.open_includes.pop();
         table
     }
 

@@ -142,10 +142,7 @@ impl TomlTable {
 }
 
 fn syntax_error(cause: &toml::de::Error, document: &Arc<Document>) -> RecipeError {
-    let span = Span {
-        document: document.clone(),
-        range: cause.span().unwrap_or_default(),
-    };
+    let span = Span::new(document, cause.span().unwrap_or_default());
     let error = span.error(format!("invalid TOML: {}", cause.message()));
 
     // A backslash in the string that breaks off is most often part of a Windows path.
@@ -166,10 +163,7 @@ impl Item {
     }
 
     fn from_parsed(parsed: Spanned<DeValue>, document: &Arc<Document>) -> Result<Self> {
-        let span = Span {
-            document: document.clone(),
-            range: parsed.span(),
-        };
+        let span = Span::new(document, parsed.span());
         let too_large = || span.error("this number is too large");
         // JSON lacks dates and non-finite numbers, so they become text, spelt as Python does.
         let value = match parsed.into_inner() {

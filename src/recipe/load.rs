@@ -2,6 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
+use super::access::FileAccess;
 use super::description::Recipe;
 use super::error::{RecipeError, Result};
 use super::includes::{LoadOptions, MergedRecipe};
@@ -65,7 +66,10 @@ fn override_applies(name: &str, own_variables: &TomlTable, all_variables: &[Toml
 fn read_recipe(merged: MergedRecipe, options: &LoadOptions) -> Result<Recipe> {
     let root = &merged.root;
     let variables = Variables::new(root.table("vars")?, &options.overrides)?;
-    let models = read_models(&root.table("models")?, &variables, &options.lookups)?;
+    let model_table = root.table("models")?;
+    let mut access = FileAccess::new(&merged.git_includes, options.allows_commands);
+    access.check_before_search(&model_table, &variables)?;
+    let models = read_models(&model_table, &variables, &options.lookups)?;
     let files = read_files(&root.table("files")?, &variables)?;
     if models.is_empty() && files.is_empty() {
         return Err(no_models_error(&merged));
@@ -86,9 +90,15 @@ fn read_recipe(merged: MergedRecipe, options: &LoadOptions) -> Result<Recipe> {
         publish,
         lock: merged.lock,
         git: merged.git,
+        checkouts: merged
+            .git_includes
+            .iter()
+            .map(|git| git.checkout.folder.clone())
+            .collect(),
         generated: Vec::new(),
     };
     references::check(&recipe, &step_table)?;
+    access.check(&recipe)?;
     Ok(recipe)
 }
 

@@ -3,12 +3,14 @@
 //! `load` is the place to start. It has `includes` merge the files into one table, reads each part of that table with
 //! the module of its name, and has `references` check what the parts say of each other.
 
+mod access;
 mod commands;
 mod cycles;
 mod description;
 mod error;
 mod file_names;
 mod gate;
+mod git_include;
 mod includes;
 mod item;
 mod load;
@@ -34,7 +36,7 @@ pub use includes::LoadOptions;
 pub use load::RecipePath;
 pub use named_source::NamedSource;
 pub use output::StepOutput;
-pub use publish::ConsumerName;
+pub use publish::{ConsumerName, companion_locations};
 pub use samples::Samples;
 pub use schema::schema;
 pub use step::RecipeStep;

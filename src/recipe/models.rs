@@ -41,17 +41,17 @@ pub fn read_models(
     Ok(models)
 }
 
-struct ModelGlob<'a> {
+pub struct ModelGlob<'a> {
     source: &'a Item,
-    full_path: PathBuf,
+    pub full_path: PathBuf,
     /// The folder before the first wildcard.
-    root: PathBuf,
+    pub root: PathBuf,
     /// The parts of the path after `root`.
-    parts: Vec<&'a str>,
+    pub parts: Vec<&'a str>,
 }
 
 impl<'a> ModelGlob<'a> {
-    fn parse(source: &'a Item) -> Result<Self> {
+    pub fn parse(source: &'a Item) -> Result<Self> {
         let Location::Local(full_path) = source.location()? else {
             let error = source.error("a glob can search only folders on disk");
             return Err(error.help("name each model"));

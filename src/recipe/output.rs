@@ -24,8 +24,9 @@ impl StepOutput {
             Some(item) => read_external_data(&item)?,
             None => None,
         };
-        let data_file = match table.remove("data_file") {
-            Some(item) => Some(file_names::in_output_folder(&item)?),
+        let data_item = table.remove("data_file");
+        let data_file = match &data_item {
+            Some(item) => Some(file_names::in_output_folder(item)?),
             None => None,
         };
         let chunk_bytes = match table.remove("chunk_size") {
@@ -42,11 +43,15 @@ impl StepOutput {
             name: data_file.unwrap_or_else(|| format!("{file_name}_data")),
             chunk_bytes,
         };
-        Ok(Some(Self {
+        let output = Self {
             name,
             data,
             span: output.span,
-        }))
+        };
+        if let Some(item) = data_item {
+            file_names::refuse_reserved(&output.beside(&output.data.name), &item.span)?;
+        }
+        Ok(Some(output))
     }
 
     /// The name, in the output folder, of a file whose name is relative to the model.

@@ -6,6 +6,7 @@ use serde::Deserialize;
 use super::error::{Result, Span};
 use super::file_names;
 use super::item::Item;
+use crate::source::Location;
 
 const PUBLISH_KEYS: &[&str] = &["companions", "checksums", "manifest", "consumer"];
 
@@ -23,6 +24,9 @@ pub struct Publish {
     pub consumer: Option<ConsumerName>,
     #[serde(skip)]
     pub span: Option<Span>,
+    /// The place of each of `companions`.
+    #[serde(skip)]
+    pub(super) companion_spans: Vec<Span>,
 }
 
 #[derive(Clone, Copy, PartialEq, Deserialize, JsonSchema)]
@@ -42,8 +46,9 @@ impl Publish {
 
         // serde has checked only that the names are strings.
         if let Some(companions) = table.get("companions") {
-            publish.companions = companions
-                .array()?
+            let names = companions.array()?;
+            publish.companion_spans = names.iter().map(|name| name.span.clone()).collect();
+            publish.companions = names
                 .iter()
                 .map(file_names::in_output_folder)
                 .collect::<Result<_>>()?;
@@ -57,4 +62,13 @@ impl Publish {
     pub fn needs_sums(&self) -> bool {
         self.checksums.is_some() || self.manifest
     }
+}
+
+/// Where a model's companion may lie, in the order of the search.
+pub fn companion_locations(model: &Location, name: &str) -> Vec<Location> {
+    let mut locations = vec![model.sibling(name)];
+    if let Some(folder) = model.folder_named("onnx") {
+        locations.push(folder.sibling(name));
+    }
+    locations
 }

@@ -21,6 +21,7 @@ pub struct Samples {
     pub inputs: BTreeMap<String, String>,
     /// `None` for data from the command line.
     pub span: Option<Span>,
+    pub tokenizer_span: Option<Span>,
 }
 
 impl Samples {
@@ -31,6 +32,7 @@ impl Samples {
                 text: None,
                 inputs: BTreeMap::new(),
                 span: Some(item.span.clone()),
+                tokenizer_span: None,
             });
         };
         let file;
@@ -58,6 +60,7 @@ impl Samples {
             text,
             inputs,
             span: Some(file.span.clone()),
+            tokenizer_span: table.get("tokenizer").map(|item| item.span.clone()),
         })
     }
 

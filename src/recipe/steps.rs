@@ -6,7 +6,7 @@ use super::item::{Item, TomlEntry, TomlTable};
 use super::named_source::NamedSource;
 use super::step::RecipeStep;
 use super::step_order::{self, UnlinkedStep};
-use super::variables::{Expanded, StepVariables, Variables};
+use super::variables::{Expanded, StepVariable, StepVariables, Variables};
 use crate::suggest;
 
 pub struct StepList {
@@ -129,13 +129,17 @@ impl StepReader<'_> {
 
     fn expand_for_model(&self, keys: TomlTable, model: &NamedSource) -> Result<Expanded> {
         let step = Item::from_table(keys, self.span);
-        let mut expanded = self.expand(&step, Some(&model.name))?;
+        let name = StepVariable {
+            text: &model.name,
+            span: &model.span,
+        };
+        let mut expanded = self.expand(&step, Some(name))?;
 
         // An include that names the model has a say wherever the command has `{model}`. Expanding the step with
         // another name shows whether it has, also through other variables.
         let model_include = &model.span.document.include;
         if expanded.include.is_none() && model_include.is_some() {
-            let with_other_name = self.expand(&step, Some(""))?;
+            let with_other_name = self.expand(&step, Some(StepVariable { text: "", ..name }))?;
             if commands::differ_in_what_runs(&expanded.item, &with_other_name.item) {
                 expanded.include = model_include.clone();
             }
@@ -143,10 +147,13 @@ impl StepReader<'_> {
         Ok(expanded)
     }
 
-    fn expand(&self, step: &Item, model: Option<&str>) -> Result<Expanded> {
+    fn expand(&self, step: &Item, model: Option<StepVariable>) -> Result<Expanded> {
         let step_variables = StepVariables {
             model,
-            step: Some(self.name),
+            step: Some(StepVariable {
+                text: self.name,
+                span: self.span,
+            }),
         };
         self.variables.expand_in_step(step, step_variables)
     }

@@ -22,8 +22,15 @@ pub struct Variables {
 /// The values of `{model}` and `{step}`, where they have one.
 #[derive(Clone, Copy, Default)]
 pub struct StepVariables<'a> {
-    pub model: Option<&'a str>,
-    pub step: Option<&'a str>,
+    pub model: Option<StepVariable<'a>>,
+    pub step: Option<StepVariable<'a>>,
+}
+
+#[derive(Clone, Copy)]
+pub struct StepVariable<'a> {
+    pub text: &'a str,
+    /// Where the model or the step is stated.
+    pub span: &'a Span,
 }
 
 /// An item with its variables filled in.
@@ -49,6 +56,13 @@ impl Variables {
         Ok(Self { table })
     }
 
+    /// The values of those that have one outside the steps.
+    pub fn values(&self) -> impl Iterator<Item = Item> {
+        self.table
+            .entries()
+            .filter_map(|entry| self.expand(&entry.value).ok())
+    }
+
     /// Fills in the variables of an item outside the steps.
     pub fn expand(&self, item: &Item) -> Result<Item> {
         Ok(self.expand_in_step(item, StepVariables::default())?.item)
@@ -70,11 +84,28 @@ impl Variables {
 }
 
 impl<'a> StepVariables<'a> {
-    fn get(&self, name: &str) -> Option<&'a str> {
+    fn get(&self, name: &str) -> Option<StepVariable<'a>> {
         match name {
             "model" => self.model,
             "step" => self.step,
             _ => None,
+        }
+    }
+}
+
+impl StepVariable<'_> {
+    fn to_item(self, used_in: &Item) -> Item {
+        let mut span = used_in.span.clone();
+        // A plain name picks one of the files that the string is meant for. Any other can lead elsewhere.
+        if self.text.starts_with(['.', '~']) || self.text.contains(['/', '\\', ':']) {
+            span.add_authors_of_entry(self.span);
+        }
+        Item {
+            value: TomlValue::Text {
+                text: self.text.to_owned(),
+                base: used_in.span.document.folder.clone(),
+            },
+            span,
         }
     }
 }
@@ -130,10 +161,7 @@ fn override_value(old: &Item, name: &str, text: &str) -> Item {
             text: spelling::escaped(text),
             base: PathBuf::new(),
         },
-        span: Span {
-            document,
-            range: end - text.len()..end,
-        },
+        span: Span::new(&document, end - text.len()..end),
     }
 }
 
@@ -180,6 +208,7 @@ impl Expander<'_> {
     fn expand_text(&mut self, item: &Item, template: &str, base: &Path) -> Result<Item> {
         let mut text = String::new();
         let mut base = base.to_owned();
+        let mut span = item.span.clone();
         let mut rest = template;
         while let Some(brace) = rest.find(['{', '}']) {
             text += &rest[..brace];
@@ -195,6 +224,13 @@ impl Expander<'_> {
             };
             let is_whole_template = template.len() == name.len() + "{}".len();
             let variable = self.look_up(name, item)?;
+            if is_whole_template {
+                // A string that only hands a variable on has written none of its text.
+                span.authors.clear();
+            }
+            if !matches!(&variable.value, TomlValue::Text { text, .. } if text.is_empty()) {
+                span.add_authors(&variable.span.authors);
+            }
             match variable.value {
                 TomlValue::Text {
                     text: part,
@@ -222,7 +258,7 @@ impl Expander<'_> {
         self.count_bytes(item, text.len())?;
         Ok(Item {
             value: TomlValue::Text { text, base },
-            span: item.span.clone(),
+            span,
         })
     }
 
@@ -239,14 +275,8 @@ impl Expander<'_> {
 
     /// The expanded value of a variable that the string `used_in` names.
     fn look_up(&mut self, name: &str, used_in: &Item) -> Result<Item> {
-        if let Some(text) = self.step_variables.get(name) {
-            return Ok(Item {
-                value: TomlValue::Text {
-                    text: text.to_owned(),
-                    base: used_in.span.document.folder.clone(),
-                },
-                span: used_in.span.clone(),
-            });
+        if let Some(variable) = self.step_variables.get(name) {
+            return Ok(variable.to_item(used_in));
         }
         let is_open = self.open_variables.iter().any(|open| open == name);
         if is_open || self.open_variables.len() >= MAX_NESTING {

@@ -9,7 +9,7 @@ use anyhow::{Context, Result, bail, ensure};
 use serde::{Deserialize, Serialize};
 
 use super::location::Location;
-use super::revision::is_commit;
+use super::revision::is_git_commit;
 use crate::paths::is_recipe_name;
 use crate::scratch;
 
@@ -110,7 +110,11 @@ impl Pins {
         }
         let pins: Self = table.try_into()?;
         for pin in pins.git.iter().chain(&pins.hub) {
-            ensure!(is_commit(&pin.commit), "`{}` is not a commit", pin.commit);
+            ensure!(
+                is_git_commit(&pin.commit),
+                "`{}` is not a commit",
+                pin.commit
+            );
         }
         Ok(pins)
     }

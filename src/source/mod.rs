@@ -3,6 +3,10 @@
 
 mod fetch;
 mod git;
+mod git_address;
+mod git_checkout;
+mod git_fetch;
+mod git_gaps;
 mod hub;
 mod hub_cache;
 mod hub_client;
@@ -16,6 +20,7 @@ mod lock;
 mod revision;
 
 pub use git::GitSource;
+pub use git_checkout::Checkout;
 pub use hub::{Hub, NotDownloaded, Unconfirmed};
 pub use hub_cache::is_shared_blob_for;
 pub use hub_events::HubEvent;

@@ -18,7 +18,7 @@ output = "{{model}}.onnx"
 
 
 class Repository:
-    def __init__(self, project, name="shared"):
+    def __init__(self, project, name="shared", object_format="sha1"):
         inherited = project.env.items()
         project.env = {key: text for key, text in inherited if not key.startswith("GIT_")}
         project.env = {key: text for key, text in project.env.items() if not key.lower().endswith("_proxy")}
@@ -26,11 +26,12 @@ class Repository:
             "GIT_CONFIG_GLOBAL": os.devnull,
             "GIT_CONFIG_NOSYSTEM": "1",
             "GIT_TERMINAL_PROMPT": "0",
+            "HOME": str(project.folder / "home"),
             "XDG_CONFIG_HOME": str(project.folder / "config"),
         }
         self.env, self.folder = dict(project.env), project.folder / name
         self.folder.mkdir(parents=True)
-        self.git("init", "--initial-branch=main")
+        self.git("init", "--initial-branch=main", f"--object-format={object_format}")
 
     def git(self, *arguments):
         command = ["git", "-c", "user.name=test", "-c", "user.email=test@example.com", *arguments]
@@ -46,6 +47,17 @@ class Repository:
         if tag:
             self.git("tag", "--force", tag)
         return self.git("rev-parse", "HEAD")
+
+    def link(self, name, target):
+        (self.folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (self.folder / name).symlink_to(target)
+
+    def add_submodule(self, path, url, commit):
+        """Stages it without a clone, so its address need lead nowhere."""
+        (self.folder / path).mkdir(parents=True)
+        self.git("config", "--file=.gitmodules", f"submodule.{path}.path", path)
+        self.git("config", "--file=.gitmodules", f"submodule.{path}.url", url)
+        self.git("update-index", "--add", "--cacheinfo", f"160000,{commit},{path}")
 
     def release(self, mark, tag="v1"):
         """Commits a base.toml whose one step writes `mark` into the model."""
@@ -69,3 +81,7 @@ def mark(project):
 
 def pins(project, kind="git"):
     return tomllib.loads((project.folder / "recipe.lock").read_text()).get(kind, [])
+
+
+def git_config(project, text):
+    project.env["GIT_CONFIG_GLOBAL"] = str(project.write("gitconfig", text))

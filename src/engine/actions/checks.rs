@@ -11,7 +11,6 @@ use crate::digest::Digest;
 use crate::engine::context::{ActionContext, Run};
 use crate::engine::graph::Role;
 use crate::engine::inputs::{Artifact, PinUpdate, update_pins};
-
 use crate::engine::session::Session;
 use crate::engine::state::Progress;
 use crate::onnx::{ModelProto, read_encoded_outline};

@@ -15,7 +15,7 @@ use crate::engine::events::Event;
 use crate::engine::options::{BuildRequest, Options};
 use crate::engine::session::Session;
 use crate::paths::{FileSearch, as_text, is_model_name, model_stem};
-use crate::recipe::{NamedSource, Recipe, RecipeError, Samples};
+use crate::recipe::{NamedSource, Recipe, RecipeError, Samples, companion_locations};
 use crate::samples::SampleForm;
 use crate::source::{Hub, HubEvent, Location, Network, NotDownloaded, Unconfirmed};
 
@@ -357,13 +357,4 @@ pub(super) fn folder_search(
         search.leave_out(depfile);
     }
     Ok(search)
-}
-
-/// Where a model's companion may lie, in the order of the search.
-pub fn companion_locations(model: &Location, name: &str) -> Vec<Location> {
-    let mut locations = vec![model.sibling(name)];
-    if let Some(folder) = model.folder_named("onnx") {
-        locations.push(folder.sibling(name));
-    }
-    locations
 }

@@ -12,7 +12,7 @@ mod storage;
 
 pub use artifact::Artifact;
 pub use declared::{DeclaredInput, LocalFile};
-pub use finder::{PublishedSource, SourceFinder, StepFiles, companion_locations, recipe_hub};
+pub use finder::{PublishedSource, SourceFinder, StepFiles, recipe_hub};
 pub use pins::{PinUpdate, pin_everything, update_pins, used_pins};
 pub use sample_set::SampleSet;
 pub use sha256::file_sha256;

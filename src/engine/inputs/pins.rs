@@ -11,7 +11,6 @@ use crate::engine::session::Session;
 use crate::paths::with_slashes;
 use crate::recipe::{Recipe, RecipeError};
 use crate::source::{Hub, Location, Pins};
-use crate::store::Store;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum PinUpdate {
@@ -125,9 +124,8 @@ pub fn used_pins(session: &Session, recipe: &Recipe, hub: &Hub) -> Result<Pins> 
             .flat_map(|path| path.canonicalize())
             .collect();
         files.retain(|path| path.is_file());
-        let checkouts = Store::checkouts(&session.options.cache);
-        for pin in &mut git {
-            let checkout = fs_err::canonicalize(checkouts.join(&pin.commit))?;
+        for (pin, checkout) in git.iter_mut().zip(&recipe.checkouts) {
+            let checkout = fs_err::canonicalize(checkout)?;
             for path in &files {
                 if let Ok(name) = path.strip_prefix(&checkout) {
                     pin.sha256
