@@ -142,10 +142,10 @@ class Benchmark:
         keys += '\nset.comment = "timed"' if op == "metadata" else ""
         row(f"`{op}` on {name}", self.steps(model, [keys]), "Python", theirs)
 
-    def chain(self, layers: int, width: int, steps: list[str]) -> Cost:
+    def chain(self, layers: int, width: int, steps: list[str], *options: str) -> Cost:
         with tempfile.TemporaryDirectory(dir=self.folder) as folder:
             model = Path(folder, "model.onnx")
-            self.python("synthetic.py", model, layers, width)
+            self.python("synthetic.py", model, layers, width, *options)
             time.sleep(SETTLING_SECONDS)
             return self.steps(model, steps)
 
@@ -157,6 +157,8 @@ class Benchmark:
         ops = [f'op = "{op}"' for op in OPS[:3]]
         row("2 GB of weights", self.chain(30, 4096, ops), "a tenth", self.chain(3, 4096, ops), faster=False)
         row("100,000 nodes", self.chain(50_000, 4, ops), "a tenth", self.chain(5_000, 4, ops), faster=False)
+        long, short = (self.chain(layers, 32, ops, "tied") for layers in (30_000, 3_000))
+        row("30,000 Identity nodes in a chain", long, "a tenth", short, faster=False)
         stamps = [f'op = "metadata"\nset.number = {number}' for number in range(1000)]
         row("1,000 steps", self.chain(2, 64, stamps), "a tenth", self.chain(2, 64, stamps[:100]), faster=False)
 

@@ -43,6 +43,7 @@ mod onnx;
 
 mod kernels;
 
+mod children;
 mod digest;
 mod http;
 mod paths;

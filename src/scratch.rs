@@ -45,21 +45,52 @@ fn filled_file_beside(path: &Path, bytes: &[u8]) -> io::Result<NamedTempFile> {
 }
 
 /// Removes the temporary files and folders in `folder`, except those that are locked. The caller
-/// makes sure that running builds have no others there.
-pub fn sweep(folder: &Path) {
+/// makes sure that running builds have no others there. Returns the bytes that this freed.
+pub fn sweep(folder: &Path) -> u64 {
     let Ok(entries) = fs::read_dir(folder) else {
-        return;
+        return 0;
     };
+    let mut freed_bytes = 0;
     for entry in entries.flatten() {
         let path = entry.path();
-        if !is_scratch_name(&entry.file_name()) || is_locked(&path) {
-            continue;
-        }
-        // What cannot be removed does no harm, and the next build tries again.
-        if fs::remove_file(&path).is_err() {
-            let _ = fs::remove_dir_all(&path);
+        if is_scratch_name(&entry.file_name()) && !is_locked(&path) {
+            freed_bytes += remove(&path);
         }
     }
+    freed_bytes
+}
+
+/// Removes a file, or a folder whatever the permissions within it. It follows no link. Returns the
+/// bytes that this freed.
+pub fn remove(path: &Path) -> u64 {
+    let bytes = open_up(path);
+    // What cannot be removed does no harm, and the next build tries again.
+    match fs::remove_file(path).or_else(|_| fs::remove_dir_all(path)) {
+        Ok(()) => bytes,
+        Err(_) => 0,
+    }
+}
+
+/// Lets the owner list and change each folder from `root` down, and returns the size of the files.
+/// Those keep their permissions, which a hard link shares with a file elsewhere.
+fn open_up(root: &Path) -> u64 {
+    let mut bytes = 0;
+    let mut paths = vec![root.to_owned()];
+    while let Some(path) = paths.pop() {
+        let Ok(metadata) = fs::symlink_metadata(&path) else {
+            continue;
+        };
+        if !metadata.is_dir() {
+            bytes += metadata.len();
+            continue;
+        }
+        #[cfg(unix)]
+        let _ = fs::set_permissions(&path, std::os::unix::fs::PermissionsExt::from_mode(0o700));
+        if let Ok(entries) = fs::read_dir(&path) {
+            paths.extend(entries.flatten().map(|entry| entry.path()));
+        }
+    }
+    bytes
 }
 
 fn with_scratch_name() -> Builder<'static, 'static> {
@@ -94,8 +125,9 @@ mod tests {
         in_use.as_file().lock().unwrap();
         let lookalike = folder.path().join(".qbuild-mine.tmp");
         write_whole(&lookalike, b"kept").unwrap();
+        fs::write(left_folder.path().join("file"), b"12345").unwrap();
 
-        sweep(folder.path());
+        assert_eq!(sweep(folder.path()), 5);
         assert!(!left_file.path().exists() && !left_folder.path().exists());
         assert!(in_use.path().exists());
         assert_eq!(fs::read(lookalike).unwrap(), b"kept");

@@ -267,3 +267,19 @@ def test_a_single_score_is_judged_by_its_error(scorer):
 def test_a_limit_on_classes_does_not_pass_a_single_score(scorer, limit):
     one_step(scorer, op="nbits", verify={"data": "calibration.npz", limit: 0.5})
     assert f"`{limit}` applies to no output" in scorer.build(status=1).stderr
+
+
+def test_outputs_of_any_type_wait_on_disk(deep):
+    """Those that are no real numbers have no say in the choice."""
+    one_step(deep, **STEP, budget="150 kB")
+    deep.build()
+    expected = formats(result(deep))
+    model = onnx.ModelProto()
+    model.CopyFrom(MODEL)
+    for kind in (onnx.TensorProto.STRING, onnx.TensorProto.BOOL, onnx.TensorProto.INT8, onnx.TensorProto.DOUBLE):
+        model.graph.node.append(onnx.helper.make_node("Cast", ["h0"], [f"as{kind}"], to=kind))
+        model.graph.output.insert(0, onnx.helper.make_tensor_value_info(f"as{kind}", kind, ["n", 64]))
+    deep.save(model)
+    one_step(deep, **STEP, budget=f"{150_000 + model.ByteSize() - MODEL.ByteSize()} B")
+    deep.build()
+    assert formats(result(deep)) == expected and len(set(expected.values())) > 1

@@ -5,13 +5,11 @@
 
 use super::property::Property::*;
 use super::property::QdqRule::*;
-use crate::onnx::{FlowNode, Graph, Node};
+use crate::onnx::{FlowNode, Graph, MICROSOFT, Node, STANDARD};
 
 pub use super::property::{Property, QdqRule};
 
-const STANDARD: &str = "ai.onnx";
 const ML: &str = "ai.onnx.ml";
-const MICROSOFT: &str = "com.microsoft";
 
 /// An operator, to ask what it does.
 #[derive(Clone, Copy)]

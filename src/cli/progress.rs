@@ -9,7 +9,7 @@ use indicatif::{MultiProgress, ProgressBar, ProgressDrawTarget, ProgressStyle};
 use parking_lot::Mutex;
 
 use super::flags::RunArgs;
-use super::terminal::{count, printable, size, to_stderr};
+use super::terminal::{count, one_line, printable, size, to_stderr};
 use crate::engine::{Event, Observer, Status, StepReport};
 use crate::ops::Coverage;
 use crate::source::{Hub, HubEvent, Network};
@@ -86,6 +86,23 @@ impl ProgressDisplay {
         }
     }
 
+    /// A terminal shows the latest line in the task's bar, and a log gets them all.
+    fn show_printed(&self, task: &str, lines: &[String]) {
+        if self.is_quiet {
+            return;
+        }
+        let mut labelled = lines
+            .iter()
+            .map(|line| one_line(&format!("{task} | {line}")));
+        if let Some(bar) = self.bars_by_task.lock().get(task) {
+            bar.set_message(labelled.next_back().unwrap_or_default());
+            // The line may be the last for a long time, so it must not fall to the limit on redraws.
+            bar.force_draw();
+            return;
+        }
+        to_stderr(&Vec::from_iter(labelled).join("\n"));
+    }
+
     /// Prints even with `--quiet`.
     fn print_once(&self, line: String) {
         let is_new = self.printed_lines.lock().insert(line.clone());
@@ -143,6 +160,7 @@ impl Observer for ProgressDisplay {
     fn notify(&self, event: Event) {
         match event {
             Event::Progress { task, done, total } => self.update_bar(task, done, total),
+            Event::Printed { task, lines } => self.show_printed(task, lines),
             Event::Ended { task } => self.remove_bar(task),
             Event::Download { file, done, total } if done == total => self.remove_bar(file),
             Event::Download { file, done, total } => {

@@ -20,6 +20,11 @@ pub enum Event<'a> {
         done: u64,
         total: u64,
     },
+    /// A command that runs long has printed these lines. Its secrets are masked.
+    Printed {
+        task: &'a str,
+        lines: &'a [String],
+    },
     Ended {
         task: &'a str,
     },

@@ -11,6 +11,7 @@ use super::constant::CompactTensor;
 use super::ids::{NodeId, ScopeId, ValueId};
 use super::names::Names;
 use super::node::{Node, OperationPool, canonical_domain};
+use super::origins::KnownOrigins;
 use super::proto::{DataType, GraphProto, ModelProto, TensorProto, ValueInfoProto};
 use super::types::Type;
 
@@ -34,6 +35,8 @@ pub struct Graph {
     pub(super) value_names: Names,
     pub(super) node_names: Names,
     operations: OperationPool,
+    /// Edits of nodes and values go through `IndexMut`, which keeps this true.
+    pub(super) origins: KnownOrigins,
 }
 
 /// The main graph or a subgraph.
@@ -99,18 +102,35 @@ macro_rules! index_by {
                 &self.$field[id.0]
             }
         }
-
-        impl IndexMut<$id> for Graph {
-            fn index_mut(&mut self, id: $id) -> &mut $item {
-                &mut self.$field[id.0]
-            }
-        }
     };
 }
 
 index_by!(ScopeId, scopes, Scope);
 index_by!(NodeId, nodes, Node);
 index_by!(ValueId, values, Value);
+
+impl IndexMut<ScopeId> for Graph {
+    fn index_mut(&mut self, id: ScopeId) -> &mut Scope {
+        &mut self.scopes[id.0]
+    }
+}
+
+impl IndexMut<NodeId> for Graph {
+    fn index_mut(&mut self, id: NodeId) -> &mut Node {
+        let node = &mut self.nodes[id.0];
+        for output in node.outputs.iter().flatten() {
+            self.origins.before_edit(*output);
+        }
+        node
+    }
+}
+
+impl IndexMut<ValueId> for Graph {
+    fn index_mut(&mut self, id: ValueId) -> &mut Value {
+        self.origins.before_edit(id);
+        &mut self.values[id.0]
+    }
+}
 
 /// Looking at the graph.
 impl Graph {
@@ -199,8 +219,8 @@ impl Graph {
         suffix: &str,
         tensor: TensorProto,
     ) -> ValueId {
-        // A weight that has been converted is seldom looked at again.
-        if let Some(source) = &mut self[from].constant {
+        // A weight that has been converted is seldom looked at again. This is no edit.
+        if let Some(source) = &mut self.values[from.0].constant {
             source.compact();
         }
         let name = [&self[from].name, suffix].concat();

@@ -6,6 +6,7 @@ use anyhow::{Context, Result, bail, ensure};
 use super::graph::Graph;
 use super::ids::{NodeId, ValueId};
 use super::node::Node;
+use super::origins::Through;
 use super::proto::{DataType, TensorProto};
 use super::shape::{Dim, Shapes};
 use super::types::Type;
@@ -370,15 +371,7 @@ impl NodeUpgrade<'_> {
 }
 
 /// The values of the small constant that reaches `value` unchanged.
-fn stored_floats(graph: &Graph, mut value: ValueId) -> Option<Vec<f32>> {
-    while !graph[value].is_constant() {
-        let node = graph.producer(value)?;
-        let input = node.input(0)?;
-        let copies = matches!(node.standard_op(), "Identity" | "Cast");
-        if !copies || graph[input].ty != graph[value].ty {
-            return None;
-        }
-        value = input;
-    }
-    graph.constant(value)?.small_values()
+fn stored_floats(graph: &Graph, value: ValueId) -> Option<Vec<f32>> {
+    let origin = graph.origin(value, Through::ExactCopies);
+    graph.constant(origin.value)?.small_values()
 }

@@ -2,9 +2,9 @@
 
 use super::graph::Graph;
 use super::ids::{NodeId, ScopeId, ValueId};
+use super::origins::Through;
 use super::proto::TensorProto;
 use super::proto::tensor_proto::DataType;
-use super::types::Type;
 
 /// A constant as a node sees it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -21,34 +21,19 @@ impl Graph {
     /// The constant that reaches `value` through Identity nodes, lossless Casts and Transposes of a
     /// matrix.
     pub fn weight(&self, value: ValueId) -> Option<Weight> {
-        let mut source = value;
-        let mut transposed = false;
-        let mut must_be_matrix = false;
-        while self.constant(source).is_none() {
-            let node = self.producer(source)?;
-            let input = node.input(0)?;
-            match node.standard_op() {
-                "Identity" => {}
-                "Cast" if self.is_widening(input, source) => {}
-                "Transpose" => {
-                    must_be_matrix = true;
-                    let order = node.attribute("perm");
-                    transposed ^= order.is_none_or(|order| order.ints == [1, 0]);
-                }
-                _ => return None,
-            }
-            source = input;
-        }
+        let origin = self.origin(value, Through::WeightForms);
+        let source = origin.value;
+        let tensor = self.constant(source)?;
         // The default of a subgraph's input is always overridden by the node around it.
         if self[source].scope != ScopeId::MAIN && self.is_overridable(source) {
             return None;
         }
-        if must_be_matrix && self.constant(source)?.dims.len() != 2 {
+        if origin.has_transpose && tensor.dims.len() != 2 {
             return None;
         }
         Some(Weight {
             source,
-            transposed,
+            transposed: origin.transposed,
             element: self[value].ty.element()?,
         })
     }
@@ -65,11 +50,6 @@ impl Graph {
         initializers
             .filter(|initializer| initializer.place != initializer.value)
             .map(|initializer| (initializer.place, initializer.value))
-    }
-
-    fn is_widening(&self, from: ValueId, to: ValueId) -> bool {
-        let element = self[from].ty.element();
-        self[to].ty == Type::FLOAT && element.is_some_and(DataType::widens_to_float)
     }
 }
 

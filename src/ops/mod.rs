@@ -12,16 +12,20 @@ mod metadata;
 mod nbits;
 mod op;
 mod options;
+mod printed;
 mod program;
 mod registry;
 mod runner;
 mod shared;
+#[cfg(test)]
+mod tests;
 mod variants;
 
 pub use coverage::Coverage;
 pub use op::{Calibration, Context, Converted, Goal};
 pub use options::{OptionError, schema_of};
-pub use program::{Command, end_of_log};
+pub use printed::end_of_log;
+pub use program::Command;
 pub use registry::{ConfiguredOp, OP_KINDS, OpKind};
 pub use runner::{Measure, ModelRunner};
 pub use shared::candidates::candidates;

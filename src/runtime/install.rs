@@ -2,12 +2,12 @@
 
 use std::env::consts;
 use std::path::{Path, PathBuf};
-use std::process::{Command, Stdio};
+use std::process::Command;
 
 use anyhow::{Result, bail};
 
 use super::search::{FOLDER_IN_WHEEL, library_in};
-use crate::scratch;
+use crate::{children, scratch};
 
 pub const PINNED_VERSION: &str = "1.32.0";
 
@@ -75,17 +75,16 @@ pub fn install_library(folder: &Path, scratch: &Path) -> Result<PathBuf> {
 fn unpack_wheel(target: &Path) -> Result<(), NotInstalled> {
     let mut first_failure = None;
     for installer in INSTALLERS {
-        let output = Command::new(installer.command[0])
+        let mut command = Command::new(installer.command[0]);
+        command
             .args(&installer.command[1..])
             .args(["install", "--quiet", "--no-deps", "--only-binary", ":all:"])
             .args(["--python-version", WHEEL_PYTHON])
             .args(installer.options)
             .arg("--target")
             .arg(target)
-            .arg(format!("onnxruntime=={PINNED_VERSION}"))
-            .stdin(Stdio::null())
-            .output();
-        let Ok(output) = output else {
+            .arg(format!("onnxruntime=={PINNED_VERSION}"));
+        let Ok(output) = children::output(&mut command) else {
             continue;
         };
         if output.status.success() {

@@ -14,4 +14,4 @@ pub use install::NotInstalled;
 pub use library::{Runtime, RuntimeLoader};
 pub use output::OutputTensor;
 pub use session::{LoadedModel, Purpose};
-pub use spill::SpilledValue;
+pub use spill::{SpilledOutput, SpilledValue};

@@ -28,6 +28,11 @@ impl OutputTensor {
         }
     }
 
+    /// `None` for what is not a tensor.
+    pub(super) fn element(&self) -> Option<TensorElementType> {
+        self.value.dtype().tensor_type()
+    }
+
     /// Empty unless this is a float32 tensor.
     pub fn floats(&self) -> &[f32] {
         match self.value.try_extract_tensor() {
@@ -38,16 +43,13 @@ impl OutputTensor {
 
     pub fn is_real(&self) -> bool {
         use TensorElementType::*;
-        matches!(
-            self.value.dtype().tensor_type(),
-            Some(Float16 | Bfloat16 | Float32 | Float64)
-        )
+        matches!(self.element(), Some(Float16 | Bfloat16 | Float32 | Float64))
     }
 
     /// `None` for what is not a tensor of numbers.
     pub fn numbers(&self) -> Option<Vec<f64>> {
         use TensorElementType::*;
-        match self.value.dtype().tensor_type()? {
+        match self.element()? {
             Float32 => self.widen::<f32>(f64::from),
             Float64 => self.widen::<f64>(f64::from),
             Float16 => self.widen::<f16>(f64::from),

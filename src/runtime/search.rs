@@ -2,7 +2,9 @@
 
 use std::env::{self, consts};
 use std::path::{Path, PathBuf};
-use std::process::{Command, Stdio};
+use std::process::Command;
+
+use crate::children;
 
 /// The library's folder in the Python package.
 pub const FOLDER_IN_WHEEL: &str = "onnxruntime/capi";
@@ -77,10 +79,7 @@ fn ask_python() -> Option<PathBuf> {
                           import importlib.util as u; \
                           print(u.find_spec('onnxruntime').submodule_search_locations[0])";
     for python in ["python3", "python"] {
-        let answer = Command::new(python)
-            .args(["-c", SCRIPT])
-            .stdin(Stdio::null())
-            .output();
+        let answer = children::output(Command::new(python).args(["-c", SCRIPT]));
         if let Ok(answer) = answer
             && answer.status.success()
         {

@@ -95,8 +95,8 @@ impl LoadedModel {
             let tensor = to_tensor(array, element);
             feeds.push(tensor.with_context(|| format!("cannot feed the input {input}"))?);
         }
-        for (value, (input, element)) in spilled.iter().zip(inputs) {
-            feeds.push(value.get(index, input, element)?);
+        for (value, (_, element)) in spilled.iter().zip(inputs) {
+            feeds.push(value.get(index, element)?);
         }
 
         let feeds: Arc<[DynValue]> = feeds.into();

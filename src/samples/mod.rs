@@ -6,6 +6,7 @@ mod input;
 mod npy;
 mod npz;
 mod text;
+mod text_file;
 
 pub use array::{Array, Number};
 pub use files::{Sample, SampleFiles, SampleForm};

@@ -8,6 +8,7 @@ use tokenizers::Tokenizer;
 
 use super::array::Array;
 use super::input::InputSpec;
+use super::text_file;
 
 /// Enough text for one token in any language, on average.
 const BYTES_PER_TOKEN: usize = 16;
@@ -26,23 +27,25 @@ impl TextRows {
     /// Rows of token ids, spread evenly over the text. A short text gives fewer.
     pub(super) fn read(self, text: &Path, tokenizer: &Path) -> Result<Vec<Vec<i64>>> {
         let tokenizer = read_tokenizer(tokenizer)?;
-        let text = String::from_utf8(fs_err::read(text)?).context("it is not UTF-8 text")?;
-        let text = text.trim_start_matches('\u{feff}').replace("\r\n", "\n");
+        let text_bytes = text_file::length(text)?;
 
         // Tokenizing takes a hundred times a text's size in memory, so of a long one only excerpts
         // are read.
-        let stride = text.len() / self.count;
+        let stride = text_bytes / self.count;
         let excerpt_bytes = self.length * BYTES_PER_TOKEN;
         let mut rows = Vec::new();
         if stride <= excerpt_bytes {
-            rows = self.cut(&tokenizer, &text)?;
+            text_file::for_each_excerpt(text, std::iter::once(0..text_bytes), |whole| {
+                rows = self.cut(&tokenizer, whole)?;
+                Ok(())
+            })?;
         } else {
             let one_row = Self { count: 1, ..self };
-            for row in 0..self.count {
-                let start = text.floor_char_boundary(row * stride);
-                let end = text.floor_char_boundary(row * stride + excerpt_bytes);
-                rows.extend(one_row.cut(&tokenizer, &text[start..end])?);
-            }
+            let ranges = (0..self.count).map(|row| row * stride..row * stride + excerpt_bytes);
+            text_file::for_each_excerpt(text, ranges, |excerpt| {
+                rows.extend(one_row.cut(&tokenizer, excerpt)?);
+                Ok(())
+            })?;
         }
 
         // A model with fixed shapes takes no short row.

@@ -85,7 +85,8 @@ impl Store {
     }
 
     /// Keeps the most recently used records that fit `max_bytes` and `max_age`, with their blobs, and
-    /// removes all else. It waits for running builds. Returns the usage before and after.
+    /// removes all else. It waits for running builds. Returns the usage before, with what killed builds
+    /// left, and after.
     pub fn collect_garbage(
         folder: &Path,
         max_bytes: u64,
@@ -97,7 +98,8 @@ impl Store {
             return Ok(Default::default());
         }
         let _alone = lock_exclusively(&layout.presence(), on_wait)?;
-        let before = usage(&layout)?;
+        let mut before = usage(&layout)?;
+        before.bytes += scratch::sweep(&layout.scratch());
         let blobs = all_blobs(&layout)?;
         let kept = evict_records(&layout, &blobs, max_bytes, max_age)?;
         for blob in blobs.iter().filter(|blob| !kept.contains(&blob.name)) {
@@ -106,7 +108,6 @@ impl Store {
         for lock in files_in(&layout.locks())? {
             fs::remove_file(lock.path)?;
         }
-        scratch::sweep(&layout.scratch());
         Ok([before, usage(&layout)?])
     }
 }

@@ -6,7 +6,7 @@ use super::known::{KnownValues, input_at, is_marked_at, reads_marked, writes_mar
 use super::limits::is_tiny;
 use crate::analysis::property::Property;
 use crate::analysis::roles;
-use crate::onnx::{FlowNode, Graph, ScopeId, ValueId};
+use crate::onnx::{FlowNode, Graph, ScopeId, Through, ValueId};
 
 /// A factor below this is there to bring a large sum back into range.
 const SHRINKING: f32 = 1.0 / 64.0;
@@ -154,8 +154,8 @@ fn is_square(graph: &Graph, product: &FlowNode) -> bool {
     let (Some(left), Some(right)) = (input_at(product, 0), input_at(product, 1)) else {
         return false;
     };
-    let left = original_of(graph, left);
-    let right = original_of(graph, right);
+    let left = graph.origin(left, Through::Casts).value;
+    let right = graph.origin(right, Through::Casts).value;
     if left == right {
         return true;
     }
@@ -166,15 +166,4 @@ fn is_square(graph: &Graph, product: &FlowNode) -> bool {
         && first.inputs == second.inputs
         && first.outputs.len() == 1
         && !first.inputs.is_empty()
-}
-
-/// The value that this one is a copy of, perhaps in another type.
-fn original_of(graph: &Graph, mut value: ValueId) -> ValueId {
-    while let Some(producer) = graph.producer(value)
-        && matches!(producer.standard_op(), "Identity" | "Cast")
-        && let Some(input) = producer.input(0)
-    {
-        value = input;
-    }
-    value
 }

@@ -5,11 +5,11 @@ use std::path::PathBuf;
 
 use crate::consumers::consumer_of;
 use crate::engine::context::{ActionContext, Run};
-use crate::engine::inputs::{Artifact, ArtifactKind, DeclaredInput, companion_locations};
+use crate::engine::inputs::{Artifact, ArtifactKind, DeclaredInput};
 use crate::engine::options::{BuildRequest, Options};
 use crate::onnx::data_locations;
 use crate::publish::{Claims, Guard};
-use crate::recipe::{NamedSource, Recipe, RecipeError};
+use crate::recipe::{companion_locations, NamedSource, Recipe, RecipeError};
 use crate::store::Store;
 
 /// Guards the files that the recipes name, which needs nothing to be listed or read.

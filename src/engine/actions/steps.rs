@@ -38,7 +38,7 @@ pub fn export(action: ActionContext, export: &Export) -> Result<Progress> {
         let build = |key| {
             require_consent(session, &label, &export.op, &export.setup)?;
             let _activity = session.activity(label.clone());
-            let result = run_export(session, &export.command, &files)?;
+            let result = run_export(session, &export.command, &files, &label)?;
             session.keep(RecordKind::Actions, key, &result)?;
             Ok(result)
         };

@@ -12,12 +12,14 @@ use tempfile::TempDir;
 
 use super::step_cache::CachedResult;
 use crate::digest::Digest;
+use crate::engine::events::Event;
 use crate::engine::inputs::{Artifact, ArtifactKind, ArtifactStorage, SourceFiles};
 use crate::engine::session::Session;
 use crate::onnx::{DataFiles, Extent, data_locations, stored_pieces};
 use crate::ops::{Command, ConfiguredOp};
 use crate::paths::{as_text, files_matching, is_model_name};
 use crate::recipe::{CommandSetup, MODEL_IN, MODEL_OUT, RecipeError};
+use crate::scratch;
 
 /// What a command reads, by name in its folder.
 pub type CommandFiles = BTreeMap<String, Artifact>;
@@ -80,9 +82,10 @@ pub fn run_export(
     session: &Session,
     command: &Command,
     files: &CommandFiles,
+    label: &str,
 ) -> Result<ExportResult> {
     let directory = CommandDir::new(session, files)?;
-    directory.run(command)?;
+    directory.run(command, label)?;
     let mut result = ExportResult::default();
     for name in directory.outputs(command)? {
         let artifact = if is_model_name(&name) {
@@ -107,10 +110,11 @@ pub fn run_on_model(
     command: &Command,
     model: &[u8],
     files: &CommandFiles,
+    label: &str,
 ) -> Result<Vec<u8>> {
     let directory = CommandDir::new(source.session, files)?;
     directory.add_model(source, model, MODEL_IN, files)?;
-    directory.run(command)?;
+    directory.run(command, label)?;
     ensure!(
         directory.folder().join(MODEL_OUT).is_file(),
         "the command did not write `{MODEL_OUT}`; one that makes other files must list its `outputs`"
@@ -119,10 +123,17 @@ pub fn run_on_model(
     source.session.store.read(result.digest)
 }
 
-/// Holds the folder that a command runs in, and beside it the logs.
+/// Holds the folder that a command runs in, so that what it writes to `..` goes too.
 struct CommandDir<'a> {
     session: &'a Session<'a>,
     root: TempDir,
+}
+
+impl Drop for CommandDir<'_> {
+    fn drop(&mut self) {
+        // `TempDir` gives up at a read-only folder.
+        scratch::remove(self.root.path());
+    }
 }
 
 impl<'a> CommandDir<'a> {
@@ -172,8 +183,11 @@ impl<'a> CommandDir<'a> {
         Ok(())
     }
 
-    fn run(&self, command: &Command) -> Result<()> {
-        command.run_in(&self.folder(), self.root.path())
+    fn run(&self, command: &Command, task: &str) -> Result<()> {
+        let observer = self.session.observer;
+        command.run_in(&self.folder(), &|lines| {
+            observer.notify(Event::Printed { task, lines })
+        })
     }
 
     /// The names that the command's `outputs` match. A data file is not among them: it is a part of its

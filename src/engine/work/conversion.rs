@@ -157,7 +157,7 @@ impl Conversion {
             tensors: storage.evaluator(),
             runner: runner.as_ref().map(|runner| runner as &dyn ModelRunner),
             run_command: &|command, model| {
-                run_on_model(storage, command, model, &self.command_files)
+                run_on_model(storage, command, model, &self.command_files, &self.label)
             },
             progress,
         };

@@ -168,7 +168,10 @@ fn concatenated<'a>(operands: &'a Operands, index: &[i64]) -> Option<&'a Dim> {
 
 fn transposed<'a>(operands: &'a Operands, index: &[i64]) -> Option<&'a Dim> {
     let mut source = index.to_vec();
-    for (axis, at) in permutation(operands)?.into_iter().zip(index) {
+    for (axis, at) in permutation(operands.node, operands.shape(0)?.len())?
+        .into_iter()
+        .zip(index)
+    {
         source[axis] = *at;
     }
     read(operands, 0, &source)

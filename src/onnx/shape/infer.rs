@@ -5,6 +5,7 @@ use std::collections::{HashMap, HashSet};
 
 use super::dim::{Dim, all_fixed};
 use super::elements::output_elements;
+use super::layout::AxisSlice;
 use super::operands::{KnownTensor, MAX_ELEMENTS, MAX_RANK, Operands};
 use super::rules::output_shape;
 use crate::onnx::graph::Graph;
@@ -36,6 +37,16 @@ impl Shapes {
     /// It may be a constant, or be computed from constants and fixed shapes.
     pub fn ints(&self, value: ValueId) -> Option<Vec<i64>> {
         all_fixed(self.known.get(&value)?.elements.as_ref()?)
+    }
+
+    /// What a Slice node takes of each axis that it names.
+    pub fn slices(&self, graph: &Graph, node: &Node) -> Option<Vec<AxisSlice>> {
+        AxisSlice::all_of(&Operands {
+            graph,
+            node,
+            opset: graph.opset(STANDARD)?,
+            known: &self.known,
+        })
     }
 }
 

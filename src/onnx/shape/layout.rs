@@ -2,6 +2,7 @@
 
 use super::dim::{Dim, product};
 use super::operands::{IntList, Operands, all_axes, distinct_positions};
+use crate::onnx::node::Node;
 
 pub fn reshape(operands: &Operands) -> Option<Vec<Dim>> {
     let mut result = operands.vector(1)?;
@@ -104,9 +105,8 @@ pub fn unsqueeze(operands: &Operands) -> Option<Vec<Dim>> {
 }
 
 /// For each axis of a Transpose's result, the axis of its input.
-pub fn permutation(operands: &Operands) -> Option<Vec<usize>> {
-    let rank = operands.shape(0)?.len();
-    match operands.node.ints("perm") {
+pub fn permutation(transpose: &Node, rank: usize) -> Option<Vec<usize>> {
+    match transpose.ints("perm") {
         None => Some((0..rank).rev().collect()),
         Some(axes) if axes.len() == rank => distinct_positions(axes, rank),
         Some(_) => None,
@@ -115,7 +115,7 @@ pub fn permutation(operands: &Operands) -> Option<Vec<usize>> {
 
 pub fn transpose(operands: &Operands) -> Option<Vec<Dim>> {
     let input = operands.shape(0)?;
-    let axes = permutation(operands)?;
+    let axes = permutation(operands.node, input.len())?;
     Some(axes.iter().map(|axis| input[*axis].clone()).collect())
 }
 

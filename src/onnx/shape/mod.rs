@@ -13,4 +13,5 @@ mod windows;
 
 pub use dim::{Dim, position};
 pub use infer::{OLDEST_OPSET, Shapes};
+pub use layout::permutation;
 pub use operands::distinct_positions;

@@ -8,14 +8,14 @@ use crate::analysis::Extremes;
 use crate::analysis::hazards::OVERFLOWING;
 use crate::analysis::roles::is_layer;
 use crate::kernels::range::Magnitude;
-use crate::onnx::{Flow, FlowNode, Graph, ScopeId, Signature, TensorProto, ValueId};
+use crate::onnx::{Flow, FlowNode, Graph, STANDARD, ScopeId, Signature, TensorProto, ValueId};
 use crate::ops::shared::pass::require_finite;
 use crate::suggest;
 
 const LARGEST_HALF: f32 = 2.0 * OVERFLOWING;
 
 pub fn check_opset(graph: &Graph) -> Result<()> {
-    let opset = graph.opset("ai.onnx").unwrap_or(i64::MAX);
+    let opset = graph.opset(STANDARD).unwrap_or(i64::MAX);
     ensure!(
         opset >= 6,
         "the model has opset {opset}, whose Cast no runtime runs; export it with opset 7 or newer"

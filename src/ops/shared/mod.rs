@@ -13,3 +13,4 @@ pub mod stages;
 pub mod tables;
 #[cfg(test)]
 pub mod trial;
+mod ways;

@@ -1,17 +1,50 @@
 //! `exclude` and `only`: which nodes a step may change.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::{Result, bail};
 use globset::{Glob, GlobBuilder, GlobSet, GlobSetBuilder};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::onnx::{Graph, NodeId};
+use super::ways::Ways;
+use crate::onnx::{Graph, NodeId, ValueId};
 use crate::suggest;
 
-/// Further names by which a pattern can mean a node.
-pub type Aliases = HashMap<NodeId, Vec<String>>;
+/// Further names by which a pattern can mean a node: those on the way of a weight that it reads.
+pub struct Aliases {
+    ways: Ways,
+    /// Each value's own name and its producer's. They are copies, since folding removes those nodes.
+    names: BTreeMap<ValueId, Vec<String>>,
+    reads: Vec<(NodeId, ValueId)>,
+}
+
+impl Aliases {
+    /// Each of `reads` is a node with a weight that it reads.
+    pub fn new(graph: &Graph, ways: Ways, reads: Vec<(NodeId, ValueId)>) -> Self {
+        let mut names = BTreeMap::new();
+        for value in ways.leading_to(reads.iter().map(|(_, weight)| *weight)) {
+            let mut own = vec![graph[value].name.clone()];
+            if let Some(node) = graph[value].producer {
+                own.push(graph.label(node).to_owned());
+            }
+            names.insert(value, own);
+        }
+        Self { ways, names, reads }
+    }
+
+    fn matching_readers(&self, matcher: &mut NameMatcher) -> Vec<NodeId> {
+        let matched = self.ways.passing(|value| {
+            let names = self.names.get(&value).into_iter().flatten();
+            matcher.matches_any(names.map(String::as_str))
+        });
+        let reads = self
+            .reads
+            .iter()
+            .filter(|(_, weight)| matched.contains(weight));
+        reads.map(|(reader, _)| *reader).collect()
+    }
+}
 
 /// Globs over node and weight names.
 #[derive(Clone, Default, Serialize, Deserialize, JsonSchema)]
@@ -32,12 +65,10 @@ impl Globs {
         let mut matcher = NameMatcher::new(&self.patterns)?;
         let mut found = Vec::new();
         for node in graph.node_ids() {
-            // Every name is tried, since each may be the only one that some pattern matches.
-            let mut is_match = false;
-            for name in names_of(graph, aliases, node) {
-                is_match |= matcher.matches(name);
-            }
-            found.push(is_match);
+            found.push(matcher.matches_any(names_of(graph, node)));
+        }
+        for reader in aliases.matching_readers(&mut matcher) {
+            found[reader.0] = true;
         }
         if let Some(pattern) = matcher.unmatched.first()
             && !self.may_miss
@@ -133,6 +164,15 @@ impl<'a> NameMatcher<'a> {
         })
     }
 
+    /// Every name is tried, since each may be the only one that some pattern matches.
+    fn matches_any<'n>(&mut self, names: impl IntoIterator<Item = &'n str>) -> bool {
+        let mut is_match = false;
+        for name in names {
+            is_match |= self.matches(name);
+        }
+        is_match
+    }
+
     fn matches(&mut self, name: &str) -> bool {
         // A pattern always matches its own text, so any name can be pasted as it is.
         let mut is_match = self.patterns.contains(name);
@@ -149,8 +189,8 @@ fn compile(pattern: &str) -> Result<Glob, globset::Error> {
     GlobBuilder::new(pattern).backslash_escape(true).build()
 }
 
-/// The names by which a pattern can mean a node.
-fn names_of<'a>(graph: &'a Graph, aliases: &'a Aliases, node: NodeId) -> Vec<&'a str> {
+/// The names by which a pattern can mean a node, without its aliases.
+fn names_of(graph: &Graph, node: NodeId) -> Vec<&str> {
     let mut names = Vec::new();
     for input in graph[node].inputs.iter().flatten() {
         if let Some(weight) = graph.weight(*input) {
@@ -159,9 +199,6 @@ fn names_of<'a>(graph: &'a Graph, aliases: &'a Aliases, node: NodeId) -> Vec<&'a
         }
     }
     names.push(graph.label(node));
-    for alias in aliases.get(&node).into_iter().flatten() {
-        names.push(alias);
-    }
     names
 }
 
@@ -172,7 +209,8 @@ fn hint(pattern: &str, graph: &Graph, aliases: &Aliases) -> String {
     }
     let names = graph
         .node_ids()
-        .flat_map(|node| names_of(graph, aliases, node));
+        .flat_map(|node| names_of(graph, node))
+        .chain(aliases.names.values().flatten().map(String::as_str));
     match suggest::nearest(pattern, names) {
         Some(name) => format!("did you mean `{name}`?"),
         None => "a pattern must cover the whole name, as `*head*` does".to_owned(),

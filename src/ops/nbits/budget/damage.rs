@@ -5,14 +5,14 @@ use anyhow::Result;
 use crate::digest::Digest;
 use crate::onnx::{Graph, ScopeId};
 use crate::ops::runner::ModelRunner;
-use crate::runtime::{Comparison, OutputTensor};
+use crate::runtime::{Comparison, OutputTensor, SpilledOutput};
 
 pub struct DamageMeter<'a> {
     runner: &'a dyn ModelRunner,
     original: &'a [u8],
     samples: usize,
-    /// The original's outputs for each sample. It runs only once a damage is not in the cache.
-    reference: Vec<Vec<OutputTensor>>,
+    /// The original's outputs of numbers. It runs only once a damage is not in the cache.
+    reference: Vec<SpilledOutput>,
 }
 
 impl<'a> DamageMeter<'a> {
@@ -41,8 +41,15 @@ impl<'a> DamageMeter<'a> {
         }
         let candidate = JudgedModel::new(candidate)?;
         let mut comparison = Comparison::default();
-        let mut compare = |sample: usize, outputs: Vec<OutputTensor>| {
-            comparison.add(&self.reference[sample], &outputs, None, None)
+        let mut compare = |sample: usize, mut outputs: Vec<OutputTensor>| {
+            outputs.retain(SpilledOutput::can_hold);
+            let reference = self.reference.iter().map(|output| output.get(sample));
+            comparison.add(
+                &reference.collect::<Result<Vec<_>>>()?,
+                &outputs,
+                None,
+                None,
+            )
         };
         self.runner
             .run(&candidate.model, self.samples, &[], &mut compare)?;
@@ -63,8 +70,15 @@ impl<'a> DamageMeter<'a> {
 
     fn run_original(&mut self) -> Result<()> {
         let original = JudgedModel::new(self.original)?;
-        let mut keep = |_, outputs| {
-            self.reference.push(outputs);
+        let mut keep = |sample: usize, mut outputs: Vec<OutputTensor>| {
+            outputs.retain(SpilledOutput::can_hold);
+            for (index, output) in outputs.iter().enumerate() {
+                if sample == 0 {
+                    let samples = self.runner.new_spilled_value()?;
+                    self.reference.push(SpilledOutput::like(output, samples));
+                }
+                self.reference[index].put(sample, output)?;
+            }
             Ok(())
         };
         self.runner
@@ -73,8 +87,8 @@ impl<'a> DamageMeter<'a> {
 
     /// Whether an output holds real numbers, and not indices or flags.
     fn is_real(&self, name: &str) -> bool {
-        let mut outputs = self.reference[0].iter();
-        outputs.any(|output| output.name == name && output.is_real())
+        let mut outputs = self.reference.iter();
+        outputs.any(|output| output.name == name && output.is_real)
     }
 }
 

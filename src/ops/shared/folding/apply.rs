@@ -7,6 +7,7 @@ use rayon::prelude::*;
 
 use super::plan::{Fold, FoldGroup, FoldPlan};
 use super::trained::TrainedScales;
+use super::vetoes::pass_vetoes_back;
 use crate::onnx::{Graph, Node, TensorProto, ValueId, Weight};
 use crate::ops::shared::account::WeightAccount;
 use crate::tensors::Evaluator;
@@ -64,13 +65,13 @@ impl Folding {
     ) -> Result<Self> {
         let mut folding = Self::default();
         let mut chosen = Vec::new();
+        let has_veto = pass_vetoes_back(graph, plan, vetoes);
         for (index, group) in plan.groups.iter().enumerate() {
-            pass_vetoes_back(graph, group, vetoes);
             let refusal = refusals.get(&index).cloned();
             let obstacle = refusal.or_else(|| obstacle(graph, group, purpose, vetoes));
             // Halving works through rearrangements as it is, and gives its own reasons.
             let is_halving = matches!(purpose, FoldFor::Halving);
-            let is_halved_anyway = is_halving && !has_veto(graph, group, vetoes);
+            let is_halved_anyway = is_halving && !has_veto[index];
             match obstacle {
                 Some(_) if is_halving => {}
                 Some(reason) => {
@@ -238,23 +239,6 @@ impl FoldedGroup {
     }
 }
 
-fn pass_vetoes_back(graph: &Graph, group: &FoldGroup, vetoes: &mut [Option<&'static str>]) {
-    for path in group.weight_paths() {
-        if let Some(veto) = vetoes[path.reader.0] {
-            for node in path.nodes_on_the_way(graph) {
-                vetoes[node.0] = Some(veto);
-            }
-        }
-    }
-}
-
-/// Whether the recipe keeps any node that computes one of the group's weights.
-fn has_veto(graph: &Graph, group: &FoldGroup, vetoes: &[Option<&str>]) -> bool {
-    let paths = group.weight_paths();
-    let mut nodes = paths.flat_map(|path| path.nodes_on_the_way(graph));
-    nodes.any(|node| vetoes[node.0].is_some())
-}
-
 /// Why folding a group cannot pay, if that is plain before the op runs.
 fn obstacle(
     graph: &Graph,
@@ -262,7 +246,7 @@ fn obstacle(
     purpose: FoldFor,
     vetoes: &[Option<&str>],
 ) -> Option<String> {
-    let mut readers: Vec<_> = group.weight_paths().map(|each| each.reader).collect();
+    let mut readers: Vec<_> = group.weight_reads().map(|read| read.reader).collect();
     if let FoldFor::Quantizing(takes) = purpose {
         readers.retain(|reader| takes(&graph[*reader]));
     }
@@ -283,8 +267,8 @@ fn obstacle(
 }
 
 fn read_by(graph: &Graph, group: &FoldGroup) -> String {
-    let first = group.weight_paths().next();
-    let op = first.map_or("", |path| graph[path.reader].op_type());
+    let first = group.weight_reads().next();
+    let op = first.map_or("", |read| graph[read.reader].op_type());
     format!("read by {op}")
 }
 

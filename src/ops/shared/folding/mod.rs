@@ -12,6 +12,7 @@ mod tests;
 mod trained;
 mod translate;
 mod translator;
+mod vetoes;
 
 pub use apply::{FoldFor, Folding, Refusals};
 pub use constants::ConstantValues;

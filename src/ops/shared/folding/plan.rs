@@ -10,13 +10,14 @@ use petgraph::unionfind::UnionFind;
 
 use super::constants::ConstantValues;
 use super::terms::{BoundFormula, TermId};
-use super::trained::TrainedScales;
+use super::trained::{TrainedScales, TrainedWeights};
 use super::translate::{Translation, translate};
 use crate::analysis::operators::{Operator, Property};
 use crate::analysis::roles::is_matrix;
 use crate::onnx::{DataType, Graph, NodeId, Slot, TensorProto, ValueId};
 use crate::ops::shared::account::LARGE_ELEMENTS;
 use crate::ops::shared::selection::Aliases;
+use crate::ops::shared::ways::Ways;
 
 /// A smaller computed constant is a table of frequencies or the like, and not worth the change.
 const MIN_WEIGHT_ELEMENTS: usize = 256;
@@ -25,6 +26,8 @@ const MIN_WEIGHT_ELEMENTS: usize = 256;
 #[derive(Default)]
 pub struct FoldPlan {
     pub groups: Vec<FoldGroup>,
+    /// The constants and computed values behind the weights, without single numbers and indices.
+    pub ways: Ways,
 }
 
 #[derive(Default)]
@@ -44,13 +47,12 @@ pub struct Fold {
     pub trained_scales: TrainedScales,
     pub slots: Vec<Slot>,
     /// Those of the slots where a weight belongs.
-    pub weight_paths: Vec<WeightPath>,
+    pub weight_reads: Vec<WeightRead>,
 }
 
-pub struct WeightPath {
+pub struct WeightRead {
     pub reader: NodeId,
-    /// The constants and computed values on the way to it, without single numbers and indices.
-    pub way: Vec<ValueId>,
+    pub weight: ValueId,
 }
 
 impl FoldPlan {
@@ -77,33 +79,25 @@ impl FoldPlan {
         }
         let mut translation = translate(graph, &constants.computed);
         forget_layers(graph, &mut translation, &constants.computed, &reads);
-        let mut groups = group(graph, find_folds(graph, &translation, &reads));
-        groups.retain(|group| group.weight_paths().next().is_some());
-        add_shape_readers(graph, &translation, &mut groups);
-        Self { groups }
+        let ways = find_ways(graph, &translation, &constants.computed);
+        let mut groups = group(graph, find_folds(graph, &translation, &ways, &reads));
+        groups.retain(|group| group.weight_reads().next().is_some());
+        add_shape_readers(graph, &translation, &ways, &mut groups);
+        Self { groups, ways }
     }
 
     /// A pattern that matches anything on a weight's way means the node that reads the weight.
     pub fn aliases(&self, graph: &Graph) -> Aliases {
-        let mut aliases = Aliases::new();
-        for path in self.groups.iter().flat_map(FoldGroup::weight_paths) {
-            let names = aliases.entry(path.reader).or_default();
-            for value in &path.way {
-                names.push(graph[*value].name.clone());
-            }
-            for node in path.nodes_on_the_way(graph) {
-                names.push(graph.label(node).to_owned());
-            }
-        }
-        aliases
+        let reads = self.weight_reads().map(|read| (read.reader, read.weight));
+        Aliases::new(graph, self.ways.clone(), reads.collect())
     }
 
     /// For each node with weights that are constant expressions, their size.
     pub fn weight_bytes(&self) -> HashMap<NodeId, u64> {
         let mut bytes = HashMap::new();
         for fold in self.groups.iter().flat_map(|group| &group.folds) {
-            for path in &fold.weight_paths {
-                *bytes.entry(path.reader).or_default() += fold.outline().byte_length();
+            for read in &fold.weight_reads {
+                *bytes.entry(read.reader).or_default() += fold.outline().byte_length();
             }
         }
         bytes
@@ -111,24 +105,27 @@ impl FoldPlan {
 
     /// The nodes that compute weights.
     pub fn nodes_on_the_way(&self, graph: &Graph) -> BTreeSet<NodeId> {
-        let paths = self.groups.iter().flat_map(FoldGroup::weight_paths);
-        paths
-            .flat_map(|path| path.nodes_on_the_way(graph))
-            .collect()
+        let weights = self.weight_reads().map(|read| read.weight);
+        let values = self.ways.leading_to(weights).into_iter();
+        values.filter_map(|value| graph[value].producer).collect()
+    }
+
+    fn weight_reads(&self) -> impl Iterator<Item = &WeightRead> {
+        self.groups.iter().flat_map(FoldGroup::weight_reads)
     }
 }
 
 impl FoldGroup {
-    pub fn weight_paths(&self) -> impl Iterator<Item = &WeightPath> {
-        self.folds.iter().flat_map(|fold| &fold.weight_paths)
+    pub fn weight_reads(&self) -> impl Iterator<Item = &WeightRead> {
+        self.folds.iter().flat_map(|fold| &fold.weight_reads)
     }
 
     /// The constants behind those of its weights that a Gather reads.
     pub fn gathered_constants(&self, graph: &Graph) -> Vec<ValueId> {
         let mut constants = Vec::new();
         for fold in &self.folds {
-            let mut paths = fold.weight_paths.iter();
-            if paths.any(|path| graph[path.reader].standard_op() == "Gather") {
+            let mut reads = fold.weight_reads.iter();
+            if reads.any(|read| graph[read.reader].standard_op() == "Gather") {
                 constants.extend(&fold.bound.stored);
             }
         }
@@ -148,12 +145,6 @@ impl Fold {
         let formula = &self.bound.formula;
         let shape = formula.terms.last().map_or(&[][..], |term| &term.shape);
         TensorProto::inline(formula.element, shape, Vec::new())
-    }
-}
-
-impl WeightPath {
-    pub fn nodes_on_the_way(&self, graph: &Graph) -> impl Iterator<Item = NodeId> {
-        self.way.iter().filter_map(|value| graph[*value].producer)
     }
 }
 
@@ -264,7 +255,13 @@ fn transposed_matrix(
 }
 
 /// One fold for each distinct float expression that the rest of the graph reads.
-fn find_folds(graph: &Graph, translation: &Translation, reads: &[ConstantRead]) -> Vec<Fold> {
+fn find_folds(
+    graph: &Graph,
+    translation: &Translation,
+    ways: &Ways,
+    reads: &[ConstantRead],
+) -> Vec<Fold> {
+    let trained = TrainedWeights::find(graph, translation, ways);
     let reads = outer_reads(graph, translation, reads);
     let read_terms: HashSet<TermId> = reads.iter().map(|(_, term)| *term).collect();
     let mut folds: IndexMap<(TermId, DataType), Option<Fold>> = IndexMap::new();
@@ -278,15 +275,15 @@ fn find_folds(graph: &Graph, translation: &Translation, reads: &[ConstantRead]) 
             .unwrap_or((Slot::Input(read.reader, read.index), read.value, term));
         let fold = folds
             .entry((folded_term, element))
-            .or_insert_with(|| new_fold(graph, translation, value, folded_term, element));
+            .or_insert_with(|| new_fold(graph, translation, &trained, value, folded_term, element));
         let Some(fold) = fold else {
             continue;
         };
         fold.slots.push(slot);
         if read.is_weight(graph, translation, term) {
-            fold.weight_paths.push(WeightPath {
+            fold.weight_reads.push(WeightRead {
                 reader: read.reader,
-                way: way_to(graph, translation, read.value),
+                weight: read.value,
             });
         }
     }
@@ -296,6 +293,7 @@ fn find_folds(graph: &Graph, translation: &Translation, reads: &[ConstantRead]) 
 fn new_fold(
     graph: &Graph,
     translation: &Translation,
+    trained: &TrainedWeights,
     value: ValueId,
     term: TermId,
     element: DataType,
@@ -306,13 +304,12 @@ fn new_fold(
     if !element.widens_to_float() || !graph.constant(source)?.element().widens_to_float() {
         return None;
     }
-    let way = way_to(graph, translation, value);
     Some(Fold {
         bound,
         source,
-        trained_scales: TrainedScales::of(graph, translation, value, &way),
+        trained_scales: trained.scales_of(graph, translation, value),
         slots: Vec::new(),
-        weight_paths: Vec::new(),
+        weight_reads: Vec::new(),
     })
 }
 
@@ -323,30 +320,37 @@ fn largest(graph: &Graph, constants: &[ValueId]) -> Option<ValueId> {
 }
 
 /// Exporters share single numbers and indices between layers, so those belong to no one weight.
-fn way_to(graph: &Graph, translation: &Translation, weight: ValueId) -> Vec<ValueId> {
-    let mut way = BTreeSet::new();
-    let mut stack = vec![weight];
-    while let Some(value) = stack.pop() {
-        let count = match (translation.terms.get(&value), graph.constant(value)) {
-            (Some(term), _) => translation.table.element_count(*term),
-            (None, Some(tensor)) if tensor.element().widens_to_float() => tensor.element_count(),
-            _ => 0,
+fn find_ways(graph: &Graph, translation: &Translation, computed: &[ValueId]) -> Ways {
+    let mut ways = Ways::default();
+    for value in computed {
+        let (Some(term), Some(node)) = (translation.terms.get(value), graph.producer(*value))
+        else {
+            continue;
         };
-        if count <= 1 || way.contains(&value) {
+        if translation.table.element_count(*term) <= 1 {
             continue;
         }
-        way.insert(value);
-        if let Some(node) = graph.producer(value) {
-            // The second input of a CastLike only lends its type.
-            let is_cast = node.standard_op() == "CastLike";
-            let inputs = node
-                .inputs
-                .iter()
-                .take(if is_cast { 1 } else { usize::MAX });
-            stack.extend(inputs.flatten());
+        // The second input of a CastLike only lends its type.
+        let is_cast = node.standard_op() == "CastLike";
+        let inputs = node
+            .inputs
+            .iter()
+            .take(if is_cast { 1 } else { usize::MAX });
+        let mut sources = Vec::new();
+        for input in inputs.flatten() {
+            if let Some(tensor) = graph.constant(*input)
+                && tensor.element().widens_to_float()
+                && tensor.element_count() > 1
+            {
+                ways.add(*input, Vec::new());
+            }
+            if ways.contains(*input) {
+                sources.push(*input);
+            }
         }
+        ways.add(*value, sources);
     }
-    way.into_iter().collect()
+    ways
 }
 
 /// Joins the folds that read the same weight. Small vectors, which layers may share, join nothing.
@@ -372,13 +376,17 @@ fn group(graph: &Graph, folds: Vec<Fold>) -> Vec<FoldGroup> {
 }
 
 /// A node that only asks for a shape would otherwise keep the float tensor in the file.
-fn add_shape_readers(graph: &Graph, translation: &Translation, groups: &mut [FoldGroup]) {
-    let mut owners = HashMap::new();
+fn add_shape_readers(
+    graph: &Graph,
+    translation: &Translation,
+    ways: &Ways,
+    groups: &mut [FoldGroup],
+) {
+    let mut weights = Vec::new();
     for (index, group) in groups.iter().enumerate() {
-        for value in group.weight_paths().flat_map(|path| &path.way) {
-            owners.insert(*value, index);
-        }
+        weights.extend(group.weight_reads().map(|read| (read.weight, index)));
     }
+    let owners = ways.spread_back(weights);
     for node in graph.node_ids().map(|node| &graph[node]) {
         if node.standard_op() == "Shape"
             && let Some(index) = node.input(0).and_then(|input| owners.get(&input))

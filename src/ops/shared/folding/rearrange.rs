@@ -2,7 +2,7 @@
 
 use super::terms::TermId;
 use super::translator::Translator;
-use crate::onnx::{Node, ValueId, distinct_positions, position};
+use crate::onnx::{Dim, Node, ValueId, permutation, position};
 use crate::tensors::strides_of;
 
 /// Indices are held as float32, which is exact up to here.
@@ -37,13 +37,7 @@ impl Translator<'_> {
         let data = self.operand(node, 0)?;
         let old_shape = self.table.shape(data);
         let old_strides = strides_of(old_shape);
-        let order = match node.ints("perm") {
-            Some(order) => distinct_positions(order, old_shape.len())?,
-            None => (0..old_shape.len()).rev().collect(),
-        };
-        if order.len() != old_shape.len() {
-            return None;
-        }
+        let order = permutation(node, old_shape.len())?;
         let shape = order.iter().map(|axis| old_shape[*axis]).collect();
         let strides = order.iter().map(|axis| old_strides[*axis]).collect();
         self.table.strided(data, shape, 0, strides)
@@ -54,23 +48,14 @@ impl Translator<'_> {
         let old_shape = self.table.shape(data);
         // The sizes of the result already account for the ends.
         let shape = self.shape(result)?;
-        let starts = self.list(node, "starts", 1)?;
-        let steps = self.list(node, "steps", 4)?;
-        let mut axes = self.list(node, "axes", 3)?;
-        if axes.is_empty() {
-            axes = (0..starts.len() as i64).collect();
-        }
         let mut strides = strides_of(old_shape);
         let mut first = 0;
-        let axes = distinct_positions(&axes, old_shape.len())?;
-        for (index, axis) in axes.into_iter().enumerate() {
-            let size = old_shape[axis] as i64;
-            let start = *starts.get(index)?;
-            let start = if start < 0 { start + size } else { start };
-            first += start.clamp(0, size - 1) as usize * strides[axis] as usize;
-            if *shape.get(axis)? > 1 {
-                let step = steps.get(index).copied().unwrap_or(1);
-                strides[axis] = strides[axis].checked_mul(step.try_into().ok()?)?;
+        for slice in self.shapes.slices(self.graph, node)? {
+            let axis = slice.axis;
+            let taken = slice.taken(&Dim::Fixed(*old_shape.get(axis)? as i64))?;
+            first += taken.first as usize * strides[axis] as usize;
+            if taken.count > 1 {
+                strides[axis] = strides[axis].checked_mul(slice.step.try_into().ok()?)?;
             }
         }
         self.table.strided(data, shape, first, strides)

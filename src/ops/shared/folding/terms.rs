@@ -27,6 +27,15 @@ pub struct TermId(usize);
 #[derive(Default)]
 pub struct TermTable {
     terms: IndexSet<Term>,
+    /// One for each term.
+    costs: Vec<CostBounds>,
+}
+
+/// What is known of a term's formula without listing it, in elements.
+#[derive(Clone, Copy)]
+struct CostBounds {
+    least_work: usize,
+    most_read: usize,
 }
 
 /// A formula, and the constants that its reads are numbered by.
@@ -198,6 +207,11 @@ impl TermTable {
 
     /// All that `result` depends on, unless that is too much to evaluate.
     pub fn formula(&self, result: TermId, element: DataType) -> Option<BoundFormula> {
+        // Every term of a long chain may be asked for, and this refuses each at once.
+        let cost = self.costs[result.0];
+        if cost.least_work > cost.most_read.saturating_mul(MAX_WORK) {
+            return None;
+        }
         let needed = self.dependencies(result)?;
         let mut stored = IndexSet::new();
         let mut terms = Vec::new();
@@ -253,7 +267,28 @@ impl TermTable {
     }
 
     fn insert(&mut self, term: Term) -> TermId {
-        TermId(self.terms.insert_full(term).0)
+        let cost = self.cost_of(&term);
+        let (index, is_new) = self.terms.insert_full(term);
+        if is_new {
+            self.costs.push(cost);
+        }
+        TermId(index)
+    }
+
+    /// Operands may share terms, so their work does not add up.
+    fn cost_of(&self, term: &Term) -> CostBounds {
+        let count = term.element_count();
+        let mut work_before = 0;
+        let mut most_read = if term.operands.is_empty() { count } else { 0 };
+        for operand in &term.operands {
+            let cost = self.costs[*operand];
+            work_before = work_before.max(cost.least_work);
+            most_read = most_read.saturating_add(cost.most_read);
+        }
+        CostBounds {
+            least_work: work_before.saturating_add(count),
+            most_read,
+        }
     }
 }
 

@@ -1,8 +1,11 @@
 //! Finds the scales that quantization-aware training gave a weight, so that no op trades them for
 //! coarser ones.
 
+use std::collections::HashSet;
+
 use super::translate::Translation;
-use crate::onnx::{Graph, Node, ValueId, distinct_positions, position};
+use crate::onnx::{Graph, Node, ValueId, permutation, position};
+use crate::ops::shared::ways::Ways;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum TrainedScales {
@@ -14,16 +17,32 @@ pub enum TrainedScales {
     Scattered,
 }
 
-impl TrainedScales {
-    /// `way` has the values that `weight` is computed from, and `weight` itself.
-    pub fn of(graph: &Graph, translation: &Translation, weight: ValueId, way: &[ValueId]) -> Self {
-        let mut nodes = way.iter().filter_map(|value| graph.producer(*value));
-        if !nodes.any(|node| dequantizes_per_axis(translation, node)) {
-            return Self::Uniform;
-        }
-        scaled_axis(graph, translation, weight).map_or(Self::Scattered, Self::PerAxis)
+/// The values that are computed from a DequantizeLinear with several scales.
+pub struct TrainedWeights(HashSet<ValueId>);
+
+impl TrainedWeights {
+    pub fn find(graph: &Graph, translation: &Translation, ways: &Ways) -> Self {
+        Self(ways.passing(|value| {
+            let producer = graph.producer(value);
+            producer.is_some_and(|node| dequantizes_per_axis(translation, node))
+        }))
     }
 
+    pub fn scales_of(
+        &self,
+        graph: &Graph,
+        translation: &Translation,
+        weight: ValueId,
+    ) -> TrainedScales {
+        if !self.0.contains(&weight) {
+            return TrainedScales::Uniform;
+        }
+        scaled_axis(graph, translation, weight)
+            .map_or(TrainedScales::Scattered, TrainedScales::PerAxis)
+    }
+}
+
+impl TrainedScales {
     /// Whether new scales along `axis`, or one for the whole weight, are at least as fine.
     pub fn are_kept_by(self, axis: Option<usize>) -> bool {
         match self {
@@ -54,10 +73,7 @@ fn scaled_axis(graph: &Graph, translation: &Translation, weight: ValueId) -> Opt
         match node.standard_op() {
             "Identity" | "Cast" | "CastLike" => {}
             "Transpose" => {
-                let order = match node.ints("perm") {
-                    Some(order) => distinct_positions(order, rank)?,
-                    None => (0..rank).rev().collect(),
-                };
+                let order = permutation(node, rank)?;
                 for axis in &mut axes {
                     *axis = *order.get(*axis)?;
                 }

@@ -5,7 +5,7 @@ use std::collections::{HashMap, HashSet};
 
 use super::terms::{TermId, TermTable};
 use super::translator::Translator;
-use crate::onnx::{Graph, OLDEST_OPSET, Shapes, ValueId};
+use crate::onnx::{Graph, OLDEST_OPSET, STANDARD, Shapes, ValueId};
 
 pub struct Translation {
     pub shapes: Shapes,
@@ -23,7 +23,7 @@ pub fn translate(graph: &Graph, computed: &[ValueId]) -> Translation {
         terms: HashMap::new(),
         codes: HashSet::new(),
     };
-    if graph.opset("ai.onnx") >= Some(OLDEST_OPSET) {
+    if graph.opset(STANDARD) >= Some(OLDEST_OPSET) {
         for value in computed {
             if let Some(term) = translator.term_of(*value) {
                 translator.terms.insert(*value, term);

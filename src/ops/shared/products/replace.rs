@@ -2,7 +2,7 @@
 //! activation into rows and the result back into its old shape.
 
 use super::product::{Product, WeightSide};
-use crate::onnx::{DataType, Graph, Node, TensorProto, ValueId};
+use crate::onnx::{DataType, Graph, Node, STANDARD, TensorProto, ValueId};
 
 impl Product {
     /// A node of ONNX Runtime's domain that multiplies the activation by a packed matrix of `K` rows and
@@ -138,7 +138,7 @@ impl ProductBuilder<'_> {
     fn reshape(&self, value: ValueId, shape: ValueId) -> Node {
         let node = Node::new("Reshape", [value, shape]);
         // Without this, the size of an empty axis would mean "as in the input".
-        if self.graph.opset("ai.onnx") >= Some(14) {
+        if self.graph.opset(STANDARD) >= Some(14) {
             return node.with_int("allowzero", 1);
         }
         node
