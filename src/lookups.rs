@@ -87,7 +87,7 @@ impl Lookups {
         self.lock_files.lock().insert(path.to_owned());
     }
 
-    /// Call this after the build has written a file, which then counts as no change.
+    /// Call this after the build has written or removed a file, which then counts as no change.
     pub fn note_own_write(&self, path: &Path) {
         let real_path = PathResolver::default().file(path);
         self.own_writes

@@ -173,7 +173,7 @@ def test_folders(project):
     project.run("recipes/other.toml", env={"QBUILD_CACHE": "one"})
     project.run("recipes/other.toml", "--cache", "two", "-o", "there", env={"QBUILD_CACHE": "unused"})
     folders = {str(path.relative_to(project.folder)) for path in project.folder.glob("*/*") if path.is_dir()}
-    assert folders == {"one/v1", "two/v1", "out/other"}
+    assert folders == {"one/v1", "two/v1", "out/other", "there/.cache"}
     assert len(files(project.folder / "there")) == 3
 
 

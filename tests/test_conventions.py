@@ -102,6 +102,30 @@ def test_source_config_that_declares_data_files_is_corrected(community):
     assert json.loads((community.out / "config.json").read_text()) == {"transformers.js_config": {"a": 1}}
 
 
+@pytest.mark.parametrize(
+    ("stated", "keeps_types", "expected"),
+    [
+        ({"q4f16": "float16", "fp16": "float16"}, True, {"q4f16": "float32", "fp16": "float16"}),
+        ({"q4f16": "float16"}, False, {"q4f16": "float16"}),
+        ({}, False, {"q4f16": "float16"}),
+        ("float32", True, "float32"),
+    ],
+)
+def test_config_declares_the_type_of_the_past_that_the_file_takes(community, stated, keeps_types, expected):
+    model = layers()
+    model.graph.input[0].name = model.graph.node[0].input[0] = "past_key_values.0.key"
+    community.save(model, "export/onnx/model.onnx")
+    section = {"kv_cache_dtype": stated, "device_config": {"webgpu": {"kv_cache_dtype": stated}}}
+    community.write("export/config.json", json.dumps({"transformers.js_config": section}))
+    with (community.folder / "recipe.toml").open("a") as recipe:
+        recipe.write(f"steps.q4f16.keep_io_types = {json.dumps(keeps_types)}")
+    community.build("q4f16")
+    section = json.loads((community.out / "config.json").read_text())["transformers.js_config"]
+    assert section["kv_cache_dtype"] == section["device_config"]["webgpu"]["kv_cache_dtype"] == expected
+    (past,) = onnxruntime.InferenceSession(community.out / "onnx/model_q4f16.onnx").get_inputs()
+    assert past.type == ("tensor(float)" if keeps_types else "tensor(float16)")
+
+
 def test_more_chunks_than_the_loader_takes_are_refused_before_publishing(community):
     community.save(layers(count=101), "export/onnx/model.onnx")
     assert "raise `chunk_size`" in community.build("fp16", *CHUNKED, status=1).stderr

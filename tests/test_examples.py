@@ -9,6 +9,7 @@ import onnx
 
 from support.graphs import case, constants, op_types
 from support.judge import assert_close, run
+from support.models import files
 from support.project import ROOT
 
 EXAMPLES = ROOT / "examples"
@@ -36,7 +37,7 @@ def test_tuned(project):
     project.write("source/tokenizer.json", "{}")
     arguments = ["--set", "source=source", "-o", project.out]
     project.build(*arguments, recipe=EXAMPLES / "tuned.toml")
-    names = {path.name for path in project.out.iterdir()}
+    names = set(files(project.out))
     assert names == {"minilm.q4f16.onnx", "minilm.q4f16.onnx_data", "minilm.int8.onnx", "tokenizer.json"}
     for name in ("minilm.q4f16.onnx", "minilm.int8.onnx"):
         onnx.checker.check_model(project.out / name, full_check=True)

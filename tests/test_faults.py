@@ -4,6 +4,7 @@ import json
 import shutil
 import subprocess
 from collections import Counter
+from pathlib import Path
 
 import pytest
 
@@ -77,7 +78,7 @@ def test_records_under_each_others_names_are_not_served(project):
 @pytest.mark.parametrize("torn", [blobs, lambda project: blobs(project) + records(project)], ids=["blobs", "all"])
 def test_one_run_recovers_from_a_power_cut(project, torn, damage):
     project.build()
-    for path in [*torn(project), *project.out.iterdir()]:
+    for path in [*torn(project), *filter(Path.is_file, project.out.rglob("*"))]:
         DAMAGE[damage](path)
     project.build()
     assert_like_clean_build(project)

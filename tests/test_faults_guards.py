@@ -5,7 +5,7 @@ import os
 import onnx
 import pytest
 
-from support.models import EXTERNAL, RECIPE, differing, files, layers
+from support.models import EXTERNAL, RECIPE, RECORD, differing, files, layers
 
 
 def step(output, name="a", more=""):
@@ -97,7 +97,7 @@ def test_link_in_an_outputs_place_is_replaced_not_written_through(project, link)
 def test_outputs_have_ordinary_permissions(project):
     mode = project.recipe(RECIPE).stat().st_mode
     project.build("--set=external=true")
-    assert {path.stat().st_mode for path in project.out.iterdir()} == {mode}
+    assert {path.stat().st_mode for path in project.out.rglob("*") if path.is_file()} == {mode}
 
 
 def test_files_that_qbuild_did_not_write_stay(project):
@@ -130,3 +130,45 @@ def test_renamed_output_leaves_no_graph_on_another_builds_data(project):
 
     before, after = build("old.onnx", ""), build("new.onnx", "symmetric = false")
     assert "old.onnx" not in after or differing(after, before) == ["new.onnx"]
+
+
+EXPORT = '[steps.export]\nop = "command"\nrun = ["true"]\noutputs = ["x"]\ninputs.given = "{}"\n'
+
+
+@pytest.mark.parametrize(
+    ("reader", "source"),
+    [
+        (EXPORT.format("inputs"), "deep/other.onnx"),
+        (EXPORT.format("inputs/deep/other.onnx"), "deep/other.weights"),
+        (step("b.onnx", "b", 'method = "gptq"\ncalibration = "inputs"'), "samples.npz"),
+        (step("b.onnx", "b", 'verify = { data = "inputs", min_cosine = 0.9 }'), "samples.npz"),
+    ],
+    ids=["input folder", "data file", "calibration", "gate"],
+)
+def test_input_of_a_step_that_the_targets_leave_out(project, reader, source):
+    project.save(layers(seed=1), "inputs/deep/other.onnx", save_as_external_data=True, location="other.weights")
+    project.write("inputs/samples.npz", "never read")
+    assert f"overwrite the source inputs/{source}" in refused(project, step(source) + reader, "a", "-o", "inputs")
+
+
+@pytest.mark.parametrize("targets", [[], ["a"]])
+def test_input_folder_of_another_recipe(project, targets):
+    source = project.write("site/recipe/a.onnx", "precious")
+    project.recipe('models.model = "model.onnx"\n' + step("a.onnx"))
+    project.write("other.toml", 'files.x = "step://export/x"\n' + EXPORT.format("site").replace("true", 'touch", "x'))
+    stderr = project.run("recipe.toml", "other.toml", *targets, "-o", "site", status=2).stderr
+    assert "overwrite the source" in stderr and source.read_text() == "precious"
+
+
+@pytest.mark.parametrize(("layout", "status"), [("external_data = true", 2), ("", 0)])
+def test_generated_config_never_replaces_a_source(project, layout, status):
+    config = project.write("config.json", '{"hidden_size": 64}')
+    publish = 'models.model = "model.onnx"\npublish.consumer = "transformers.js"\n'
+    project.recipe(publish + step("a.onnx", more=layout) + EXPORT.format("config.json"))
+    project.run("recipe.toml", "a", "-o", ".", status=status)
+    assert config.read_text() == '{"hidden_size": 64}'
+
+
+@pytest.mark.parametrize("name", [f"{RECORD}/.outputs-v1.jsonl", ".Cache/huggingface", ".cache"])
+def test_output_in_the_place_of_the_folders_record(project, name):
+    assert "qbuild's record of the output folder" in refused(project, step(name))

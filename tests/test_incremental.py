@@ -12,7 +12,6 @@ from support.models import (
     aged_projects,
     assert_like_clean_build,
     blobs,
-    clean_build,
     differing,
     edit_in_place,
     files,
@@ -197,9 +196,4 @@ def test_random_edits_end_in_the_bytes_of_a_clean_build(built, aged, seed):
         if rng.random() < 0.3:
             project.build(rng.choice(["q4", "q4f16", "quantized"]), *arguments)
         project.build(*arguments)
-        expected = clean_build(project, *arguments)
-        # Once gc has evicted the note that qbuild wrote a data file, that file is not qbuild's to delete.
-        found = {
-            name: content for name, content in files(project.out).items() if name in expected or "_data" not in name
-        }
-        assert differing(found, expected) == []
+        assert_like_clean_build(project, *arguments)

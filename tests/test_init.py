@@ -63,7 +63,7 @@ def test_file(project, layout):
     project.save(layers(), "unasked.onnx")
     assert "qbuild net.toml" in project.run("init", "net.onnx").stdout
     assert built(project, "net.toml") == plain("net")
-    assert_close(source, project.out.iterdir())
+    assert_close(source, project.out.glob("*.onnx"))
 
 
 @pytest.mark.parametrize("source", ["export", "export/", "./export", "export/../export", "{folder}/export"])
@@ -110,7 +110,7 @@ def test_weights_in_gemm_shrink_too(project):
     project.run("init", "model.onnx")
     assert built(project, "model.toml") == plain("model")
     assert (project.out / "model.q4.onnx").stat().st_size < source.stat().st_size / 5
-    assert_close(source, project.out.iterdir())
+    assert_close(source, project.out.glob("*.onnx"))
 
 
 def test_nemo_transducer_gets_the_metadata_that_sherpa_onnx_needs(project):

@@ -77,7 +77,7 @@ def test_forecast_is_within_two_percent_of_a_build(project, name):
     project.save(MODELS[name])
     project.recipe(VARIANTS)
     project.build()
-    sizes = {path.stem: path.stat().st_size for path in project.out.iterdir()}
+    sizes = {path.stem: path.stat().st_size for path in project.out.glob("*.onnx")}
     assert inspect(project, "model.onnx")["variants"] == pytest.approx(sizes, rel=0.02)
 
 

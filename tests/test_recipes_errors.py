@@ -161,17 +161,12 @@ def test_limit(project, limit):
 
 
 GIT_SPELLINGS = [".git", "a/.git/config", "./.GIT/x", ".git./x", ".git . /x", "GIT~1/x", ".git::$INDEX_ALLOCATION/x"]
-QBUILD_SPELLINGS = [".qbuild", "a/.QBuild./x", "qbuild~1/x", ".cache/qbuild/x", ".Cache//qbuild.json", ".cache"]
 
 
-@pytest.mark.parametrize(
-    ("name", "owner"),
-    [(name, "git") for name in [*GIT_SPELLINGS, ".g\u200cit/x", "\ufeff.git/x"]]
-    + [(name, "qbuild") for name in QBUILD_SPELLINGS],
-)
-def test_reserved_name(project, name, owner):
+@pytest.mark.parametrize("name", [*GIT_SPELLINGS, ".g\u200cit/x", "\ufeff.git/x"])
+def test_reserved_name(project, name):
     project.recipe(f'files."{name}" = "model.onnx"')
-    assert f"is reserved for {owner}'s own files" in error_of(project)
+    assert "is reserved for git's own files" in error_of(project)
 
 
 @pytest.mark.parametrize(
@@ -180,7 +175,6 @@ def test_reserved_name(project, name, owner):
         'steps.a = { op = "copy", output = ".git/config" }',
         'steps.".git" = { op = "copy", output = "{step}/config" }',
         'steps.a = { op = "copy", output = "a.onnx", data_file = ".git/config" }',
-        'steps.a = { op = "copy", output = ".cache/a.onnx", data_file = "qbuild/a" }',
         'vars.a = "git"\nfiles.".{a}/config" = "model.onnx"',
         'publish.companions = [".git/config"]',
         'publish.checksums = ".git/config"',
@@ -192,7 +186,7 @@ def test_no_kind_of_output_has_a_reserved_name(project, line):
 
 
 def test_names_that_only_resemble_reserved_ones(project):
-    names = [".gitattributes", ".github/a", "a.git/b", "git", ".cache/other", "a/.cache/qbuild", "qbuild"]
+    names = [".gitattributes", ".github/a", "a.git/b", "git", ".cache/other", "a/.cache/huggingface", "qbuild"]
     project.recipe("".join(f'files."{name}" = "model.onnx"\n' for name in names))
     project.build()
     assert [name for name in names if not (project.out / name).is_file()] == []

@@ -47,8 +47,13 @@ pub fn run(args: &BuildArgs, lookups: &Arc<Lookups>) -> u8 {
 
 /// Outputs and reports may lie where the build has looked for something.
 fn note_own_writes(args: &BuildArgs, reports: &[Report], lookups: &Lookups) {
-    for output in reports.iter().flat_map(|report| &report.outputs) {
-        lookups.note_own_write(&output.path);
+    for report in reports {
+        for output in &report.outputs {
+            lookups.note_own_write(&output.path);
+        }
+        for name in &report.findings.removed {
+            lookups.note_own_write(&report.out.join(name));
+        }
     }
     for path in &args.report {
         lookups.note_own_write(path);

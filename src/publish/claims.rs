@@ -11,7 +11,6 @@ pub struct Claims<'a>(pub(super) Vec<Claim<'a>>);
 
 pub(super) struct Claim<'a> {
     pub name: String,
-
     /// Who writes it, for messages.
     pub owner: String,
     span: Option<&'a Span>,
@@ -78,7 +77,6 @@ impl<'a> Claim<'a> {
     fn new(name: &str, owner: &str, span: Option<&'a Span>) -> Self {
         Self {
             name: name.to_owned(),
-
             owner: owner.to_owned(),
             span,
             has_chunks: false,

@@ -12,6 +12,8 @@ pub enum Staleness {
     NoLongerBuilt,
     /// No longer built, and not known to be safe to remove.
     Kept,
+    /// As `Kept`, but the build pruned, so the record has dropped it.
+    Forgotten,
     UnknownRecipe,
     UnusedData,
     Outdated,
@@ -32,6 +34,10 @@ impl Staleness {
             Self::Kept => {
                 "the recipe no longer builds, but that may have been edited or that another model reads; \
                  delete them, or pass `--prune` to leave them and forget them"
+            }
+            Self::Forgotten => {
+                "`--prune` has left, because they were edited or another model reads them; \
+                 qbuild will not mention them again"
             }
             Self::UnknownRecipe => {
                 "this recipe does not build, and whose own recipe is not to be found; \

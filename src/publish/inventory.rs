@@ -11,7 +11,6 @@ use super::folder::OutputFolder;
 use super::readers::data_files_of;
 use super::receipt::Receipt;
 use super::record::{OutputKind, RecordedFile, RecordedOutput};
-
 use crate::digest::{Digest, sha256_of_bytes};
 use crate::scratch;
 
@@ -203,7 +202,6 @@ impl<'a> Inventory<'a> {
                 .with_context(|| self.folder.failure(&name))?;
         }
         self.folder.note_description(&name, bytes, is_new);
-
         self.insert(line, Condition::Intact, true);
         Ok(())
     }

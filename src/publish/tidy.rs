@@ -155,7 +155,10 @@ impl Inventory<'_> {
         };
         if should_go && is_proven {
             self.remove_file(name, live_files)?;
-        } else if !is_pruning {
+        } else if is_pruning {
+            let names = output.record.file_names();
+            self.folder.note_stale(Staleness::Forgotten, names);
+        } else {
             let why = match output.condition {
                 Condition::Changed => Staleness::Kept,
                 _ => Staleness::NoLongerBuilt,
@@ -187,7 +190,10 @@ impl Inventory<'_> {
                 .any(|file| file_condition(&path, file, self.sha256_of) > Condition::Changed);
             if is_unchanged && !self.has_reader(&name) {
                 self.remove_file(&name, live_files)?;
-            } else if removal != Removal::Prune {
+            } else if removal == Removal::Prune {
+                self.folder
+                    .note_stale(Staleness::Forgotten, [name.as_str()]);
+            } else {
                 self.folder.note_stale(Staleness::Kept, [name.as_str()]);
                 contents.dedup_by_key(|file| file.digest);
                 self.former_data.insert(name, contents);

@@ -14,7 +14,10 @@ pub fn in_output_folder(item: &Item) -> Result<String> {
 
 /// Refuses a name in the output folder under which git keeps a repository's own files.
 pub fn refuse_reserved(name: &str, span: &Span) -> Result<()> {
-    if !name.split('/').any(|part| plainest_spelling(part) == ".git") {
+    if !name
+        .split('/')
+        .any(|part| plainest_spelling(part) == ".git")
+    {
         return Ok(());
     }
     let message = format!("`{}` is reserved for git's own files", name.escape_debug());

@@ -3,7 +3,7 @@
 
 use std::collections::HashMap;
 use std::path::Path;
-use std::process::{Command, Stdio};
+use std::process::Command;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use tempfile::TempDir;
@@ -11,7 +11,7 @@ use tempfile::TempDir;
 use super::git_address::GitAddress;
 use super::git_gaps::{Gap, Gaps};
 use super::revision::{Network, SHA256_DIGITS, is_git_commit, is_hexadecimal};
-use crate::scratch;
+use crate::{children, scratch};
 
 /// Inside a git hook, these would point every command at the user's own repository.
 const REPOSITORY_VARIABLES: [&str; 15] = [
@@ -231,16 +231,12 @@ impl GitFetch<'_> {
         if self.is_submodule {
             command.env("GIT_PROTOCOL_FROM_USER", "0");
         }
-        command
-            .env("GIT_ATTR_NOSYSTEM", "1")
-            .current_dir(folder)
-            .stdin(Stdio::null());
+        command.env("GIT_ATTR_NOSYSTEM", "1").current_dir(folder);
         command
     }
 
     fn output_of(&self, command: &mut Command) -> Result<String> {
-        let output = command
-            .output()
+        let output = children::output(command)
             .context("cannot run `git`; install it, or put it on the PATH")?;
         if !output.status.success() {
             let complaint = String::from_utf8_lossy(&output.stderr);

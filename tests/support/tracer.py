@@ -33,6 +33,7 @@ class Traced:
     status: int
     output: str
     acted: bool
+    calls: int
 
 
 def _be_traced():
@@ -91,4 +92,4 @@ def run_traced(project, arguments, calls, nth, action, file=None):
                     while True:
                         os.waitpid(-process.pid, ALL_THREADS)
         output.seek(0)
-        return Traced(process.returncode, output.read(), seen == nth)
+        return Traced(process.returncode, output.read(), seen == nth, seen)

@@ -9,7 +9,7 @@ use crate::engine::inputs::{Artifact, ArtifactKind, DeclaredInput};
 use crate::engine::options::{BuildRequest, Options};
 use crate::onnx::data_locations;
 use crate::publish::{Claims, Guard};
-use crate::recipe::{companion_locations, NamedSource, Recipe, RecipeError};
+use crate::recipe::{NamedSource, Recipe, RecipeError, companion_locations};
 use crate::store::Store;
 
 /// Guards the files that the recipes name, which needs nothing to be listed or read.

@@ -198,7 +198,6 @@ fn write(action: ActionContext, outputs: &[PlannedOutput], content: &Artifact) -
         folder: &action.recipe_run.folder,
         evaluator: storage.evaluator(),
         require_unchanged: &|| content.require_unchanged(session),
-
         on_wait: &|task| session.observer.notify(Event::Waiting { task }),
         progress: &|done, total| activity.progress(done, total),
     };
