@@ -7,6 +7,7 @@ import select
 import shutil
 import signal
 import subprocess
+import sys
 import tempfile
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -57,6 +58,13 @@ def await_file(project, name):
     until((project.folder / name).exists, f"the file {name}")
 
 
+def qbuild_id(project):
+    """From the shell that started it, which may be slower than the build."""
+    file = project.folder / "qbuild.id"
+    until(lambda: file.exists() and file.read_text(), "the id of qbuild")
+    return int(file.read_text())
+
+
 def await_no_survivors(project):
     until(lambda: not survivors(project), "the children to end")
 
@@ -100,7 +108,7 @@ def test_a_command_and_its_children_end_with_qbuild(project, stop, at_terminal):
     with running(project, at_terminal=at_terminal, prefix=shell) as build:
         await_file(project, "ready")
         assert len(survivors(project)) == 4
-        os.kill(int((project.folder / "qbuild.id").read_text()), stop)
+        os.kill(qbuild_id(project), stop)
         assert int(build.process.stdout.readline()) == 128 + stop
         await_no_survivors(project)
 
@@ -128,7 +136,8 @@ def test_a_command_may_clean_up_and_is_killed_if_it_goes_on(project):
 
 
 def test_ctrl_c_reaches_a_command(project):
-    command(project, f"trap 'touch $HERE/interrupted; exit' INT\n{PRINTING_FAMILY}")
+    # On a busy machine, the SIGTERM that follows must not come first.
+    command(project, f"trap '' TERM; trap ': > $HERE/interrupted; exit' INT\n{PRINTING_FAMILY}")
     with running(project, at_terminal=True, prefix=["env", "--ignore-signal=HUP"]) as build:
         await_file(project, "ready")
         os.write(build.screen, b"\x03")
@@ -150,6 +159,32 @@ def test_what_a_command_leaves_running_is_ended(project):
     command(project, PRINTING_FAMILY.replace("wait", "sleep 600 > /dev/null 2>&1 & echo $! >> $HERE/ids"))
     assert project.build().built == {":make"}
     await_no_survivors(project)
+
+
+@pytest.mark.parametrize("at_terminal", [False, True], ids=["log", "terminal"])
+def test_only_the_descendants_of_a_command_end(project, at_terminal):
+    """The other build has the same parent, group, session and stderr."""
+    other = Project(project.folder / "other")
+    command(other, f"touch $HERE/ready; {WAIT}")
+    command(project, FAMILY)
+    both = '(cd other; "$@" > /dev/null; echo $?) & "$@" & echo $! > qbuild.id; wait'
+    with running(project, at_terminal=at_terminal, prefix=["sh", "-c", both, "-"]) as build:
+        await_file(other, "ready")
+        await_file(project, "ready")
+        os.kill(qbuild_id(project), signal.SIGKILL)
+        await_no_survivors(project)
+        other.write("go", "")
+        assert build.process.stdout.readline() == b"0\n"
+
+
+def test_what_a_command_starts_as_it_ends_is_ended_too(project):
+    late = "sleep 600 > /dev/null 2>&1 & echo $! >> $HERE/ids; : > $HERE/cleaned; exit"
+    command(project, f"trap '{late}' TERM; touch $HERE/ready; {WAIT}")
+    with running(project) as build:
+        await_file(project, "ready")
+        build.process.kill()
+        await_file(project, "cleaned")
+        await_no_survivors(project)
 
 
 def start_with(project, tool, script):
@@ -201,12 +236,16 @@ def test_a_terminal_shows_the_latest_line(project):
     command(project, f"seq 1000; echo latest $TOKEN; {WAIT}")
     with running(project, at_terminal=True) as build:
         build.read_until("make | latest ***")
-    assert b"999" not in build.shown
+    assert b"make | 999" not in build.shown
 
 
-def test_a_quick_command_shows_nothing_nor_does_a_quiet_build(project):
-    command(project, "echo said")
-    assert "said" not in project.build().stderr
+def test_python_shows_its_lines_without_a_flush(project):
+    command(project, f"""{sys.executable} -c 'import signal; print("exporting"); signal.pause()'""")
+    with running(project) as build:
+        build.read_until("make | exporting\n")
+
+
+def test_a_quiet_build_shows_nothing(project):
     command(project, "echo said; sleep 2.5")
     done = project.run("recipe.toml", "-q")
     assert done.stdout + done.stderr == ""

@@ -9,6 +9,7 @@ use std::process::{Child, Command, Stdio};
 
 /// At a terminal, Ctrl-C may have reached the child already, and SIGTERM would cut its clean-up short.
 const TENTHS_TO_WAIT_AT_A_TERMINAL: u32 = 5;
+const NEW_GROUP: u32 = 0;
 
 /// Dropping it ends the child and all that the child has started, and waits for that.
 pub struct Watchdog(Child);
@@ -16,7 +17,7 @@ pub struct Watchdog(Child);
 impl Watchdog {
     /// Comes before `command` is started with these pipes. `None` on a system without a Unix shell.
     pub fn start(command: &mut Command, stdout: &PipeReader, stderr: &PipeReader) -> Option<Self> {
-        // A group of its own is the surest way to find a child's descendants. But only this process's
+        // The watchdog's group is the surest way to find a child's descendants. But only this process's
         // group can ask for a password at the terminal, and gets Ctrl-C and Ctrl-Z.
         let has_terminal = File::open("/dev/tty").is_ok();
         let tenths_to_wait = if has_terminal {
@@ -35,10 +36,10 @@ impl Watchdog {
             .stdout(stdout.try_clone().ok()?)
             .stderr(stderr.try_clone().ok()?);
         // A signal to this process's whole group must not end the watchdog too.
-        give_own_group(&mut shell);
+        set_group(&mut shell, NEW_GROUP);
         let watchdog = Self(shell.spawn().ok()?);
         if !has_terminal {
-            give_own_group(command);
+            set_group(command, watchdog.0.id());
         }
         Some(watchdog)
     }
@@ -73,9 +74,9 @@ impl Drop for Watchdog {
 }
 
 #[cfg(unix)]
-fn give_own_group(command: &mut Command) {
-    std::os::unix::process::CommandExt::process_group(command, 0);
+fn set_group(command: &mut Command, leader: u32) {
+    std::os::unix::process::CommandExt::process_group(command, leader as i32);
 }
 
 #[cfg(not(unix))]
-fn give_own_group(_: &mut Command) {}
+fn set_group(_: &mut Command, _: u32) {}

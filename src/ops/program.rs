@@ -46,6 +46,8 @@ impl Command {
             .args(&self.run[1..])
             .current_dir(folder)
             .env_clear()
+            // Or else Python holds back what it prints to a pipe, mostly until it ends.
+            .env("PYTHONUNBUFFERED", "1")
             .envs(self.inherited_variables())
             .envs(&self.env);
         let secrets = Secrets::new(self.pass_env.iter().filter_map(std::env::var_os));

@@ -55,6 +55,8 @@ pub struct LineSplitter<'a> {
     line: Vec<u8>,
     /// After a carriage return, more text replaces the line, as in a progress bar.
     has_returned: bool,
+    /// Whether the line has changed since `progress` gave it.
+    has_changed: bool,
     latest: LatestLines,
 }
 
@@ -65,6 +67,7 @@ impl<'a> LineSplitter<'a> {
             unread: Vec::new(),
             line: Vec::new(),
             has_returned: false,
+            has_changed: false,
             latest: LatestLines::new(SHOWN_BYTES),
         }
     }
@@ -83,8 +86,16 @@ impl<'a> LineSplitter<'a> {
         self.split(&masked)
     }
 
+    /// The line that has not ended yet, once for each change to it.
+    pub fn progress(&mut self) -> Option<String> {
+        if !std::mem::take(&mut self.has_changed) {
+            return None;
+        }
+        self.unfinished()
+    }
+
     /// The line that has not ended yet, unless it is blank.
-    pub fn unfinished(&self) -> Option<String> {
+    fn unfinished(&self) -> Option<String> {
         let text = String::from_utf8_lossy(&self.line);
         // Without its colours, the text may spell a secret that it did not before.
         let text = self
@@ -121,9 +132,13 @@ impl<'a> LineSplitter<'a> {
     }
 
     fn append(&mut self, text: &[u8]) {
-        if self.has_returned && !text.is_empty() {
+        if text.is_empty() {
+            return;
+        }
+        if self.has_returned {
             self.end_line();
         }
+        self.has_changed = true;
         self.line.extend(text);
         self.line
             .drain(..self.line.len().saturating_sub(SHOWN_BYTES));

@@ -19,8 +19,6 @@ pub struct Transcript<'a> {
     stdout: LineSplitter<'a>,
     stderr: LineSplitter<'a>,
     waiting: LatestLines,
-    /// The stream that has printed since an unfinished line was last looked for.
-    active: Option<Stream>,
     show: ShowLines<'a>,
     started: Instant,
     last_shown: Instant,
@@ -33,7 +31,6 @@ impl<'a> Transcript<'a> {
             stdout: LineSplitter::new(secrets),
             stderr: LineSplitter::new(secrets),
             waiting: LatestLines::new(MAX_WAITING_BYTES),
-            active: None,
             show,
             started: now,
             last_shown: now,
@@ -80,7 +77,6 @@ impl Listener for Transcript<'_> {
         for line in self.splitter(stream).push(bytes) {
             self.waiting.push(line);
         }
-        self.active = Some(stream);
     }
 
     fn tick(&mut self) {
@@ -88,12 +84,57 @@ impl Listener for Transcript<'_> {
         if self.started.elapsed() < PATIENCE || silence < INTERVAL {
             return;
         }
-        if silence >= PATIENCE
-            && let Some(stream) = self.active.take()
-            && let Some(line) = self.splitter(stream).unfinished()
-        {
-            self.waiting.push(line);
+        if silence >= PATIENCE {
+            for stream in [Stream::Stdout, Stream::Stderr] {
+                if let Some(line) = self.splitter(stream).progress() {
+                    self.waiting.push(line);
+                }
+            }
         }
         self.show_waiting();
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::cell::RefCell;
+
+    use super::*;
+
+    fn shown_by(script: impl Fn(&mut Transcript)) -> Vec<String> {
+        let shown = RefCell::new(Vec::new());
+        let show = |lines: &[String]| shown.borrow_mut().extend_from_slice(lines);
+        script(&mut Transcript::new(&Secrets::default(), &show));
+        shown.into_inner()
+    }
+
+    fn tick_much_later(transcript: &mut Transcript) {
+        transcript.started -= PATIENCE;
+        transcript.last_shown -= PATIENCE;
+        transcript.tick();
+    }
+
+    #[test]
+    fn an_unfinished_line_shows_once_whichever_stream_printed_last() {
+        let shown = shown_by(|transcript| {
+            transcript.receive(Stream::Stderr, b"\r10%\r20%");
+            transcript.receive(Stream::Stdout, b"line\n");
+            tick_much_later(transcript);
+            tick_much_later(transcript);
+            transcript.receive(Stream::Stderr, b"\r30%");
+            tick_much_later(transcript);
+        });
+        assert_eq!(shown, ["line", "20%", "30%"]);
+    }
+
+    #[test]
+    fn a_quick_program_shows_nothing() {
+        let secrets = Secrets::default();
+        let mut transcript = Transcript::new(&secrets, &|lines| panic!("{lines:?}"));
+        // However slowly this test runs, no time has passed.
+        transcript.started += Duration::from_secs(3600);
+        transcript.receive(Stream::Stdout, b"said\n");
+        transcript.tick();
+        assert_eq!(transcript.finish(), "\n  said");
     }
 }
