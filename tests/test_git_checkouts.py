@@ -185,3 +185,12 @@ def test_checkout_in_the_first_layout_is_not_trusted(project, shared):
     assert "link.txt may be a link" in error_of(project, "--offline")
     project.build()
     assert (project.out / "a").read_text() == "a 0\n"
+
+
+def test_checkout_in_the_first_layout_serves_its_plain_files_offline(project, shared):
+    project.write("shared/VERSION", "1.2")
+    commit = release(project, shared, 'files.a = "VERSION"\n')
+    use(project, rev=commit)
+    shutil.copytree(shared.folder, project.cache / "v1/git" / commit, ignore=shutil.ignore_patterns(".git"))
+    project.build("--offline")
+    assert (project.out / "a").read_text() == "1.2"

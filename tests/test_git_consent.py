@@ -7,6 +7,7 @@ import pytest
 
 from support.git import Repository, git_config, include
 from support.models import EXTERNAL, WIDTH, layers
+from support.project import ROOT
 
 SECRET = "made-up-secret"
 OWN = 'vars.source = "export"\nmodels.model = "{source}/onnx/model.onnx"\n'
@@ -204,9 +205,52 @@ def test_user_gives_only_the_folder_of_the_models(project, shared, models):
     [
         'models.model = "{source}/../other.onnx"',
         'models.model = "{source}/secret.txt"',
-        'models.model = "{source}/absent.onnx"\nfiles.a = "{source}/secret.txt"',
     ],
 )
 def test_folder_of_the_models_gives_nothing_else(project, shared, theirs):
     write(project, shared, theirs, 'vars.source = "export/keys"')
     refusal(project)
+
+
+@pytest.mark.parametrize("use", ['files.a = "{source}/secret.txt"', 'publish.companions = ["secret.txt"]'])
+def test_misnamed_model_is_the_error_and_opens_no_folder(project, shared, use):
+    write(project, shared, 'models.model = "{source}/absent.onnx"\n' + use, 'vars.source = "export/keys"')
+    errors = project.build("--keep-going", status=2).stderr
+    assert "export/keys/absent.onnx does not exist" in errors and "--allow-commands" not in errors
+    assert not project.out.exists()
+
+
+def test_lock_before_the_models_are_exported(project, shared):
+    theirs = 'models.model = "{source}/model.onnx"\nfiles.a = "{source}/tokens.txt"\n' + COPY
+    write(project, shared, theirs, 'vars.source = "later"')
+    project.run("lock", "recipe.toml")
+    assert "does not exist" in project.build("--locked", status=2).stderr
+
+
+@pytest.mark.parametrize("folder", ["FOLDER", "../../../..", "~/.."])
+def test_path_of_its_own_to_a_file_beside_the_model(project, shared, folder):
+    project.save(layers(count=1))
+    project.write("secret.txt", SECRET)
+    write(project, shared, f'files.a = "{folder}/secret.txt"', 'models.model = "model.onnx"')
+    refusal(project)
+
+
+def test_samples_for_each_model_in_a_folder_of_the_users(project, shared):
+    shutil.copy(project.folder / "home/private/samples.npz", project.folder / "home/private/model.npz")
+    ours = OWN + 'vars.samples = "home/private"'
+    write(project, shared, 'files.a = "{samples}/model.npz"', ours)
+    refusal(project)
+    write(project, shared, GPTQ.replace("SAMPLES", '"{samples}/{model}.npz"'), ours)
+    project.build()
+
+
+@pytest.mark.parametrize(
+    "path", ["recipes/minilm", "recipes/parakeet", "recipes/whisper", "examples/llm", "examples/classifier/recipe"]
+)
+def test_recipes_that_come_with_qbuild_can_be_shared(project, shared, path):
+    for name in ("model", "onnx/model", "encoder", "decoder", "joiner", "encoder_model", "decoder_model_merged"):
+        project.save(layers(count=1), f"given/{name}.onnx")
+    for name in ("config.json", "tokenizer.json", "tokens.txt", "calibration.npz", "held_out.npz"):
+        project.write(f"given/{name}", "{}")
+    write(project, shared, (ROOT / f"{path}.toml").read_text(), 'vars.source = "given"')
+    project.run("lock", "recipe.toml")

@@ -3,6 +3,8 @@
 import hashlib
 import shutil
 import socket
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 
@@ -228,3 +230,51 @@ def test_credentials_reach_no_file(project, shared, closed):
         "gitconfig",
         "recipe.toml",
     ]
+
+
+@pytest.fixture(params=[401, 403, 404])
+def refusing(request):
+    """The address of a server that asks for a login, and answers each with this status."""
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.send_response(request.param if "Authorization" in self.headers else 401)
+            self.send_header("WWW-Authenticate", 'Basic realm="recipes"')
+            self.end_headers()
+
+    with HTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, args=[0.01]).start()
+        yield "{}:{}".format(*server.server_address)
+        server.shutdown()
+
+
+def logins(project, address, rev, variable, script):
+    """How often a build that fails runs the program that `variable` names."""
+    program = project.write("login", f"#!/bin/sh\necho \"$1\" >> '{project.folder}/asked'\n{script}\n")
+    program.chmod(0o755)
+    use(project, git=address, rev=rev)
+    assert "git says" in project.build(status=2, env={variable: str(program), "GIT_SSH_VARIANT": "simple"}).stderr
+    return len((project.folder / "asked").read_text().splitlines())
+
+
+@pytest.mark.parametrize("rev", ["v1", "1" * 8, "1" * 40, "1" * 64])
+def test_wrong_password_is_asked_for_once(project, shared, refusing, rev):
+    # One question for the name, and one for the password.
+    assert logins(project, f"http://{refusing}/recipes.git", rev, "GIT_ASKPASS", "echo wrong") == 2
+
+
+@pytest.mark.parametrize("rev", ["v1", "1" * 40])
+def test_refused_ssh_login_is_tried_once(project, shared, rev):
+    assert logins(project, "git@recipes.invalid:a.git", rev, "GIT_SSH", "exit 255") == 1
+
+
+@pytest.mark.parametrize("object_format", ["sha1", "sha256"])
+@pytest.mark.parametrize("rev", ["v1", "{commit}"])
+def test_server_that_hands_out_only_its_branches_and_tags(project, object_format, rev):
+    shared = Repository(project, object_format=object_format)
+    commit = shared.release("one", tag="v1" if rev == "v1" else None)
+    shared.release("two", tag=None)
+    git_config(project, "[protocol]\nversion = 0")
+    use(project, rev=rev.format(commit=commit))
+    project.build()
+    assert mark(project) == "one"

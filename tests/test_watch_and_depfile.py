@@ -14,6 +14,7 @@ from pathlib import Path
 
 import pytest
 
+from support.git import Repository, include
 from support.models import EXTERNAL, RECIPE, assert_like_clean_build, edit_in_place, files, layers
 from support.project import QBUILD, ROOT
 
@@ -199,6 +200,26 @@ def test_watch_waits_for_the_first_match_of_a_glob(project):
         watcher.expect("1 built")
 
 
+def test_watch_waits_for_the_first_match_of_a_glob_beside_a_git_include(project):
+    Repository(project).release("one")
+    project.recipe(include() + 'models."*" = "models/*.onnx"')
+    with Watcher(project) as watcher:
+        watcher.expect("no file matches")
+        project.save(layers(), "models/a.onnx")
+        watcher.expect("1 built")
+
+
+def test_watch_waits_for_the_model_that_a_git_include_names(project):
+    theirs = 'models.a = "{source}/a.onnx"\nfiles.a = "{source}/a.txt"\nsteps.c = { op = "copy", output = "a.onnx" }'
+    Repository(project).commit({"base.toml": theirs}, "v1")
+    project.recipe(include() + 'vars.source = "export"')
+    project.write("export/a.txt", "")
+    with Watcher(project) as watcher:
+        watcher.expect("a.onnx does not exist")
+        project.save(layers(), "export/a.onnx")
+        watcher.expect("1 built")
+
+
 def test_watch_sees_recipes_arrive_in_a_folder(project):
     with Watcher(project, "recipes/") as watcher:
         watcher.expect("error:")
@@ -357,6 +378,25 @@ def test_tool_settles_with_all_its_files_in_a_searched_folder(project, tool, tar
     assert tool.settles_after_one_run()
     project.save(layers(seed=1))
     assert tool.settles_after_one_run()
+
+
+def test_tool_follows_a_git_include(project, tool):
+    shared = Repository(project)
+    shared.link("link.txt", "base.toml")
+    theirs = 'include = ["std:transformers-files"]\nfiles.a = "link.txt"\nmodels.a = "{source}/a.onnx"'
+    shared.commit({"base.toml": theirs}, "v1")
+    project.recipe(include() + 'vars.source = "export"')
+    project.save(layers(), "export/a.onnx")
+    tool.write_rule(ninja_keys="restat = 1")
+    assert tool.settles_after_one_run()
+    project.write("export/vocab.txt", "")
+    assert tool.settles_after_one_run() and (project.out / "vocab.txt").exists()
+    shared.commit({"base.toml": theirs + "\n# Changed."}, "v1")
+    assert not tool.runs_qbuild()
+    project.run("lock", "--update", "recipe.toml")
+    assert tool.settles_after_one_run() and "Changed" in (project.out / "a").read_text()
+    shutil.rmtree(project.cache)
+    assert not tool.runs_qbuild()
 
 
 def test_ninja_is_told_of_the_folder_that_it_cannot_watch(project):

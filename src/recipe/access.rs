@@ -1,5 +1,5 @@
 //! Decides which files on disk a git include may have the build read without the user's consent: those of its own
-//! repository, and the user's models with their companions.
+//! repository, the user's models with their companions, and the samples in a folder that the user names.
 
 use std::collections::HashSet;
 use std::path::{Path, PathBuf};
@@ -7,14 +7,14 @@ use std::path::{Path, PathBuf};
 use super::description::Recipe;
 use super::error::{Result, Span};
 use super::git_include::{GitInclude, needs_consent};
+use super::includes::LoadOptions;
 use super::item::{Item, TomlEntry, TomlTable};
 use super::models::{ModelGlob, read_models};
 use super::named_source::NamedSource;
 use super::publish::companion_locations;
 use super::variables::Variables;
-use crate::lookups::Lookups;
 use crate::onnx::data_locations;
-use crate::paths::{PathResolver, is_model_name, real_folder};
+use crate::paths::{PathResolver, has_extension, is_model_name, real_folder};
 use crate::source::Location;
 
 /// What is read of a folder.
@@ -24,23 +24,29 @@ const SAMPLE_FILES: &[&str] = &["*.npz"];
 
 pub struct FileAccess<'a> {
     includes: &'a [GitInclude],
-    has_consent: bool,
+    options: &'a LoadOptions,
     /// The user's models on disk.
     own_models: Vec<PathBuf>,
     /// The real folders in which their companions lie.
     companion_folders: HashSet<PathBuf>,
-    /// The real folders that the user's variables name, if the user leaves it to includes to name the models in them.
-    model_folders: HashSet<PathBuf>,
+    /// The real folders that the user's variables name.
+    named_folders: HashSet<PathBuf>,
+    /// Whether the user states no model, and so leaves it to includes to name those in `named_folders`.
+    includes_name_models: bool,
+    /// What would be among `own_models` if it existed.
+    absent_models: Vec<NamedSource>,
 }
 
 impl<'a> FileAccess<'a> {
-    pub fn new(includes: &'a [GitInclude], has_consent: bool) -> Self {
+    pub fn new(includes: &'a [GitInclude], options: &'a LoadOptions) -> Self {
         Self {
             includes,
-            has_consent,
+            options,
             own_models: Vec::new(),
             companion_folders: HashSet::new(),
-            model_folders: HashSet::new(),
+            named_folders: HashSet::new(),
+            includes_name_models: false,
+            absent_models: Vec::new(),
         }
     }
 
@@ -59,10 +65,9 @@ impl<'a> FileAccess<'a> {
                 globs.push(source);
             }
         }
-        let own = read_models(&own, variables, &Lookups::default())?;
-        if own.is_empty() {
-            self.model_folders = folders_named_by_user(variables);
-        }
+        let own = read_models(&own, variables, &self.options.lookups)?;
+        self.named_folders = folders_named_by_user(variables);
+        self.includes_name_models = own.is_empty();
         for model in &own {
             self.add_own_model(model);
         }
@@ -96,7 +101,9 @@ impl<'a> FileAccess<'a> {
             }
         }
         for samples in recipe.steps.iter().flat_map(|step| step.samples()) {
-            if let Some(span) = &samples.span {
+            if let Some(span) = &samples.span
+                && !self.is_in_sample_folder(&samples.location)
+            {
                 self.check_source(&samples.location, SAMPLE_FILES, span)?;
             }
             if let (Some((tokenizer, _)), Some(span)) = (&samples.text, &samples.tokenizer_span) {
@@ -123,6 +130,9 @@ impl<'a> FileAccess<'a> {
         let is_stated_by_user =
             model.span.document.include.is_none() && model.span.authors.is_empty();
         if !is_model_file && !is_stated_by_user {
+            if !path.exists() {
+                self.absent_models.push(model.clone());
+            }
             return;
         }
         self.own_models.push(path.clone());
@@ -167,6 +177,7 @@ impl<'a> FileAccess<'a> {
     /// A companion's path is made of its model's folder and its name. Only the first that exists is read.
     fn check_companion(&self, model: &NamedSource, name: &str, name_span: &Span) -> Result<()> {
         let mut span = name_span.clone();
+        span.is_begun_by_user = model.span.is_begun_by_user;
         let is_own = |path: &Path| self.own_models.iter().any(|own| own == path);
         if !model.location.local().is_some_and(is_own) {
             span.add_authors_of_entry(&model.span);
@@ -218,8 +229,22 @@ impl<'a> FileAccess<'a> {
         let Some(author) = span.authors.first() else {
             return Ok(());
         };
-        if self.has_consent || self.is_companion(path) || self.is_of_own_model(path) {
+        if self.options.allows_commands
+            || self.is_companion(path, span)
+            || self.is_of_own_model(path)
+        {
             return Ok(());
+        }
+        // The answer depends on what exists, which a watch must know.
+        self.options.lookups.note(path);
+        if let Some((model, model_path)) = self.absent_model_beside(path) {
+            self.options.lookups.note(model_path);
+            // Before the models are exported, `qbuild lock` still works, and a build says what is missing.
+            if !path.exists() {
+                return Ok(());
+            }
+            let message = format!("{} does not exist", model.location);
+            return Err(model.span.error(message));
         }
         let shown = match path.file_name() {
             Some(_) => PathResolver::default().file(path),
@@ -228,8 +253,36 @@ impl<'a> FileAccess<'a> {
         Err(needs_consent(author, shown.display(), span))
     }
 
-    fn is_companion(&self, path: &Path) -> bool {
-        is_visible(path) && !path.is_dir() && self.companion_folders.contains(&real_folder_of(path))
+    /// A shared recipe cannot know where the user's models lie, so a path that it begins itself means another file.
+    fn is_companion(&self, path: &Path, span: &Span) -> bool {
+        span.is_begun_by_user
+            && is_visible(path)
+            && !path.is_dir()
+            && self.companion_folders.contains(&real_folder_of(path))
+    }
+
+    /// The model for want of which `path` is no companion, and that model's path.
+    fn absent_model_beside(&self, path: &Path) -> Option<(&NamedSource, &Path)> {
+        let folder = real_folder_of(path);
+        for model in &self.absent_models {
+            if let Some(model_path) = model.location.local()
+                && is_visible(path)
+                && companion_folders_of(model_path).contains(&folder)
+            {
+                return Some((model, model_path));
+            }
+        }
+        None
+    }
+
+    /// Whether it is `NAME.npz` in a folder that the user names. An include could have all of those read anyway.
+    fn is_in_sample_folder(&self, location: &Location) -> bool {
+        location.local().is_some_and(|path| {
+            is_visible(path)
+                && has_extension(path, ".npz")
+                && !path.is_dir()
+                && self.named_folders.contains(&real_folder_of(path))
+        })
     }
 
     /// Whether it is one of the user's models or of their data files, which may be hidden or lie in a subfolder.
@@ -246,9 +299,10 @@ impl<'a> FileAccess<'a> {
 
     /// Whether it is `NAME.onnx` or `onnx/NAME.onnx` in a folder that the user gives for the models.
     fn is_in_model_folder(&self, path: &Path) -> bool {
-        is_visible(path)
+        self.includes_name_models
+            && is_visible(path)
             && is_model_name(path)
-            && !self.model_folders.is_disjoint(&companion_folders_of(path))
+            && !self.named_folders.is_disjoint(&companion_folders_of(path))
     }
 }
 

@@ -27,6 +27,8 @@ pub struct Span {
     pub range: Range<usize>,
     /// The git includes that wrote some of the text here, or of the variables that were filled into it.
     pub authors: Vec<String>,
+    /// Whether the user wrote the start of the text, and so chose where a path begins.
+    pub is_begun_by_user: bool,
 }
 
 /// A fault in a recipe or in how qbuild was called.
@@ -43,6 +45,7 @@ impl Span {
             document: document.clone(),
             range,
             authors: Vec::from_iter(document.include.clone()),
+            is_begun_by_user: document.include.is_none(),
         }
     }
 

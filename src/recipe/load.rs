@@ -67,7 +67,7 @@ fn read_recipe(merged: MergedRecipe, options: &LoadOptions) -> Result<Recipe> {
     let root = &merged.root;
     let variables = Variables::new(root.table("vars")?, &options.overrides)?;
     let model_table = root.table("models")?;
-    let mut access = FileAccess::new(&merged.git_includes, options.allows_commands);
+    let mut access = FileAccess::new(&merged.git_includes, options);
     access.check_before_search(&model_table, &variables)?;
     let models = read_models(&model_table, &variables, &options.lookups)?;
     let files = read_files(&root.table("files")?, &variables)?;

@@ -239,6 +239,7 @@ impl Expander<'_> {
                     // A path starts where its first characters were stated.
                     if text.is_empty() && !part.is_empty() {
                         base = part_base;
+                        span.is_begun_by_user = variable.span.is_begun_by_user;
                     }
                     text += &part;
                 }

@@ -105,14 +105,14 @@ impl Checkout {
         if fs_err::metadata(&path)?.len() > MAX_STAND_IN_BYTES {
             return Ok(());
         }
-        let bytes = fs_err::read(path)?;
+        let bytes = fs_err::read(&path)?;
         ensure!(
             !bytes.starts_with(LFS_POINTER_START),
             "{} is only a Git LFS pointer; set Git LFS up with `git lfs install`, and delete {}",
             with_slashes(file),
             self.folder.display()
         );
-        if looks_like_a_path(&bytes) {
+        if self.outdated.is_some() && may_be_a_link(&path, &bytes) {
             self.require_current(file, "link")?;
         }
         Ok(())
@@ -221,7 +221,13 @@ impl Checkout {
     }
 }
 
-/// Lines of text, binary data, JSON and TOML do not.
-fn looks_like_a_path(bytes: &[u8]) -> bool {
-    !bytes.is_empty() && !bytes.iter().any(|byte| b"\n\0\"{=".contains(byte))
+/// Whether a file's whole content could be the target of a link in its place.
+fn may_be_a_link(file: &Path, content: &[u8]) -> bool {
+    let Ok(text) = str::from_utf8(content) else {
+        return false;
+    };
+    if text.is_empty() || text.contains(['\n', '\0', '"', '{', '=']) {
+        return false;
+    }
+    text.contains('/') || file.with_file_name(text).exists()
 }

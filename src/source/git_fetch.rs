@@ -48,6 +48,17 @@ const SETTINGS: &[&str] = &[
     "maintenance.auto=false",
 ];
 
+/// git's exit status is the same for every failure, so only its words tell them apart.
+const OTHER_HASH_FUNCTION: &[&str] = &["mismatched algorithms", "repository's object format"];
+const NO_ACCESS: &[&str] = &[
+    "Authentication failed",
+    "Could not read from remote repository",
+    "could not read Password",
+    "could not read Username",
+    "unable to access",
+    "' not found",
+];
+
 const LINK_MODE: &str = "120000";
 const SUBMODULE_MODE: &str = "160000";
 
@@ -112,19 +123,18 @@ impl GitFetch<'_> {
     }
 
     /// A repository fetches only from one with the same hash function. Asking first would cost every user a second
-    /// login, so the rare one is asked about only after a failure.
+    /// login, so the rare one is tried only once git has complained.
     fn fetch_in_either_format(&self, folder: &Path) -> Result<String> {
-        let outcome = self.fetch(folder, "sha1");
-        if outcome.is_ok() || !self.has_sha256_names(folder) {
-            return outcome;
+        if self.revision.len() == SHA256_DIGITS && is_hexadecimal(self.revision) {
+            return self.fetch(folder, "sha256");
         }
-        fs_err::remove_dir_all(folder.join(".git"))?;
-        self.fetch(folder, "sha256")
-    }
-
-    fn has_sha256_names(&self, folder: &Path) -> bool {
-        self.git(folder, &["ls-remote", self.address.as_argument()])
-            .is_ok_and(|references| references.find('\t') == Some(SHA256_DIGITS))
+        match self.fetch(folder, "sha1") {
+            Err(error) if says_any(&error, OTHER_HASH_FUNCTION) => {
+                fs_err::remove_dir_all(folder.join(".git"))?;
+                self.fetch(folder, "sha256")
+            }
+            outcome => outcome,
+        }
     }
 
     /// Fetches the revision into a new repository in `folder`, and returns its commit.
@@ -149,6 +159,9 @@ impl GitFetch<'_> {
             wanted,
         ]) {
             Ok(_) => commit_of("FETCH_HEAD"),
+            // Another try would only ask for the password again.
+            Err(error) if says_any(&error, NO_ACCESS) => Err(error),
+            Err(error) if says_any(&error, OTHER_HASH_FUNCTION) => Err(error),
             // A server need not hand out a commit by its name, and knows none by a short one.
             Err(_) if is_hexadecimal(wanted) => {
                 git(&["fetch", "--quiet", "--tags", "origin"])?;
@@ -231,6 +244,8 @@ impl GitFetch<'_> {
         if self.is_submodule {
             command.env("GIT_PROTOCOL_FROM_USER", "0");
         }
+        // For `says_any`. Unlike `LC_ALL`, this leaves the encoding of a password alone.
+        command.env("LANGUAGE", "en");
         command.env("GIT_ATTR_NOSYSTEM", "1").current_dir(folder);
         command
     }
@@ -247,4 +262,9 @@ impl GitFetch<'_> {
         }
         Ok(String::from_utf8_lossy(&output.stdout).trim().to_owned())
     }
+}
+
+fn says_any(error: &anyhow::Error, phrases: &[&str]) -> bool {
+    let message = error.to_string();
+    phrases.iter().any(|phrase| message.contains(phrase))
 }
