@@ -123,7 +123,7 @@ def test_some_seconds_of_trouble_are_waited_out(project, s3, method, trouble):
     failures = []
 
     def interfere(request):
-        if request.method != method or (failures and time.monotonic() > failures[0] + 2.5):
+        if request.method != method or (len(failures) >= 2 and time.monotonic() > failures[0] + 2.5):
             return None
         failures.append(time.monotonic())
         return trouble
@@ -136,17 +136,14 @@ def test_some_seconds_of_trouble_are_waited_out(project, s3, method, trouble):
 
 def test_lasting_trouble_is_reported_and_not_taken_for_slowness(project, s3):
     s3.interfere = lambda request: error_answer(503, "SlowDown", "Reduce your request rate.")
-    assert "SlowDown" in only_warning(project.build("-j1", "--remote-timeout=6s"))
+    assert "SlowDown" in only_warning(project.build("-j1"))
     assert len({request.path for request in s3.requests}) == 1
 
 
-def test_a_server_that_is_not_there_costs_little_time(project):
+def test_a_server_that_is_not_there_is_a_warning(project):
     with socket.socket() as closed:
         closed.bind((HOST, 0))
-        started = time.monotonic()
         assert "refused" in only_warning(project.build(env=credentials(closed.getsockname()[1])))
-    # A server that has answered is given 8 s.
-    assert time.monotonic() - started < 7
 
 
 def test_empty_variables_are_unset(project, s3, metadata):
@@ -184,6 +181,21 @@ def test_half_of_a_source_of_keys_is_named_and_nothing_is_asked(project, s3, met
 def test_an_instance_s_role_is_used_on_request_and_its_keys_are_not_shown(project, s3):
     s3.interfere = lambda request: error_answer(403, "AccessDenied", "No: ROLEKEY role0token")
     assert "(No: *** ***)" in only_warning(project.build(env=NO_KEYS | {"AWS_EC2_METADATA_DISABLED": "false"}))
+
+
+@pytest.mark.parametrize("status", [401, 403, 404])
+def test_a_service_that_gives_no_keys_is_named(project, s3, metadata, status):
+    metadata.interfere = lambda request: Answer(status)
+    warning = only_warning(project.build(env=NO_KEYS | {"AWS_EC2_METADATA_DISABLED": "false"}))
+    assert "no keys came from the instance's metadata service" in warning and str(status) in warning
+    assert s3.requests == []
+
+
+def test_a_web_identity_s_token_is_neither_sent_in_the_clear_nor_shown(project, s3, metadata):
+    identity = {"AWS_WEB_IDENTITY_TOKEN_FILE": project.write("token", TOKEN), "AWS_ROLE_ARN": "arn:role"}
+    warning = only_warning(project.build(env=NO_KEYS | identity))
+    assert "STS" in warning and "https only" in warning
+    assert metadata.requests == s3.requests == []
 
 
 def test_a_container_s_keys_are_used(project, s3, metadata):

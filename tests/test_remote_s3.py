@@ -7,7 +7,7 @@ import uuid
 import pytest
 
 from support.models import STEPS, assert_like_clean_build, files, layers
-from support.s3_server import BUCKET, HOST, KEY, SECRET, Relay, S3Remote, S3Server
+from support.s3_server import BUCKET, HOST, KEY, READER, SECRET, Relay, S3Remote, S3Server
 from test_remote import (
     CALIBRATED,
     EVERY_KIND,
@@ -119,6 +119,15 @@ def test_wrong_credentials_are_a_warning_that_does_not_show_them(tmp_path, remot
     project.env |= wrong
     assert assert_builds_alone(project, "--manifest", cause="AWS_").built == STEPS
     assert remote.names() == set()
+
+
+@pytest.mark.parametrize("size", ["7M", "20M"], ids=["whole", "in-parts"])
+def test_a_refusal_of_a_large_upload_is_heard(tmp_path, server, remote, size):
+    # The server hangs up without reading the upload. The relay would soften that.
+    direct = S3Remote(server, remote.prefix, server.port)
+    project = checkout(tmp_path, direct, LARGE.replace("20M", size))
+    project.env["AWS_ACCESS_KEY_ID"] = READER
+    assert_builds_alone(project, cause="AccessDenied")
 
 
 def test_a_good_build_keeps_its_keys_out_of_what_it_writes(tmp_path, remote):

@@ -91,6 +91,13 @@ def test_a_failed_install_says_why_and_is_tried_once(bare):
     assert (bare.folder / "bin/pip.log").read_text() == "tried\n"
 
 
+def test_a_python_without_pip_does_not_hide_why_the_next_installer_failed(bare):
+    for name, complaint in {"python3": "No module named pip", "uv": "no network", "pip": "no network"}.items():
+        program(bare, name, f'echo "{complaint}" >&2; exit 1')
+    (error,) = bare.build(status=1).report["errors"]
+    assert "`uv pip install` failed (no network)" in error and error.count("no network") == 1
+
+
 def test_it_is_installed_once(bare):
     venv.create(bare.folder / "python", symlinks=True)
     # The new Python has pip, and no other package.

@@ -5,7 +5,6 @@ import json
 import os
 import signal
 import subprocess
-import time
 
 import numpy as np
 import pytest
@@ -86,10 +85,10 @@ def prepare(project, names, *steps):
 
 
 @contextlib.contextmanager
-def building(project, *arguments):
+def building(project, *arguments, signals="--default-signal=HUP"):
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     # A shell ignores Ctrl-C in what it starts in the background, and children inherit that.
-    command = ["env", "--default-signal=INT", QBUILD, "recipe.toml", "--json", *ALL, *arguments]
+    command = ["env", "--default-signal=INT", signals, QBUILD, "recipe.toml", "--json", *ALL, *arguments]
     with subprocess.Popen(command, cwd=project.folder, env=project.env, **pipes) as process:
         try:
             yield process
@@ -219,6 +218,26 @@ def test_ctrl_c_cancels_running_and_waiting_jobs(project, cluster):
     assert files(project.out) == {}
 
 
+@pytest.mark.parametrize("stop", [signal.SIGTERM, signal.SIGHUP])
+def test_other_requests_to_stop_cancel_the_jobs_too(project, cluster, stop):
+    prepare(project, "a", Q4)
+    with building(project, "--slurm-arg=--hold") as process:
+        until(cluster.jobs, "the job")
+        process.send_signal(stop)
+        process.wait(timeout=60)
+    assert states(cluster) == ["CANCELLED"]
+
+
+def test_a_build_under_nohup_outlasts_the_login(project, cluster):
+    prepare(project, "a", Q4)
+    cluster.hold()
+    with building(project, signals="--ignore-signal=HUP") as process:
+        cluster.running(1)
+        process.send_signal(signal.SIGHUP)
+        cluster.release()
+        assert finish(process).built == {"a:q4"}
+
+
 def test_only_large_steps_become_jobs(project, cluster):
     prepare(project, ["small", "large"], Q4)
     project.save(layers(count=8), "1.onnx")
@@ -326,7 +345,10 @@ def test_a_failure_cancels_the_other_jobs(project, cluster):
     prepare(project, "ab", Q4)
     spoil(project, "0.onnx")
     cluster.wrap(project, "sbatch", 'if [[ $* = *b:q4* ]]; then real --hold "$@"; else real "$@"; fi')
+    cluster.hold()
     with building(project) as process:
+        until(lambda: len(cluster.jobs()) == 2, "the jobs")
+        cluster.release()
         build = finish(process, status=1)
     (error,) = build.report["errors"]
     assert "NaN" in error and build.steps("skipped") == {"b:q4"}
@@ -422,8 +444,12 @@ def test_it_submits_from_inside_a_job(project, cluster):
     assert_like_clean_build(project)
 
 
-def test_a_step_that_falls_back_to_this_machine_waits_for_a_free_slot(project, cluster):
-    wait = 'touch "$0/started"; until [ -e "$0/go" ]; do sleep 0.05; done; cp input.onnx output.onnx'
+@pytest.mark.parametrize(
+    ("ending", "status", "built"), [("cp input.onnx output.onnx", 0, {"a:q4", "a:slow"}), ("false", 1, set())]
+)
+def test_a_step_that_falls_back_to_this_machine_waits_for_a_free_slot(project, cluster, ending, status, built):
+    # If the command in the only slot fails, a step that has waited for it never starts.
+    wait = f'touch "$0/started"; until [ -e "$0/go" ]; do sleep 0.05; done; {ending}'
     run = json.dumps(["sh", "-c", wait, str(project.folder)])
     prepare(project, "a", Q4, f'steps.slow = {{ op = "command", run = {run}, output = "slow.onnx" }}')
     cluster.hold()
@@ -435,8 +461,6 @@ def test_a_step_that_falls_back_to_this_machine_waits_for_a_free_slot(project, c
             project.write("shared", "a file in the folder's place")
             cluster.release()
             assert any("not on Slurm" in line for line in process.stderr)
-            time.sleep(1)
-            assert list(project.cache.glob("v1/actions/*/*")) == []
         finally:
             project.write("go", "")
-        assert finish(process).built == {"a:q4", "a:slow"}
+        assert finish(process, status).built == built

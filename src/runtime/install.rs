@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::{Result, bail};
+use indexmap::IndexMap;
 
 use super::search::{FOLDER_IN_WHEEL, library_in};
 use crate::{children, scratch};
@@ -23,12 +24,14 @@ struct Installer {
 impl Installer {
     const fn pip(command: &'static [&'static str]) -> Self {
         // Older pips hold a wheel to their own Python, whichever one they were asked for. `--user`,
-        // which a configuration may set, cannot go with `--target`.
+        // which a configuration may set, cannot go with `--target`. A notice of a newer pip would
+        // follow the error, and be shown in its place.
         let options = &[
             "--implementation=cp",
             "--ignore-requires-python",
             "--no-compile",
             "--no-user",
+            "--disable-pip-version-check",
         ];
         Self { command, options }
     }
@@ -73,7 +76,8 @@ pub fn install_library(folder: &Path, scratch: &Path) -> Result<PathBuf> {
 }
 
 fn unpack_wheel(target: &Path) -> Result<(), NotInstalled> {
-    let mut first_failure = None;
+    // The first may say only that this Python has no pip, so each new reason is kept.
+    let mut failures = IndexMap::new();
     for installer in INSTALLERS {
         let mut command = Command::new(installer.command[0]);
         command
@@ -90,14 +94,18 @@ fn unpack_wheel(target: &Path) -> Result<(), NotInstalled> {
         if output.status.success() {
             return Ok(());
         }
-        if first_failure.is_none() {
-            let stderr = String::from_utf8_lossy(&output.stderr);
-            let last_line = stderr.lines().last().unwrap_or_default();
-            let installer = installer.command.join(" ");
-            first_failure = Some(format!("`{installer} install` failed ({last_line})"));
-        }
+        let stderr = String::from_utf8_lossy(&output.stderr);
+        let last_line = stderr.trim().lines().last().unwrap_or_default().trim();
+        let installer = installer.command.join(" ");
+        failures
+            .entry(last_line.to_owned())
+            .or_insert(format!("`{installer} install` failed ({last_line})"));
     }
-    let reason =
-        first_failure.unwrap_or_else(|| "neither pip nor uv is there to install it".to_owned());
-    Err(NotInstalled(reason))
+    if failures.is_empty() {
+        let reason = "neither pip nor uv is there to install it";
+        return Err(NotInstalled(reason.to_owned()));
+    }
+    Err(NotInstalled(
+        Vec::from_iter(failures.into_values()).join(", and "),
+    ))
 }

@@ -26,7 +26,8 @@ HOST = "127.0.0.1"
 KEY, SECRET, REGION, BUCKET = "QBUILDTESTKEY", "quiet0secret0of0the0tests", "us-east-1", "models"
 # SeaweedFS makes a missing bucket for an administrator, as S3 never does, so qbuild is not one.
 ADMIN = "QBUILDTESTADMIN"
-RIGHTS = {KEY: ["Read", "Write", "List"], ADMIN: ["Admin"]}
+READER = "QBUILDTESTREADER"
+RIGHTS = {KEY: ["Read", "Write", "List"], READER: ["Read", "List"], ADMIN: ["Admin"]}
 STORAGE = """
 -filer -filer.localSocket=filer.sock -master.telemetry=false -master.peers=none -master.volumeSizeLimitMB=1024
 -volume.minFreeSpace=64MiB

@@ -77,6 +77,10 @@ pub fn convert(action: ActionContext, step: &RecipeStep, slot: &JobSlot) -> Resu
                 session.warn(&error.to_string());
                 // The step's lock is free by now. Another step with its key may hold the only slot.
                 slot.acquire();
+                if session.is_stopping() {
+                    report.reason = JobCancelled.to_string();
+                    return Ok(Progress::Stopped);
+                }
                 run_on(&LocalExecutor)?
             }
             Err(error) if error.is::<JobCancelled>() => {

@@ -6,6 +6,7 @@ mod sbatch;
 mod slurm;
 mod slurm_queue;
 mod slurm_state;
+mod stop_signals;
 
 pub use executor::{Executor, LocalExecutor};
 pub use job::{Unreachable, run_job};

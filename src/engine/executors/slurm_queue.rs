@@ -10,6 +10,7 @@ use anyhow::{Context, Result, ensure};
 use parking_lot::Mutex;
 
 use super::slurm_state::{JobState, LISTING_FORMAT, parse_listing};
+use super::stop_signals::on_stop_signal;
 
 /// How long the controller may fail to answer.
 const PATIENCE: Duration = Duration::from_secs(300);
@@ -50,10 +51,7 @@ impl SubmittedJob {
     /// `script` is the one that `sbatch` is given, and `clusters` are those that it chooses from.
     pub fn submit(sbatch: &mut Command, script: &Path, clusters: Option<&str>) -> Result<Self> {
         static HANDLER: Once = Once::new();
-        HANDLER.call_once(|| {
-            // A program that embeds qbuild may have a handler of its own, which then stays.
-            let _ = ctrlc::set_handler(cancel_all);
-        });
+        HANDLER.call_once(|| on_stop_signal(cancel_all));
         let mut submitted = SUBMITTED.lock();
         let id = output_of(sbatch)
             .and_then(|answer| JobId::in_answer(&answer))

@@ -17,11 +17,12 @@ use object_store::client::{
     HttpResponseBody, HttpService,
 };
 use object_store::{ClientConfigKey, ClientOptions};
-use ureq::http::{Method, Request, Response, request};
+use ureq::http::{HeaderValue, Method, Request, Response, header, request};
 use ureq::{Agent, Body, BodyReader, Proxy, Timeout};
 
 use super::outage::Outage;
 use super::service_error::ServiceError;
+use super::variables::is_true;
 use crate::http::{Client, ProxyRules, Trust};
 
 /// How much of a response one call on a blocking thread reads.
@@ -92,7 +93,13 @@ impl UreqService {
     }
 
     async fn send(&self, request: HttpRequest) -> Result<HttpResponse, HttpError> {
-        let (head, body) = request.into_parts();
+        let (mut head, body) = request.into_parts();
+        // A server that refuses a large upload may hang up in its middle, and its reason is lost. So
+        // the next try lets it answer first.
+        if self.outage.is_ongoing() && head.method == Method::PUT && !body.is_empty() {
+            let wait = HeaderValue::from_static("100-continue");
+            head.headers.insert(header::EXPECT, wait);
+        }
         let exchange = Exchange {
             client: self.client.clone(),
             body: body.collect().await?.to_bytes(),
@@ -107,10 +114,6 @@ impl UreqService {
             HttpResponseBody::new(StreamBody::new(chunks))
         }))
     }
-}
-
-fn is_true(value: &str) -> bool {
-    ["1", "true", "on", "yes", "y"].contains(&value.to_lowercase().as_str())
 }
 
 #[async_trait]

@@ -37,6 +37,10 @@ impl Outage {
         *self.state.lock() = Health::Working;
     }
 
+    pub fn is_ongoing(&self) -> bool {
+        matches!(*self.state.lock(), Health::Failing { .. })
+    }
+
     /// Notes a failure. Returns whether the request should be tried again.
     pub fn allows_retry(&self, has_connected: bool) -> bool {
         let mut state = self.state.lock();
@@ -66,5 +70,17 @@ mod tests {
         outage.end();
         assert!(outage.allows_retry(false));
         assert!(!outage.allows_retry(false));
+    }
+
+    #[test]
+    fn only_a_server_that_has_taken_a_connection_is_waited_for_long() {
+        let since = Instant::now() - PATIENCE_IF_NEVER_REACHED;
+        let outage = Outage {
+            patience: Duration::MAX,
+            state: Mutex::new(Health::NeverReached { since }),
+        };
+        assert!(!outage.allows_retry(false));
+        assert!(outage.allows_retry(true));
+        assert!(outage.allows_retry(false));
     }
 }

@@ -2,11 +2,12 @@
 
 use std::time::Duration;
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, bail, ensure};
 use object_store::aws::{AmazonS3, AmazonS3Builder};
 use object_store::{BackoffConfig, RetryConfig};
 
 use super::connector::UreqConnector;
+use super::service_error::reason_for;
 use super::variables::{AwsVariables, is_plain_name};
 
 /// The client's own limits count from a request's start, so they would deny a long transfer its
@@ -21,7 +22,7 @@ const RETRIES: RetryConfig = RetryConfig {
     retry_timeout: Duration::from_secs(3600),
 };
 
-pub fn open_bucket(bucket: &str, timeout: Duration) -> Result<AmazonS3> {
+pub async fn open_bucket(bucket: &str, timeout: Duration) -> Result<AmazonS3> {
     ensure!(is_plain_name(bucket), "no bucket can have that name");
     let variables = AwsVariables::from_env();
     variables.check_values()?;
@@ -33,13 +34,22 @@ pub fn open_bucket(bucket: &str, timeout: Duration) -> Result<AmazonS3> {
     if variables.has_plain_http_endpoint() {
         builder = builder.with_allow_http(true);
     }
+    let key_source = variables.key_source()?;
     // Left to itself, the client would ask a cloud's metadata address for keys, on any machine.
-    if !variables.has_credentials()? {
+    if key_source.is_none() {
         builder = builder.with_skip_signature(true);
     }
-    Ok(builder
+    let client = builder
         .with_bucket_name(bucket)
         .with_retry(RETRIES)
         .with_http_connector(UreqConnector { timeout })
-        .build()?)
+        .build()?;
+    // The client keeps the keys. If it fetched them in a transfer, a failure would seem the bucket's.
+    if let Some(source) = key_source
+        && let Err(error) = client.credentials().get_credential().await
+    {
+        let reason = reason_for(&error.into());
+        bail!("no keys came from {}: {reason}", source.name());
+    }
+    Ok(client)
 }

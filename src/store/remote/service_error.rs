@@ -128,6 +128,26 @@ impl fmt::Display for ServiceError {
     }
 }
 
+pub fn service_error(error: &anyhow::Error) -> Option<&ServiceError> {
+    error.root_cause().downcast_ref()
+}
+
+/// Why a request failed, on one line and without secrets.
+pub fn reason_for(error: &anyhow::Error) -> String {
+    if let Some(error) = service_error(error) {
+        return error.to_string();
+    }
+    if let Some(object_store::Error::PermissionDenied { .. }) = error.downcast_ref() {
+        return "access was denied, with no reason given; check the AWS_* keys and any proxy"
+            .to_owned();
+    }
+    // An error that comes with status 200 is XML, which may quote the signed request. The query of
+    // an address may hold a web identity's token.
+    let cause = error.root_cause().to_string();
+    let summary = cause.split(['<', '?']).next().unwrap_or_default();
+    hide(summary.trim_end_matches([' ', ':']).to_owned(), Vec::new())
+}
+
 /// A role's keys are in no variable, so they are taken from the request that they signed.
 fn secrets_of(request: &request::Parts) -> Vec<&str> {
     let header = |name| request.headers.get(name)?.to_str().ok();
@@ -143,7 +163,7 @@ fn secrets_of(request: &request::Parts) -> Vec<&str> {
 }
 
 /// Hides these secrets and those of the environment, and puts the text on one line.
-pub fn hide(mut text: String, secrets: Vec<&str>) -> String {
+fn hide(mut text: String, secrets: Vec<&str>) -> String {
     let variables = AwsVariables::from_env();
     for secret in [variables.secrets(), secrets].concat() {
         if !secret.is_empty() {

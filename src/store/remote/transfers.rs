@@ -14,7 +14,7 @@ use tokio::time::{Instant, timeout_at};
 
 use super::options::{RemoteAddress, RemoteOptions};
 use super::s3;
-use super::service_error::{ServiceError, hide};
+use super::service_error::{reason_for, service_error};
 
 /// The unit of a large upload. Each such amount, up or down, must pass within the time limit.
 const PART_BYTES: usize = 8 << 20;
@@ -53,10 +53,14 @@ impl Bucket {
                     prefix: ObjectPath::default(),
                 })
             }
-            RemoteAddress::S3 { bucket, prefix } => Ok(Self {
-                objects: Box::new(s3::open_bucket(bucket, options.timeout)?),
-                prefix: ObjectPath::parse(prefix)?,
-            }),
+            RemoteAddress::S3 { bucket, prefix } => {
+                let deadline = Instant::now() + options.timeout;
+                let client = wait_until(deadline, s3::open_bucket(bucket, options.timeout))??;
+                Ok(Self {
+                    objects: Box::new(client),
+                    prefix: ObjectPath::parse(prefix)?,
+                })
+            }
         }
     }
 
@@ -193,8 +197,12 @@ impl Remote {
         let Err(error) = result else {
             return true;
         };
-        if let Some(reason) = reason_to_give_up(&error) {
-            self.give_up(&reason);
+        let is_miss = matches!(
+            error.downcast_ref(),
+            Some(object_store::Error::NotFound { .. })
+        );
+        if !is_miss {
+            self.give_up(&reason_for(&error));
         }
         false
     }
@@ -227,29 +235,4 @@ fn read_part(content: &mut dyn Read) -> io::Result<Vec<u8>> {
     let mut part = Vec::new();
     content.take(PART_BYTES as u64).read_to_end(&mut part)?;
     Ok(part)
-}
-
-fn service_error(error: &anyhow::Error) -> Option<&ServiceError> {
-    error.root_cause().downcast_ref()
-}
-
-/// `None` for an ordinary miss.
-fn reason_to_give_up(error: &anyhow::Error) -> Option<String> {
-    if let Some(error) = service_error(error) {
-        return Some(error.to_string());
-    }
-    match error.downcast_ref() {
-        Some(object_store::Error::NotFound { .. }) => None,
-        Some(object_store::Error::PermissionDenied { .. }) => Some(
-            "access was denied, with no reason given; check the AWS_* keys and any proxy"
-                .to_owned(),
-        ),
-        _ => {
-            // An error that comes with status 200 is XML, which may quote the signed request.
-            let cause = error.root_cause().to_string();
-            let summary = cause.split('<').next().unwrap_or_default();
-            let summary = summary.trim_end_matches([' ', ':']).to_owned();
-            Some(hide(summary, Vec::new()))
-        }
-    }
 }

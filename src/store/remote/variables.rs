@@ -25,6 +25,26 @@ const POD_IDENTITY: Pair = Pair {
     second: Key::ContainerAuthorizationTokenFile,
 };
 
+/// Where the keys that sign requests come from.
+#[derive(Debug, PartialEq)]
+pub enum KeySource {
+    Variables,
+    WebIdentity,
+    Container,
+    Instance,
+}
+
+impl KeySource {
+    pub fn name(&self) -> &'static str {
+        match self {
+            Self::Variables => "the AWS_* variables",
+            Self::WebIdentity => "STS, for AWS_ROLE_ARN",
+            Self::Container => "the container's service (AWS_CONTAINER_CREDENTIALS_*)",
+            Self::Instance => "the instance's metadata service",
+        }
+    }
+}
+
 /// The client's settings. An empty variable is unset, since that is how CI gives a fork its secrets.
 pub struct AwsVariables {
     pub settings: IndexMap<Key, String>,
@@ -96,15 +116,22 @@ impl AwsVariables {
         Ok(())
     }
 
-    /// Whether there are keys, or a way to get them. Half of a way is an error, because the client
-    /// would pass over it and ask the cloud's metadata address.
-    pub fn has_credentials(&self) -> Result<bool> {
+    /// The source that the client takes, or `None` for unsigned requests. Half of a source is an
+    /// error, because the client would pass over it and ask the cloud's metadata address.
+    pub fn key_source(&self) -> Result<Option<KeySource>> {
+        let skips_signature = self.settings.get(&Key::SkipSignature);
+        if skips_signature.is_some_and(|value| is_true(value)) {
+            return Ok(None);
+        }
         if self.has(KEYS.first) || self.has(KEYS.second) {
             self.require(&KEYS)?;
-            return Ok(true);
+            return Ok(Some(KeySource::Variables));
         }
-        if self.has_both(&WEB_IDENTITY) || self.has(Key::ContainerCredentialsRelativeUri) {
-            return Ok(true);
+        if self.has_both(&WEB_IDENTITY) {
+            return Ok(Some(KeySource::WebIdentity));
+        }
+        if self.has(Key::ContainerCredentialsRelativeUri) {
+            return Ok(Some(KeySource::Container));
         }
         if self.has_both(&POD_IDENTITY) {
             // The client puts the file into a header as it is, and panics if it cannot.
@@ -114,7 +141,7 @@ impl AwsVariables {
                 "the token in {} has a line break",
                 name_of(POD_IDENTITY.second)
             );
-            return Ok(true);
+            return Ok(Some(KeySource::Container));
         }
         // A role or a token alone names no source of keys, and is often set for other programs.
         for pair in [WEB_IDENTITY, POD_IDENTITY] {
@@ -122,7 +149,7 @@ impl AwsVariables {
                 self.require(&pair)?;
             }
         }
-        Ok(self.wants_instance_role)
+        Ok(self.wants_instance_role.then_some(KeySource::Instance))
     }
 
     pub fn has_plain_http_endpoint(&self) -> bool {
@@ -175,6 +202,11 @@ fn name_of(key: Key) -> String {
     }
 }
 
+/// As the client reads a switch.
+pub fn is_true(value: &str) -> bool {
+    ["1", "true", "on", "yes", "y"].contains(&value.to_lowercase().as_str())
+}
+
 /// Whether the text can stand in a host's name or a path as it is.
 pub fn is_plain_name(text: &str) -> bool {
     text.chars()
@@ -204,26 +236,36 @@ mod tests {
              CONTAINER_CREDENTIALS_RELATIVE_URI=,WEB_IDENTITY_TOKEN_FILE=,ALLOW_HTTP=",
         );
         assert!(empty.settings.is_empty());
-        assert!(!empty.has_credentials().unwrap());
+        assert_eq!(empty.key_source().unwrap(), None);
     }
 
     #[test]
     fn only_a_whole_source_counts_as_credentials() {
-        for whole in [
-            "ACCESS_KEY_ID=a,SECRET_ACCESS_KEY=b,WEB_IDENTITY_TOKEN_FILE=c",
-            "WEB_IDENTITY_TOKEN_FILE=a,ROLE_ARN=b",
-            "WEB_IDENTITY_TOKEN_FILE=a,CONTAINER_CREDENTIALS_RELATIVE_URI=/b",
-            "EC2_METADATA_DISABLED=False",
+        for (whole, source) in [
+            (
+                "ACCESS_KEY_ID=a,SECRET_ACCESS_KEY=b,WEB_IDENTITY_TOKEN_FILE=c",
+                KeySource::Variables,
+            ),
+            (
+                "WEB_IDENTITY_TOKEN_FILE=a,ROLE_ARN=b",
+                KeySource::WebIdentity,
+            ),
+            (
+                "WEB_IDENTITY_TOKEN_FILE=a,CONTAINER_CREDENTIALS_RELATIVE_URI=/b",
+                KeySource::Container,
+            ),
+            ("EC2_METADATA_DISABLED=False", KeySource::Instance),
         ] {
-            assert!(variables(whole).has_credentials().unwrap(), "{whole}");
+            assert_eq!(variables(whole).key_source().unwrap(), Some(source));
         }
         for none in [
             "ROLE_ARN=a",
             "CONTAINER_AUTHORIZATION_TOKEN_FILE=a",
             "SESSION_TOKEN=a",
             "EC2_METADATA_DISABLED=true",
+            "SKIP_SIGNATURE=true,WEB_IDENTITY_TOKEN_FILE=a",
         ] {
-            assert!(!variables(none).has_credentials().unwrap(), "{none}");
+            assert_eq!(variables(none).key_source().unwrap(), None, "{none}");
         }
     }
 
