@@ -13,7 +13,7 @@ from huggingface_hub.utils import DEFAULT_IGNORE_PATTERNS, filter_repo_objects
 
 from support.folders import declared_data_files, listed_sums, manifest_sums, removed, stale
 from support.models import RECORD, assert_like_clean_build, differing, files, layers
-from support.project import QBUILD
+from support.project import QBUILD, ROOT, Project
 from support.tracer import run_traced
 
 RECIPE = """
@@ -255,6 +255,28 @@ def test_a_second_recipe_keeps_the_firsts_entries(project, forget, source):
     assert differing(files(project.out), both) == []
 
 
+def test_a_generated_config_does_not_depend_on_the_order_of_the_builds(project):
+    def build_both():
+        project.build("--set=source=b", "--set=external=true")
+        build_second(project, "--set=source=b", "--set=name=second")
+        return files(project.out)
+
+    assert differing(build_both(), build_both()) == []
+
+
+def test_a_generated_config_goes_when_no_recipe_needs_it(project):
+    project.build("--set=source=b")
+    build_second(project, "--set=source=b", "--set=name=second", "--set=external=true")
+    project.build("--set=source=b")
+    assert "config.json" in removed(build_second(project, "--set=source=b", "--set=name=second"))
+
+
+def test_a_config_that_is_wrong_does_not_stay_for_a_former_model(project):
+    project.build("--set=name=former")
+    project.build("--set=external=true")
+    assert "config.json" in removed(project.build("--set=source=b"))
+
+
 def test_a_second_recipe_says_what_it_replaces(project):
     project.build()
     stderr = build_second(project, "--set=block_size=64").stderr
@@ -359,3 +381,18 @@ def test_300_chunks_need_few_file_handles(project):
     )
     run_with_256_files(project, "again.toml")
     assert differing(files(project.folder / "out/again"), files(project.out)) == ["n", "qbuild-manifest.json"]
+
+
+def test_a_record_of_the_first_version_is_read_whole(tmp_path_factory):
+    """The fixture is a project after builds of second.toml and recipe.toml into one folder, without their cache."""
+    project = Project(shutil.copytree(ROOT / "tests/released/record-1", tmp_path_factory.mktemp("record") / "project"))
+    project.recipe("""
+        models.model = "model.onnx"
+        publish.checksums = "SHA256SUMS"
+        steps.copy = { op = "copy", output = "renamed.onnx" }
+    """)
+    former = ["LICENSE", "config.json", "model.onnx", "model.onnx_data", "vocab.txt"]
+    build = project.build()
+    assert stale(build) == dict.fromkeys(former, "no-longer-built") and removed(build) == ["qbuild-manifest.json"]
+    assert removed(project.build("--prune")) == former
+    assert listed_sums((project.out / "SHA256SUMS").read_bytes()).keys() == {"renamed.onnx", "second.onnx"}

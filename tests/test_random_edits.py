@@ -197,7 +197,7 @@ class Team:
         self.write_recipes()
         sources = files(self.sources)
         recipes = self.random.sample(self.recipes, len(self.recipes))
-        reasons, left_out = {}, []
+        reasons, left_out, forgotten = {}, [], []
         for recipe in recipes:
             targets = self.random.choice([[], [], [self.random.choice(recipe.steps)]])
             flags = ["--prune"] * (self.random.random() < 0.3)
@@ -206,6 +206,7 @@ class Team:
             build = self.build(recipe, *targets, *flags)
             reasons |= stale(build)
             assert_no_graph_got_other_data(before, files(self.project.out), build)
+            forgotten += [name for name, reason in stale(build).items() if reason == "forgotten"]
         if self.random.random() < 0.2:
             self.aim_at_a_source()
         assert differing(files(self.sources), sources) == []
@@ -216,7 +217,7 @@ class Team:
         assert_differences_were_told(found, clean, reasons, tuple(left_out))
         assert_descriptions_are_true(found, reasons)
         assert_descriptions_are_whole(found, clean, reasons)
-        self.delete(name for name, reason in reasons.items() if reason == "forgotten")
+        self.delete(forgotten)
 
     def delete(self, names):
         for name in names:

@@ -1,13 +1,11 @@
 //! The file that a consumer edits, such as `config.json`. It may start from the recipe's own original, from
 //! another recipe's, from the user's file in the output folder, or from nothing.
 
-use std::collections::BTreeSet;
-
 use anyhow::{Context, Result};
 
 use super::condition::Condition;
 use super::inventory::{Inventory, line_for_bytes};
-use super::record::OutputKind;
+use super::record::{OutputKind, RecordedOutput};
 use crate::digest::Digest;
 use crate::scratch;
 
@@ -33,13 +31,8 @@ impl Inventory<'_> {
         let recorded = self.outputs.get(name);
         let intact = recorded.filter(|output| output.condition == Condition::Intact);
         let intact = intact.map(|output| output.record.clone());
-        let others = match &intact {
-            Some(line) => self.folder.owner.others_among(&line.recipes),
-            None => BTreeSet::new(),
-        };
-        let is_own = recorded.is_some_and(|output| self.is_own(output));
-        if intact.is_some() && is_own && others.is_empty() {
-            return self.write_own_config(name, None, edit(None)?);
+        if intact.as_ref().is_some_and(|line| self.may_replace(line)) {
+            return self.replace_config(name, edit);
         }
 
         let present = fs_err::read(&path)?;
@@ -60,6 +53,25 @@ impl Inventory<'_> {
         Ok(false)
     }
 
+    /// A file that was made from nothing is every recipe's. One with an original is only its own recipe's.
+    fn may_replace(&self, config: &RecordedOutput) -> bool {
+        let owner = &self.folder.owner;
+        let has_no_original = config.kind == OutputKind::Config && original_of(config).is_none();
+        let is_own = config.recipes.contains(&owner.id);
+        has_no_original || (is_own && owner.others_among(&config.recipes).is_empty())
+    }
+
+    /// For a recipe without an original. A file that it does not need may stay for a former model, unless it
+    /// is wrong about the models.
+    fn replace_config(&mut self, name: &str, edit: EditConfig) -> Result<bool> {
+        let content = edit(None)?;
+        let present = Some(fs_err::read(self.folder.path(name))?);
+        if content.is_none() && edit(present.clone())? != present {
+            self.remove_output(name)?;
+        }
+        self.write_own_config(name, None, content)
+    }
+
     fn write_own_config(
         &mut self,
         name: &str,
@@ -74,8 +86,7 @@ impl Inventory<'_> {
         line.recipes.insert(self.folder.owner.id.clone());
         if let Some(earlier) = self.outputs.get(name).map(|output| &output.record) {
             let others = self.folder.owner.others_among(&earlier.recipes);
-            // A plain copy's subject is the digest of its original.
-            let earlier_origin = earlier.origin.or(earlier.subject);
+            let earlier_origin = original_of(earlier);
             if earlier_origin == origin {
                 line.recipes.extend(others);
             } else if earlier_origin.is_some() {
@@ -100,4 +111,9 @@ impl Inventory<'_> {
         }
         Ok(())
     }
+}
+
+/// A plain copy's subject is the digest of its original.
+fn original_of(config: &RecordedOutput) -> Option<Digest> {
+    config.origin.or(config.subject)
 }

@@ -5,7 +5,8 @@ use std::path::Path;
 
 use serde::Serialize;
 
-/// What is wrong with a file that stays in the folder. The serialised names are those of `--json`.
+/// What is wrong with a file that stays in the folder. Of several reasons, the first in this list is given. The
+/// serialised names are those of `--json`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Staleness {
@@ -37,7 +38,7 @@ impl Staleness {
             }
             Self::Forgotten => {
                 "`--prune` has left, because they were edited or another model reads them; \
-                 qbuild will not mention them again"
+                 they count as yours from now on"
             }
             Self::UnknownRecipe => {
                 "this recipe does not build, and whose own recipe is not to be found; \

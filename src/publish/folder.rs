@@ -73,6 +73,11 @@ impl<'a> OutputFolder<'a> {
         findings
             .removed
             .retain(|name| !published.contains_key(name));
+        let mut explained = BTreeSet::new();
+        findings.stale.retain(|_, names| {
+            names.retain(|name| explained.insert(name.clone()));
+            !names.is_empty()
+        });
         findings
     }
 

@@ -99,6 +99,11 @@ impl Inventory<'_> {
         }
     }
 
+    pub(super) fn remove_output(&mut self, name: &str) -> Result<()> {
+        self.outputs.remove(name);
+        self.remove_file(name, &HashSet::new())
+    }
+
     /// A former output that the recipe now reads has become the user's.
     fn forget_sources(&mut self) {
         let only_own = BTreeSet::from([self.folder.owner.id.clone()]);

@@ -10,7 +10,7 @@ def stale(build):
     reasons = {}
     for entry in build.report["stale"]:
         name = entry["path"].split("/", 2)[2]
-        assert name in build.stderr
+        assert name in build.stderr and name not in reasons
         reasons[name] = entry["reason"]
     return reasons
 
