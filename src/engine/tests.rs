@@ -86,6 +86,7 @@ impl Project {
             .unwrap()
             .flatten();
         paths
+            .filter(|path| path.is_file())
             .map(|path| (path.clone(), std::fs::read(path).unwrap()))
             .collect()
     }

@@ -14,7 +14,6 @@ use super::receipt::{PublishedFile, Receipt};
 use super::staging::Staging;
 use crate::digest::Digest;
 use crate::onnx::{FilePlan, Segment};
-
 use crate::store::{Stamp, boot_id};
 use crate::tensors::{Evaluator, TargetFile, has_content};
 
@@ -43,7 +42,6 @@ impl PlannedOutput {
 pub(super) struct Replacement<'a> {
     folder: &'a OutputFolder<'a>,
     output: &'a PlannedOutput,
-
     /// As the files will be. Those that must be written are marked as new.
     pub receipt: Receipt,
     /// By the name that each will get.
