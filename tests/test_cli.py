@@ -54,6 +54,10 @@ def test_unknown_target(project):
     assert "unknown target `model:int9`" in stderr and "did you mean `model:int8`?" in stderr
 
 
+def test_a_flag_before_a_command(project):
+    assert "a command comes first" in project.run("-q", "lock", "recipe.toml", status=2).stderr
+
+
 def test_dry_run_writes_nothing(project):
     before = snapshot(project.folder)
     assert project.build("-n").steps("skipped") == STEPS

@@ -44,11 +44,14 @@ def bytes_read(project, *arguments):
 def test_eight_variants_read_their_source_to_hash_it_and_once_more(project, source):
     project.recipe(COMMUNITY.replace("model.onnx", str(source)))
     size = source.stat().st_size
-    assert 2 * size <= bytes_read(project) < 2.2 * size
-    assert sum(path.stat().st_size for path in blobs(project)) < size / 100
+    read = bytes_read(project)
     before = files(project.out)
+    # For the folder's record, an output is read back whole or, above 16 MiB, in samples.
+    read_back = sum(len(content) if len(content) <= 16 << 20 else 1 << 20 for content in before.values())
+    assert 2 * size <= read - read_back < 2.2 * size
+    assert sum(path.stat().st_size for path in blobs(project)) < size / 100
     shutil.rmtree(project.out)
-    assert size <= bytes_read(project) < 1.2 * size
+    assert size <= bytes_read(project) - read_back < 1.2 * size
     assert differing(files(project.out), before) == []
 
 

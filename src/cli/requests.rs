@@ -99,11 +99,15 @@ fn refuse_mistaken_argument(path: &Path) -> Result<(), RecipeError> {
     }
     let cli = Cli::command();
     let commands = cli.get_subcommands().map(|command| command.get_name());
-    if let Some(command) = suggest::nearest(&name, commands) {
-        let error = RecipeError::plain(format!("there is no recipe or command `{name}`"));
-        return Err(error.help(format!("did you mean `{command}`?")));
+    let Some(command) = suggest::nearest(&name, commands) else {
+        return Ok(());
+    };
+    if command == name {
+        let error = RecipeError::plain(format!("there is no recipe `{name}`"));
+        return Err(error.help(format!("a command comes first, as in `qbuild {name} ...`")));
     }
-    Ok(())
+    let error = RecipeError::plain(format!("there is no recipe or command `{name}`"));
+    Err(error.help(format!("did you mean `{command}`?")))
 }
 
 /// Each file that the paths name or hold, once.

@@ -94,6 +94,7 @@ impl UreqService {
 
     async fn send(&self, request: HttpRequest) -> Result<HttpResponse, HttpError> {
         let (mut head, body) = request.into_parts();
+        let body = body.collect().await?.to_bytes();
         // A server that refuses a large upload may hang up in its middle, and its reason is lost. So
         // the next try lets it answer first.
         if self.outage.is_ongoing() && head.method == Method::PUT && !body.is_empty() {
@@ -102,7 +103,7 @@ impl UreqService {
         }
         let exchange = Exchange {
             client: self.client.clone(),
-            body: body.collect().await?.to_bytes(),
+            body,
             head: head.clone(),
         };
         let response = on_blocking_thread(move || exchange.run()).await?;
