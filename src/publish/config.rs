@@ -28,14 +28,14 @@ impl Inventory<'_> {
         if !path.is_file() {
             return self.write_own_config(name, None, edit(None)?);
         }
+        let present = fs_err::read(&path)?;
         let recorded = self.outputs.get(name);
         let intact = recorded.filter(|output| output.condition == Condition::Intact);
         let intact = intact.map(|output| output.record.clone());
         if intact.as_ref().is_some_and(|line| self.may_replace(line)) {
-            return self.replace_config(name, edit);
+            return self.replace_config(name, present, edit);
         }
 
-        let present = fs_err::read(&path)?;
         let edited = edit(Some(present.clone())).with_context(|| self.folder.failure(name))?;
         let edited = edited.unwrap_or(present);
         if let Some(earlier) = intact {
@@ -63,10 +63,9 @@ impl Inventory<'_> {
 
     /// For a recipe without an original. A file that it does not need may stay for a former model, unless it
     /// is wrong about the models.
-    fn replace_config(&mut self, name: &str, edit: EditConfig) -> Result<bool> {
+    fn replace_config(&mut self, name: &str, present: Vec<u8>, edit: EditConfig) -> Result<bool> {
         let content = edit(None)?;
-        let present = Some(fs_err::read(self.folder.path(name))?);
-        if content.is_none() && edit(present.clone())? != present {
+        if content.is_none() && edit(Some(present.clone()))? != Some(present) {
             self.remove_output(name)?;
         }
         self.write_own_config(name, None, content)

@@ -10,7 +10,7 @@ use tempfile::TempDir;
 
 use super::git_address::GitAddress;
 use super::git_gaps::{Gap, Gaps};
-use super::revision::{Network, SHA256_DIGITS, is_git_commit, is_hexadecimal};
+use super::revision::{Network, is_git_commit, is_hexadecimal, is_sha256_commit};
 use crate::{children, scratch};
 
 /// Inside a git hook, these would point every command at the user's own repository.
@@ -125,7 +125,7 @@ impl GitFetch<'_> {
     /// A repository fetches only from one with the same hash function. Asking first would cost every user a second
     /// login, so the rare one is tried only once git has complained.
     fn fetch_in_either_format(&self, folder: &Path) -> Result<String> {
-        if self.revision.len() == SHA256_DIGITS && is_hexadecimal(self.revision) {
+        if is_sha256_commit(self.revision) {
             return self.fetch(folder, "sha256");
         }
         match self.fetch(folder, "sha1") {

@@ -68,21 +68,23 @@ pub fn convert(action: ActionContext, step: &RecipeStep, slot: &JobSlot) -> Resu
                 executor.run(session, &conversion, key, slot)
             })
         };
-        let outcome = match &session.options.slurm {
+        let mut outcome = match &session.options.slurm {
             Some(options) => run_on(&SlurmExecutor(options)),
             None => run_on(&LocalExecutor),
         };
+        if let Err(error) = &outcome
+            && error.is::<RemoteLost>()
+        {
+            session.warn(&error.to_string());
+            // The step's lock is free by now. Another step with its key may hold the only slot.
+            slot.acquire();
+            outcome = if session.is_stopping() {
+                Err(JobCancelled.into())
+            } else {
+                run_on(&LocalExecutor)
+            };
+        }
         let result = match outcome {
-            Err(error) if error.is::<RemoteLost>() => {
-                session.warn(&error.to_string());
-                // The step's lock is free by now. Another step with its key may hold the only slot.
-                slot.acquire();
-                if session.is_stopping() {
-                    report.reason = JobCancelled.to_string();
-                    return Ok(Progress::Stopped);
-                }
-                run_on(&LocalExecutor)?
-            }
             Err(error) if error.is::<JobCancelled>() => {
                 report.reason = error.to_string();
                 return Ok(Progress::Stopped);
