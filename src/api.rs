@@ -26,6 +26,7 @@ pub struct Build {
     remote: Option<String>,
     is_locked: bool,
     allows_commands: bool,
+    model_worker: Option<PathBuf>,
 }
 
 /// What a build that succeeded did.
@@ -78,6 +79,7 @@ impl Build {
             remote: None,
             is_locked: false,
             allows_commands: false,
+            model_worker: None,
         }
     }
 
@@ -138,6 +140,15 @@ impl Build {
         }
     }
 
+    /// Runs models in child processes of this `qbuild` program, which must be of the library's version. A model
+    /// that crashes ONNX Runtime then fails its step. Without it, models run in this process, which such a crash ends.
+    pub fn model_worker(self, program: impl Into<PathBuf>) -> Self {
+        Self {
+            model_worker: Some(program.into()),
+            ..self
+        }
+    }
+
     /// Builds, and returns when that is done. From async code, call it on a thread that may block.
     pub fn run(&self) -> Result<Built, Error> {
         let warnings = WarningCollector::default();
@@ -171,6 +182,7 @@ impl Build {
         options.jobs = self.jobs;
         options.is_locked = self.is_locked;
         options.allows_commands = self.allows_commands;
+        options.workers.program = self.model_worker.clone();
         if let Some(address) = &self.remote {
             let remote = RemoteOptions::new(address)
                 .map_err(|error| RecipeError::plain(error.to_string()))?;

@@ -30,6 +30,7 @@ mod ops;
 
 mod analysis;
 mod runtime;
+mod targets;
 
 mod lookups;
 

@@ -1,11 +1,8 @@
 //! What a graph's operators do, and what its values are for. It knows nothing of any op.
 
-mod extremes;
 pub mod hazards;
 pub mod operators;
 mod property;
 pub mod roles;
 #[cfg(test)]
 mod tests;
-
-pub use extremes::Extremes;

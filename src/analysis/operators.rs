@@ -68,6 +68,19 @@ impl<'a> Operator<'a> {
     }
 }
 
+/// Whether a node averages so many values that their sum loses its last terms in half precision.
+pub fn is_large_pool(node: &Node) -> bool {
+    const MAX_TERMS: f64 = 256.0;
+    match node.standard_op() {
+        "GlobalAveragePool" => true,
+        "AveragePool" => {
+            let sizes = node.ints("kernel_shape").unwrap_or_default();
+            sizes.iter().map(|size| *size as f64).product::<f64>() > MAX_TERMS
+        }
+        _ => false,
+    }
+}
+
 /// Vendors name their fused operators after the standard ones, so the name tells roughly what one does.
 /// No operator that ONNX or ONNX Runtime defines gets a property from here.
 fn guess_for_unknown_operator(name: &str, property: Property) -> bool {

@@ -2,10 +2,10 @@
 
 use std::collections::BTreeMap;
 
-use super::extremes::Extremes;
 use super::hazards::Hazards;
 use super::roles::{self, Roles};
 use crate::kernels::Simd;
+use crate::kernels::extremes::Extremes;
 use crate::kernels::range::Magnitude;
 use crate::onnx::builder::GraphBuilder;
 use crate::onnx::{DataType, Flow, Graph, Type};

@@ -5,8 +5,11 @@ use std::path::PathBuf;
 use bytesize::ByteSize;
 use clap::{Args, Parser, Subcommand, ValueEnum};
 
-use super::flags::{CacheFolder, ConsentArgs, LoadArgs, RemoteArgs, RunArgs, assignment};
+use super::flags::{
+    CacheFolder, ConsentArgs, LoadArgs, RemoteArgs, RunArgs, WorkerArgs, assignment,
+};
 use super::report;
+use crate::runtime::WORKER_COMMAND;
 
 const EXAMPLES: &str = "\
 Examples:
@@ -71,6 +74,9 @@ pub enum CliCommand {
     /// Do one step that `--executor slurm` has sent
     #[command(hide = true)]
     Job(JobArgs),
+    /// Run one model for the build that started this process
+    #[command(hide = true, name = WORKER_COMMAND)]
+    ModelWorker,
 }
 
 #[derive(Args)]
@@ -192,6 +198,8 @@ pub struct CheckArgs {
 pub struct JobArgs {
     /// The digest of the job's description on the remote
     pub spec: String,
+    #[command(flatten)]
+    pub workers: WorkerArgs,
     #[command(flatten)]
     pub remote: RemoteArgs,
 }

@@ -8,6 +8,7 @@ use clap::{Args, ValueEnum};
 
 use crate::engine::{Options, SlurmOptions};
 use crate::recipe::{LoadOptions, RecipeError};
+use crate::runtime::WorkerSettings;
 use crate::source::Network;
 use crate::store::{RemoteOptions, Store};
 
@@ -40,11 +41,20 @@ pub struct RunArgs {
     #[arg(long)]
     pub json: bool,
     #[command(flatten)]
+    pub workers: WorkerArgs,
+    #[command(flatten)]
     pub consent: ConsentArgs,
     #[command(flatten)]
     pub remote: RemoteArgs,
     #[command(flatten)]
     pub executor: ExecutorArgs,
+}
+
+#[derive(Args)]
+pub struct WorkerArgs {
+    /// Give up on a model that takes longer than this to load, or to run one sample
+    #[arg(long, value_name = "TIME", env = "QBUILD_MODEL_TIMEOUT")]
+    pub model_timeout: Option<humantime::Duration>,
 }
 
 #[derive(Args)]
@@ -133,8 +143,18 @@ impl RunArgs {
             allows_commands: self.consent.allow_commands,
             remote,
             slurm,
+            workers: self.workers.settings(),
             ..Options::new(&self.cache.path)
         })
+    }
+}
+
+impl WorkerArgs {
+    pub fn settings(&self) -> WorkerSettings {
+        WorkerSettings {
+            program: std::env::current_exe().ok(),
+            timeout: self.model_timeout.map(Into::into),
+        }
     }
 }
 

@@ -16,6 +16,7 @@ pub fn run(args: &JobArgs) -> Result<u8> {
     let options = Options {
         jobs: allotted_cores().unwrap_or_else(Options::all_cores).max(1),
         remote: args.remote.options()?,
+        workers: args.workers.settings(),
         ..Options::new(cache.path())
     };
     match engine::run_job(spec, &options, &ProgressDisplay::plain(false)) {

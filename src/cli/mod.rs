@@ -30,7 +30,7 @@ use std::sync::Arc;
 use anyhow::Result;
 use clap::{CommandFactory, Parser};
 
-use crate::recipe;
+use crate::{recipe, runtime};
 use args::{Cli, CliCommand};
 use terminal::{SUCCESS, print_error, print_json, to_stdout};
 
@@ -62,6 +62,10 @@ fn run_command(cli: Cli) -> Result<u8> {
         CliCommand::Check(args) => check::run(&args),
         CliCommand::Cache(args) => cache::run(&args),
         CliCommand::Job(args) => job::run(&args),
+        CliCommand::ModelWorker => {
+            runtime::serve_parent()?;
+            Ok(SUCCESS)
+        }
         CliCommand::Schema => {
             print_json(&recipe::schema());
             Ok(SUCCESS)

@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use anyhow::Result;
 
 use crate::onnx::{Interface, ModelProto};
+use crate::targets::ShippedRuntime;
 
 pub trait Consumer: Sync {
     /// What [`Consumer::check`] looks at, if there is such a check.
@@ -16,6 +17,11 @@ pub trait Consumer: Sync {
     /// published. Returns warnings.
     fn check(&self, _files: &CheckedFiles) -> Result<Vec<String>> {
         Ok(Vec::new())
+    }
+
+    /// The runtimes that come with the program. A published model that one of them cannot run gets a warning.
+    fn shipped_runtimes(&self) -> Option<&'static [ShippedRuntime]> {
+        None
     }
 
     /// Fails if the program would not find an output's data files under these names.

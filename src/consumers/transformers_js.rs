@@ -7,6 +7,7 @@ use anyhow::{Context, Result, ensure};
 use serde_json::{Map, Value};
 
 use super::consumer::{Consumer, PublishedModel};
+use crate::targets::{Platform, ShippedRuntime};
 
 pub const CONFIG: &str = "config.json";
 const SECTION: &str = "transformers.js_config";
@@ -30,11 +31,24 @@ const DTYPES: [(&str, &str); 8] = [
     ("fp32", ".onnx"),
 ];
 
+const RUNTIMES: [ShippedRuntime; 6] = [
+    ShippedRuntime::new("transformers.js 3", Platform::Cpu, 21),
+    ShippedRuntime::new("transformers.js 3", Platform::Wasm, 22),
+    ShippedRuntime::new("transformers.js 3", Platform::Webgpu, 22),
+    ShippedRuntime::new("transformers.js 4", Platform::Cpu, 30),
+    ShippedRuntime::new("transformers.js 4", Platform::Wasm, 31),
+    ShippedRuntime::new("transformers.js 4", Platform::Webgpu, 31),
+];
+
 type JsonObject = Map<String, Value>;
 
 pub struct TransformersJs;
 
 impl Consumer for TransformersJs {
+    fn shipped_runtimes(&self) -> Option<&'static [ShippedRuntime]> {
+        Some(&RUNTIMES)
+    }
+
     fn check_data_files(&self, output: &str, data_files: &[&str]) -> Result<()> {
         ensure!(
             data_files

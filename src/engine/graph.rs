@@ -33,6 +33,7 @@ pub enum ActionKind {
     CheckAllInputs,
     /// Applies a step's op to one model.
     Convert(usize),
+    /// Judges a step's result: by its `verify` and its `target`, and unasked on a few of its samples.
     Gate(usize),
     /// Shows finished results to the program that is to load them.
     CheckConsumer,

@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use crate::lookups::Lookups;
 use crate::recipe::Recipe;
+use crate::runtime::WorkerSettings;
 use crate::source::Network;
 use crate::store::RemoteOptions;
 
@@ -32,6 +33,7 @@ pub struct Options {
     pub allows_commands: bool,
     pub remote: Option<RemoteOptions>,
     pub slurm: Option<SlurmOptions>,
+    pub workers: WorkerSettings,
     /// Times each result that has sample data.
     pub latency: bool,
     /// Files that the caller will write, and which must not be sources or outputs.

@@ -47,7 +47,7 @@ fn wanted_steps(recipe: &Recipe, targets: &[String]) -> Vec<usize> {
     let mut wanted = Vec::new();
     for (index, step) in recipe.steps.iter().enumerate() {
         let is_wanted = if targets.is_empty() {
-            step.output.is_some() || step.verify.is_some()
+            step.output.is_some() || step.verify.is_some() || step.target.is_some()
         } else {
             targets.contains(&step.name) || targets.contains(&recipe.target(step))
         };
@@ -318,7 +318,7 @@ impl<'a> RecipePlanner<'a> {
             .collect();
         for step in missing.into_iter().rev() {
             let inputs = self.conversion_inputs(step);
-            let is_gated = self.runs_gates && self.recipe.steps[step].verify.is_some();
+            let is_gated = self.runs_gates && self.has_something_to_judge(step);
             let held_out = if is_gated { self.held_out(step) } else { None };
             let id = self.add(ActionKind::Convert(step), inputs);
             self.conversions.insert(step, id);
@@ -327,6 +327,13 @@ impl<'a> RecipePlanner<'a> {
             }
         }
         self.conversions[&step]
+    }
+
+    fn has_something_to_judge(&self, index: usize) -> bool {
+        let step = &self.recipe.steps[index];
+        let has_runtimes =
+            step.output.is_some() && consumer_of(self.recipe).shipped_runtimes().is_some();
+        step.verify.is_some() || step.calibration.is_some() || step.target.is_some() || has_runtimes
     }
 
     fn conversion_inputs(&mut self, index: usize) -> Vec<Input> {

@@ -8,7 +8,7 @@ use crate::onnx::Interface;
 use crate::ops::Coverage;
 use crate::publish::Findings;
 use crate::recipe::Recipe;
-use crate::runtime::Measurement;
+use crate::runtime::{Latency, Measurement};
 
 /// Of one recipe.
 #[derive(Default)]
@@ -56,6 +56,8 @@ pub struct StepReport {
     pub verify: Option<Verdict>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub latency: Option<Latency>,
+    /// What is wrong with the result although it did not fail, and what to do.
+    pub warnings: Vec<String>,
 }
 
 impl StepReport {
@@ -77,6 +79,7 @@ impl StepReport {
             interface: None,
             verify: None,
             latency: None,
+            warnings: Vec::new(),
         }
     }
 
@@ -96,6 +99,9 @@ pub struct Verdict {
     #[serde(flatten)]
     pub measurement: Measurement,
     pub checks: Vec<LimitCheck>,
+    /// Present if the gate limits it. The step's report shows it.
+    #[serde(skip)]
+    pub latency: Option<Latency>,
 }
 
 #[derive(Clone, Serialize)]
@@ -106,12 +112,6 @@ pub struct LimitCheck {
     pub measured: f64,
     pub required: f64,
     pub passed: bool,
-}
-
-#[derive(Clone, Serialize)]
-pub struct Latency {
-    pub source_ms: f64,
-    pub ms: f64,
 }
 
 /// One file in the output folder.

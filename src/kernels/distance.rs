@@ -1,7 +1,7 @@
 //! Distances between a reference and an approximation of it.
 
 /// Running sums over all values so far.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Distance {
     dot_product: f64,
     reference_squares: f64,
@@ -9,6 +9,8 @@ pub struct Distance {
     difference_squares: f64,
     /// The largest absolute difference.
     pub largest: f64,
+    /// The largest finite magnitude of the reference.
+    pub reference_peak: f64,
     /// A value is NaN, or infinite on one side only.
     pub is_broken: bool,
 }
@@ -22,10 +24,21 @@ impl Distance {
                 self.approximation_squares += new * new;
                 self.difference_squares += (old - new) * (old - new);
                 self.largest = self.largest.max((old - new).abs());
+                self.reference_peak = self.reference_peak.max(old.abs());
             } else if old != new {
                 self.is_broken = true;
             }
         }
+    }
+
+    pub fn merge(&mut self, other: &Self) {
+        self.dot_product += other.dot_product;
+        self.reference_squares += other.reference_squares;
+        self.approximation_squares += other.approximation_squares;
+        self.difference_squares += other.difference_squares;
+        self.largest = self.largest.max(other.largest);
+        self.reference_peak = self.reference_peak.max(other.reference_peak);
+        self.is_broken |= other.is_broken;
     }
 
     /// One for equal values, even if all are zero, and zero if only one side is all zeros.

@@ -4,6 +4,7 @@
 mod block_format;
 pub mod bnb4;
 pub mod distance;
+pub mod extremes;
 pub mod float16;
 pub mod gptq;
 mod grid;
@@ -13,6 +14,7 @@ pub mod moments;
 pub mod nbits;
 pub mod range;
 mod scalar;
+pub mod scales;
 mod simd;
 pub mod table;
 #[cfg(test)]

@@ -146,6 +146,10 @@ impl Graph {
         (0..self.scopes.len()).map(ScopeId)
     }
 
+    pub fn ir_version(&self) -> i64 {
+        self.model.ir_version()
+    }
+
     pub fn opset(&self, domain: &str) -> Option<i64> {
         let imports = self.model.opset_import.iter();
         imports

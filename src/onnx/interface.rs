@@ -33,6 +33,22 @@ impl Port {
         self.ty.split('[').next().unwrap_or_default()
     }
 
+    /// Whether the size of an axis is declared as a number.
+    pub fn has_fixed_size(&self, axis: usize) -> bool {
+        let size = self.sizes().and_then(|mut sizes| sizes.nth(axis));
+        size.is_some_and(is_fixed)
+    }
+
+    pub fn has_fixed_shape(&self) -> bool {
+        self.sizes().is_some_and(|mut sizes| sizes.all(is_fixed))
+    }
+
+    /// `None` if not even the rank is declared.
+    fn sizes(&self) -> Option<impl Iterator<Item = &str>> {
+        let (_, sizes) = self.ty.split_once('[')?;
+        Some(sizes.trim_end_matches(']').split_terminator(", "))
+    }
+
     fn of(value: &ValueInfoProto) -> Self {
         Self {
             name: value.name().to_owned(),
@@ -82,6 +98,10 @@ pub fn fixed_size(value: &ValueInfoProto, axis: isize) -> Option<i64> {
         Some(Dimension::DimValue(size @ 1..)) => Some(size),
         _ => None,
     }
+}
+
+fn is_fixed(size: &str) -> bool {
+    size.parse::<u64>().is_ok_and(|number| number > 0)
 }
 
 fn describe(ty: Option<&TypeProto>) -> String {

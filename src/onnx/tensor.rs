@@ -9,7 +9,7 @@ use super::proto::{DataType, TensorProto};
 
 impl DataType {
     /// `None` for strings, which have no raw form.
-    fn bits(self) -> Option<u64> {
+    pub fn bits(self) -> Option<u64> {
         use DataType::*;
         Some(match self {
             Undefined | String => return None,

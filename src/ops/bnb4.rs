@@ -7,7 +7,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::nbits::check_block_size;
-use super::op::{Context, Converted, Op};
+use super::op::{Advice, Context, Converted, Op};
 use super::options::OptionError;
 use super::shared::folding::FoldFor;
 use super::shared::pass::{Pass, matrix_view};
@@ -55,6 +55,15 @@ impl Default for Bnb4 {
 }
 
 impl Op for Bnb4 {
+    fn advice(&self) -> Option<Advice> {
+        Some(Advice {
+            usual_error: Advice::FOUR_BIT_ERROR,
+            cure_for_errors: "a smaller `block_size`, or `qbuild rank` to find the nodes to `exclude`",
+            cure_for_slowness: None,
+            cure_for_size: "`nbits` with more operators in `ops`, or `int8-weights` for a model of convolutions",
+        })
+    }
+
     fn apply(&self, model: &[u8], context: &Context) -> Result<Converted> {
         let purpose = FoldFor::Quantizing(&|node| node.standard_op() == "MatMul");
         let selection = Selection::new(&self.exclude, &self.only);

@@ -6,7 +6,7 @@ use anyhow::Result;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::op::{Context, Converted, Op};
+use super::op::{Advice, Context, Converted, Op};
 use super::shared::codes::{
     Granularity, Int8Encoder, Int8Form, ScaleAndZeroPoint, first_axis_as_rows,
 };
@@ -51,6 +51,15 @@ impl Default for Int8Weights {
 }
 
 impl Op for Int8Weights {
+    fn advice(&self) -> Option<Advice> {
+        Some(Advice {
+            usual_error: Advice::EIGHT_BIT_ERROR,
+            cure_for_errors: "`qbuild rank` to find the nodes to `exclude`",
+            cure_for_slowness: None,
+            cure_for_size: "`int8-dynamic` or `fp16`, which take more kinds of weights",
+        })
+    }
+
     fn selection(&self) -> Option<Selection<'_>> {
         Some(Selection::new(&self.exclude, &self.only))
     }

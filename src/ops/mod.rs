@@ -22,12 +22,12 @@ mod tests;
 mod variants;
 
 pub use coverage::Coverage;
-pub use op::{Calibration, Context, Converted, Goal};
+pub use op::{Advice, Calibration, Context, Converted, Goal};
 pub use options::{OptionError, schema_of};
 pub use printed::end_of_log;
 pub use program::Command;
 pub use registry::{ConfiguredOp, OP_KINDS, OpKind};
-pub use runner::{Measure, ModelRunner};
+pub use runner::{Measure, ModelRunner, SampleRuns, VisitOutputs};
 pub use shared::candidates::candidates;
 pub use shared::selection::pattern_for;
 pub use variants::USUAL_VARIANTS;

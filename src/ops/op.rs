@@ -8,6 +8,7 @@ use super::program::Command;
 use super::runner::ModelRunner;
 use super::shared::selection::Selection;
 use crate::onnx::Node;
+use crate::targets::Target;
 use crate::tensors::Evaluator;
 
 /// An op with its options.
@@ -42,6 +43,16 @@ pub trait Op: Send + Sync {
         false
     }
 
+    /// Whether the step's `target` can change the op's result.
+    fn adapts_to_target(&self) -> bool {
+        false
+    }
+
+    /// What to expect of a result, and what to try if it measures badly. `None` for an op that loses nothing.
+    fn advice(&self) -> Option<Advice> {
+        None
+    }
+
     /// Takes an encoded canonical model.
     fn apply(&self, model: &[u8], context: &Context) -> Result<Converted>;
 }
@@ -51,6 +62,23 @@ pub struct Converted {
     pub model: Vec<u8>,
     /// Present for the ops that convert weights.
     pub coverage: Option<Coverage>,
+}
+
+/// Each cure can follow the word "try".
+pub struct Advice {
+    /// The relative error up to which an output is usual for the op.
+    pub usual_error: f64,
+    pub cure_for_errors: &'static str,
+    /// `None` if the op is not meant for speed on a CPU.
+    pub cure_for_slowness: Option<&'static str>,
+    /// For a result that has nearly the size of its source.
+    pub cure_for_size: &'static str,
+}
+
+impl Advice {
+    pub const HALF_ERROR: f64 = 0.05;
+    pub const EIGHT_BIT_ERROR: f64 = 0.14;
+    pub const FOUR_BIT_ERROR: f64 = 0.3;
 }
 
 /// What an op does with a step's `calibration`.
@@ -78,6 +106,8 @@ pub struct Context<'a> {
     pub tensors: Evaluator<'a>,
     /// Present if the step has `calibration`.
     pub runner: Option<&'a dyn ModelRunner>,
+    /// Present if the step has one, and the op adapts to it.
+    pub target: Option<Target>,
     pub run_command: RunCommand<'a>,
     /// Takes the work done so far, and its total.
     pub progress: &'a (dyn Fn(u64, u64) + Sync),
@@ -89,6 +119,7 @@ impl<'a> Context<'a> {
         Self {
             tensors,
             runner: None,
+            target: None,
             run_command: &|_, _| anyhow::bail!("no command can run here"),
             progress: &|_, _| (),
         }

@@ -86,6 +86,13 @@ impl ConfiguredOp {
         self.op.selection().is_some()
     }
 
+    /// Whether the recipe keeps some nodes from it.
+    pub fn picks_nodes(&self) -> bool {
+        let selection = self.op.selection();
+        selection
+            .is_some_and(|selection| !selection.exclude.is_empty() || !selection.only.is_empty())
+    }
+
     /// The same op, applied to one node alone. A budget would have nothing to choose between.
     pub fn only(&self, node: &str) -> Result<Self, OptionError> {
         let mut options = self.options.clone();

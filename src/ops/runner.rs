@@ -3,10 +3,32 @@
 use anyhow::Result;
 
 use crate::digest::Digest;
-use crate::runtime::{OutputTensor, SpilledValue};
+use crate::runtime::{Reading, SpilledValue, Tensor};
 
 /// Takes the positions of the questions that have no cached answer, and gives an answer for each.
 pub type Measure<'a> = &'a mut dyn FnMut(&[usize]) -> Result<Vec<Vec<u8>>>;
+
+pub type VisitOutputs<'a> = &'a mut dyn FnMut(usize, Vec<Tensor>) -> Result<()>;
+
+#[derive(Clone, Copy)]
+pub struct SampleRuns<'a> {
+    /// The most samples to run.
+    pub limit: usize,
+    /// These feed the model's last inputs.
+    pub spilled: &'a [&'a SpilledValue],
+    /// What is wanted of the outputs. If this is empty, all are wanted whole.
+    pub readings: &'a [Reading],
+}
+
+impl SampleRuns<'_> {
+    pub fn first(limit: usize) -> Self {
+        Self {
+            limit,
+            spilled: &[],
+            readings: &[],
+        }
+    }
+}
 
 /// Models are encoded and canonical.
 pub trait ModelRunner: Sync {
@@ -17,15 +39,8 @@ pub trait ModelRunner: Sync {
     /// The answers to questions, from the cache or else from `measure`.
     fn remember(&self, questions: &[String], measure: Measure) -> Result<Vec<Vec<u8>>>;
 
-    /// Calls `visit` with the index and outputs of up to `limit` samples, in order. `spilled` feeds
-    /// the model's last inputs.
-    fn run(
-        &self,
-        model: &[u8],
-        limit: usize,
-        spilled: &[&SpilledValue],
-        visit: &mut dyn FnMut(usize, Vec<OutputTensor>) -> Result<()>,
-    ) -> Result<()>;
+    /// Calls `visit` with the index and the outputs of each sample, in order.
+    fn run(&self, model: &[u8], runs: SampleRuns, visit: VisitOutputs) -> Result<()>;
 
     fn new_spilled_value(&self) -> Result<SpilledValue>;
 

@@ -24,6 +24,9 @@ pub struct Gate {
     pub max_kl: Option<f64>,
     pub min_top1_agreement: Option<f64>,
     pub max_accuracy_drop: Option<f64>,
+    /// The result's time on the first sample, as a ratio to the fp32 model's. Both run on one CPU thread.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub max_latency: Option<f64>,
 }
 
 /// The values that make sense for a limit.
@@ -33,13 +36,14 @@ enum LimitRange {
     NotNegative,
 }
 
-const LIMITS: [(&str, LimitRange); 6] = [
+const LIMITS: [(&str, LimitRange); 7] = [
     ("min_cosine", LimitRange::ZeroToOne),
     ("max_relative_error", LimitRange::NotNegative),
     ("max_abs_diff", LimitRange::NotNegative),
     ("max_kl", LimitRange::NotNegative),
     ("min_top1_agreement", LimitRange::ZeroToOne),
     ("max_accuracy_drop", LimitRange::ZeroToOne),
+    ("max_latency", LimitRange::NotNegative),
 ];
 
 impl Gate {
@@ -90,7 +94,7 @@ impl Gate {
         Ok(())
     }
 
-    pub(super) fn has_limit(&self) -> bool {
+    pub fn limits_errors(&self) -> bool {
         let limits = [
             self.min_cosine,
             self.max_relative_error,

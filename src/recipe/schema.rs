@@ -7,6 +7,7 @@ use super::gate::Gate;
 use super::includes::BUILT_IN_RECIPES;
 use super::publish::Publish;
 use crate::ops::{OP_KINDS, OpKind, schema_of};
+use crate::targets::Platform;
 
 pub fn schema() -> Value {
     let mut root = table(json!({
@@ -104,6 +105,12 @@ fn keys_for_one_model(kind: &OpKind) -> Value {
     });
     keys["calibration"] = reference("samples");
     keys["verify"] = reference("gate");
+    keys["target"] = or_variable(json!({
+        "type": "string",
+        "pattern": format!("^({})(@1\\.[0-9]+(\\.[0-9]+)?)?$", Platform::NAMES.join("|")),
+        "examples": Platform::NAMES,
+        "description": "Where the file must run, perhaps with a version of ONNX Runtime: \"wasm@1.22\".",
+    }));
     if kind.name == COMMAND_OP {
         let description = "A name in the command's folder for each source. \
             step://STEP/ is a folder with all that the step makes.";

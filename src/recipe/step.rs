@@ -11,9 +11,18 @@ use super::samples::Samples;
 use super::variables::Expanded;
 use crate::ops::{Calibration, ConfiguredOp, Goal, OP_KINDS, OpKind};
 use crate::suggest;
+use crate::targets::Target;
 
 /// The keys that a step may have whatever its op, besides `OUTPUT_KEYS`.
-const COMMON_KEYS: &[&str] = &["op", "from", "models", "for", "verify", "calibration"];
+const COMMON_KEYS: &[&str] = &[
+    "op",
+    "from",
+    "models",
+    "for",
+    "verify",
+    "calibration",
+    "target",
+];
 
 /// The keys of each of `OP_KINDS`. They come from JSON schemas, which are too slow to make for each step.
 static OP_KEYS: LazyLock<Vec<Vec<String>>> =
@@ -28,6 +37,8 @@ pub struct RecipeStep {
     pub op: ConfiguredOp,
     pub calibration: Option<Samples>,
     pub verify: Option<Gate>,
+    /// Where the result must run.
+    pub target: Option<Target>,
     pub output: Option<StepOutput>,
     pub setup: CommandSetup,
     /// The place of its `from` in the recipe.
@@ -39,6 +50,15 @@ impl RecipeStep {
     pub fn samples(&self) -> impl Iterator<Item = &Samples> {
         let gate_data = self.verify.as_ref().and_then(|gate| gate.data.as_ref());
         self.calibration.iter().chain(gate_data)
+    }
+
+    /// The step's `target`, if that bears on the bytes of its result.
+    pub fn target_of_op(&self) -> Option<Target> {
+        if self.op.op.adapts_to_target() {
+            self.target
+        } else {
+            None
+        }
     }
 
     /// Leaves `from` empty, since the indices of steps are known only once all are read.
@@ -56,6 +76,11 @@ impl RecipeStep {
         let setup = CommandSetup::take(&mut table, keys.include.clone())?;
         let calibration = table.remove("calibration");
         let verify = table.remove("verify");
+        let target = table
+            .remove("target")
+            .as_ref()
+            .map(read_target)
+            .transpose()?;
 
         let options = Item::from_table(table, &step.span);
         let op = kind
@@ -66,7 +91,7 @@ impl RecipeStep {
             Some(verify) => Gate::read(&verify)?,
             None => None,
         };
-        if op.op.goal() == Some(Goal::Gate) && !verify.as_ref().is_some_and(Gate::has_limit) {
+        if op.op.goal() == Some(Goal::Gate) && !verify.as_ref().is_some_and(Gate::limits_errors) {
             let error = step.error(format!(
                 "the step `{name}` has no gate for its budget to meet"
             ));
@@ -79,6 +104,7 @@ impl RecipeStep {
             op,
             calibration,
             verify,
+            target,
             output,
             setup,
             from_span: from.map(|from| from.span),
@@ -122,6 +148,12 @@ fn check_keys(table: &TomlTable, op_name: &str, op_keys: &[String]) -> Result<()
         known.push(INPUTS_KEY);
     }
     table.reject_unknown(&known, &format!("a `{op_name}` step"))
+}
+
+fn read_target(item: &Item) -> Result<Target> {
+    let text = item.text()?;
+    let unknown = |help: String| item.error(format!("unknown `target` `{text}`")).help(help);
+    text.parse().map_err(unknown)
 }
 
 fn read_calibration(

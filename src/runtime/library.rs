@@ -21,6 +21,8 @@ pub struct Runtime {
     pub build: String,
     /// Empty where the system's loader found it.
     pub path: PathBuf,
+    /// The path or the bare name by which a worker finds the same library.
+    pub(super) opened_as: PathBuf,
 }
 
 /// A process can load the library only once.
@@ -60,6 +62,14 @@ impl RuntimeLoader {
 }
 
 impl Runtime {
+    /// For a worker, which is told the library that the build has found.
+    pub(super) fn loaded_or_open(path: &Path) -> Result<Self> {
+        match &*LOADED.lock() {
+            Some(runtime) => Ok(runtime.clone()),
+            None => Self::open(path),
+        }
+    }
+
     fn find_or_install(
         folder: &Path,
         before_install: impl FnOnce(&str) -> Result<PathBuf>,
@@ -96,6 +106,7 @@ impl Runtime {
         // Failures come back as errors, and its warnings are about its own optimiser.
         environment.set_log_level(LogLevel::Fatal);
 
+        let opened_as = path.to_owned();
         let path = path.canonicalize().unwrap_or_default();
         let build = ort::info()
             .split(", ")
@@ -106,6 +117,7 @@ impl Runtime {
             version: version_in_name(&path),
             build: build.to_owned(),
             path,
+            opened_as,
         })
     }
 }

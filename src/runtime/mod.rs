@@ -1,17 +1,33 @@
 //! Running models: ONNX Runtime, loaded only when a step needs it, and measures of their outputs.
+//!
+//! Each model has a worker process of its own. `model` and `worker` are the build's side, `serve` and `session` the
+//! worker's, and `protocol` lies between them.
 
 mod compare;
+mod decoding;
 mod feed;
+mod half;
 mod install;
 mod library;
-mod output;
+mod model;
+mod protocol;
 mod search;
+mod serve;
 mod session;
 mod spill;
+mod tensor;
+mod timing;
+mod worker;
 
-pub use compare::{Comparison, Measurement, OutputError};
+pub use compare::{Comparison, Measurement, OutputError, Padding};
+pub use decoding::{Decoder, is_present};
+pub use half::with_rounded_halves;
 pub use install::NotInstalled;
 pub use library::{Runtime, RuntimeLoader};
-pub use output::OutputTensor;
-pub use session::{LoadedModel, Purpose};
-pub use spill::{SpilledOutput, SpilledValue};
+pub use model::{LoadedModel, WorkerSettings};
+pub use protocol::{Purpose, Reading, Summary};
+pub use serve::serve_parent;
+pub use spill::SpilledValue;
+pub use tensor::Tensor;
+pub use timing::Latency;
+pub use worker::{ModelRefused, WORKER_COMMAND};

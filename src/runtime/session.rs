@@ -1,67 +1,114 @@
-//! One model loaded into ONNX Runtime.
+//! One model in ONNX Runtime. Only a worker gets here, since a bad model can crash the runtime.
 
+use std::fmt::Debug;
 use std::path::Path;
-use std::sync::Arc;
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result, anyhow, bail};
+use bytemuck::{NoUninit, Pod};
+use half::{bf16, f16};
 use ort::session::Session;
 use ort::session::builder::GraphOptimizationLevel;
-use ort::value::{DynValue, Outlet, TensorElementType};
+use ort::value::{DynValue, Outlet, PrimitiveTensorElementType, TensorElementType};
 
-use super::feed::to_tensor;
 use super::library::Runtime;
-use super::output::OutputTensor;
-use super::spill::SpilledValue;
-use crate::samples::{InputSpec, Sample};
+use super::protocol::{Purpose, Reading, Summary};
+use super::tensor::Tensor;
+use crate::kernels::extremes::Extremes;
+use crate::kernels::histogram;
+use crate::onnx::DataType;
+use crate::samples::InputSpec;
 
-#[derive(Clone, Copy)]
-pub enum Purpose {
-    /// As users run it, on this many threads.
-    Deploy(usize),
-    /// Node by node on one thread, so that inner values exist and do not depend on the thread count.
-    Observe,
-}
-
-pub struct LoadedModel {
+pub struct ModelSession {
     session: Session,
-    pub inputs: Vec<InputSpec>,
+    /// Those of the last run.
+    feeds: Vec<(String, DynValue)>,
 }
 
-impl Runtime {
-    pub fn open_model(&self, path: &Path, purpose: Purpose) -> Result<LoadedModel> {
-        let session = self.open_session(path, purpose).map_err(|error| {
+impl ModelSession {
+    pub fn open(runtime: &Runtime, path: &Path, purpose: Purpose) -> Result<Self> {
+        let session = open_session(runtime, path, purpose).map_err(|error| {
             // The path is a temporary file's, which would mean nothing to the user.
             let preamble = format!("Load model from {} failed:", path.display());
             let cause = error.to_string().replace(&preamble, "");
             anyhow!(
                 "ONNX Runtime {} does not load it: {}",
-                self.version,
+                runtime.version,
                 cause.trim()
             )
         })?;
-        Ok(LoadedModel {
-            inputs: session.inputs().iter().map(describe_input).collect(),
+        Ok(Self {
             session,
+            feeds: Vec::new(),
         })
     }
 
-    fn open_session(&self, path: &Path, purpose: Purpose) -> ort::Result<Session> {
-        let builder = Session::builder(&self.environment)?.with_intra_op_spinning(false)?;
-        let mut builder = match purpose {
-            Purpose::Deploy(threads) => builder.with_intra_threads(threads)?,
-            // Packing would copy the weights, which are otherwise only mapped.
-            Purpose::Observe => builder
-                .with_intra_threads(1)?
-                .with_optimization_level(GraphOptimizationLevel::Disable)?
-                .with_prepacking(false)?
-                .with_memory_pattern(false)?,
-        };
-        builder.commit_from_file(path)
+    pub fn inputs(&self) -> Vec<InputSpec> {
+        self.session.inputs().iter().map(describe_input).collect()
+    }
+
+    pub fn set_feeds(&mut self, feeds: Vec<Tensor>) -> Result<()> {
+        self.feeds.clear();
+        for feed in feeds {
+            let value = to_value(&feed)?;
+            self.feeds.push((feed.name, value));
+        }
+        Ok(())
+    }
+
+    /// An output that is also an input points into the feed's memory, so it must go before the feeds do.
+    pub fn run(&mut self) -> Result<Vec<(String, DynValue)>> {
+        let feeds = self
+            .feeds
+            .iter()
+            .map(|(name, value)| (name.as_str(), value));
+        let outputs = self
+            .session
+            .run(Vec::from_iter(feeds))
+            .map_err(|error| anyhow!("ONNX Runtime cannot run the model: {error}"))?;
+        let outputs = outputs.into_iter();
+        Ok(outputs
+            .map(|(name, value)| (name.to_owned(), value))
+            .collect())
+    }
+
+    pub fn run_and_read(&mut self, readings: &[Reading]) -> Result<Vec<Tensor>> {
+        let outputs = self.run()?;
+        let mut tensors = Vec::new();
+        if readings.is_empty() {
+            for (name, value) in outputs {
+                tensors.push(to_tensor(&name, &value)?);
+            }
+            return Ok(tensors);
+        }
+        for reading in readings {
+            let output = outputs.get(reading.output);
+            let (name, value) = output.context("the model has too few outputs")?;
+            tensors.push(summarize(name, value, reading.summary)?);
+        }
+        Ok(tensors)
     }
 }
 
+fn open_session(runtime: &Runtime, path: &Path, purpose: Purpose) -> ort::Result<Session> {
+    let builder = Session::builder(&runtime.environment)?.with_intra_op_spinning(false)?;
+    let mut builder = match purpose {
+        Purpose::Deploy(threads) => builder.with_intra_threads(threads)?,
+        Purpose::Unoptimized(threads) => builder
+            .with_intra_threads(threads)?
+            .with_optimization_level(GraphOptimizationLevel::Disable)?,
+        // Packing would copy the weights, which are otherwise only mapped.
+        Purpose::Observe => builder
+            .with_intra_threads(1)?
+            .with_optimization_level(GraphOptimizationLevel::Disable)?
+            .with_prepacking(false)?
+            .with_memory_pattern(false)?,
+    };
+    builder.commit_from_file(path)
+}
+
 fn describe_input(input: &Outlet) -> InputSpec {
-    let type_name = match input.dtype().tensor_type() {
+    let element = input.dtype().tensor_type();
+    let type_name = match element {
         Some(element) => format!("{element:?}").to_lowercase(),
         None => "non-tensor".to_owned(),
     };
@@ -72,49 +119,110 @@ fn describe_input(input: &Outlet) -> InputSpec {
     InputSpec {
         name: input.name().to_owned(),
         type_name,
+        element: data_type(element).into(),
         shape,
     }
 }
 
-impl LoadedModel {
-    pub fn run(&mut self, sample: &Sample) -> Result<Vec<OutputTensor>> {
-        self.resume(sample, 0, &[])
+fn data_type(element: Option<TensorElementType>) -> DataType {
+    use TensorElementType::*;
+    match element {
+        Some(Float32) => DataType::Float,
+        Some(Float64) => DataType::Double,
+        Some(Float16) => DataType::Float16,
+        Some(Bfloat16) => DataType::Bfloat16,
+        Some(Bool) => DataType::Bool,
+        Some(Int8) => DataType::Int8,
+        Some(Int16) => DataType::Int16,
+        Some(Int32) => DataType::Int32,
+        Some(Int64) => DataType::Int64,
+        Some(Uint8) => DataType::Uint8,
+        Some(Uint16) => DataType::Uint16,
+        Some(Uint32) => DataType::Uint32,
+        Some(Uint64) => DataType::Uint64,
+        _ => DataType::Undefined,
+    }
+}
+
+fn to_value(tensor: &Tensor) -> Result<DynValue> {
+    fn value_of<T>(tensor: &Tensor, elements: Vec<T>) -> Result<DynValue>
+    where
+        T: PrimitiveTensorElementType + Debug + Clone + 'static,
+    {
+        Ok(ort::value::Tensor::from_array((tensor.shape.clone(), elements))?.into_dyn())
+    }
+    fn copy<T: PrimitiveTensorElementType + Debug + Pod>(tensor: &Tensor) -> Result<DynValue> {
+        value_of(tensor, tensor.elements::<T>().to_vec())
     }
 
-    /// Runs a part of a model, whose last inputs are values that earlier parts left for the sample
-    /// at `index`.
-    pub fn resume(
-        &mut self,
-        sample: &Sample,
-        index: usize,
-        spilled: &[&SpilledValue],
-    ) -> Result<Vec<OutputTensor>> {
-        let mut feeds = Vec::new();
-        let mut inputs = self.inputs.iter().zip(self.element_types());
-        for (array, (input, element)) in sample.inputs.iter().zip(&mut inputs) {
-            let tensor = to_tensor(array, element);
-            feeds.push(tensor.with_context(|| format!("cannot feed the input {input}"))?);
+    use DataType::*;
+    match tensor.element {
+        Float => copy::<f32>(tensor),
+        Double => copy::<f64>(tensor),
+        Float16 => copy::<f16>(tensor),
+        Bfloat16 => copy::<bf16>(tensor),
+        Int8 => copy::<i8>(tensor),
+        Int16 => copy::<i16>(tensor),
+        Int32 => copy::<i32>(tensor),
+        Int64 => copy::<i64>(tensor),
+        Uint8 => copy::<u8>(tensor),
+        Uint16 => copy::<u16>(tensor),
+        Uint32 => copy::<u32>(tensor),
+        Uint64 => copy::<u64>(tensor),
+        Bool => {
+            let flags = tensor.elements::<u8>().iter().map(|byte| *byte != 0);
+            value_of(tensor, flags.collect())
         }
-        for (value, (_, element)) in spilled.iter().zip(inputs) {
-            feeds.push(value.get(index, element)?);
-        }
+        _ => bail!("only tensors of numbers can be fed"),
+    }
+}
 
-        let feeds: Arc<[DynValue]> = feeds.into();
-        let names = self.inputs.iter().map(|input| input.name.as_str());
-        let named_feeds: Vec<(&str, &DynValue)> = names.zip(feeds.iter()).collect();
-        let outputs = self
-            .session
-            .run(named_feeds)
-            .map_err(|error| anyhow!("ONNX Runtime cannot run the model: {error}"))?;
-        Ok(outputs
-            .into_iter()
-            .map(|(name, value)| OutputTensor::new(name, value, &feeds))
-            .collect())
+fn to_tensor(name: &str, value: &DynValue) -> Result<Tensor> {
+    fn copy<T>(name: &str, element: DataType, value: &DynValue) -> Result<Tensor>
+    where
+        T: PrimitiveTensorElementType + NoUninit,
+    {
+        let (shape, elements) = value.try_extract_tensor::<T>()?;
+        let shape = shape.iter().map(|size| *size as usize).collect();
+        Ok(Tensor::new(name, element, shape, elements))
     }
 
-    /// One for each input, and `None` for an input that is no tensor.
-    fn element_types(&self) -> Vec<Option<TensorElementType>> {
-        let inputs = self.session.inputs().iter();
-        inputs.map(|input| input.dtype().tensor_type()).collect()
+    use DataType::*;
+    let element = data_type(value.dtype().tensor_type());
+    let copy = match element {
+        Float => copy::<f32>,
+        Double => copy::<f64>,
+        Float16 => copy::<f16>,
+        Bfloat16 => copy::<bf16>,
+        Bool => copy::<bool>,
+        Int8 => copy::<i8>,
+        Int16 => copy::<i16>,
+        Int32 => copy::<i32>,
+        Int64 => copy::<i64>,
+        Uint8 => copy::<u8>,
+        Uint16 => copy::<u16>,
+        Uint32 => copy::<u32>,
+        Uint64 => copy::<u64>,
+        _ => return Ok(Tensor::opaque(name)),
+    };
+    copy(name, element, value)
+}
+
+fn summarize(name: &str, value: &DynValue, summary: Summary) -> Result<Tensor> {
+    let floats = || anyhow::Ok(value.try_extract_tensor::<f32>()?.1);
+    match summary {
+        Summary::Whole => to_tensor(name, value),
+        Summary::Extremes => {
+            let mut extremes = Extremes::default();
+            extremes.add(floats()?);
+            let ends = extremes.as_values();
+            Ok(Tensor::new(name, DataType::Float, vec![ends.len()], &ends))
+        }
+        Summary::Histogram { reach } => {
+            let mut counts = vec![0; histogram::BINS];
+            histogram::add(&mut counts, reach, floats()?);
+            let shape = vec![counts.len()];
+            Ok(Tensor::new(name, DataType::Uint64, shape, &counts))
+        }
     }
 }

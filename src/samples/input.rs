@@ -2,11 +2,15 @@
 
 use std::fmt;
 
-#[derive(Clone)]
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone, Default, Serialize, Deserialize)]
 pub struct InputSpec {
     pub name: String,
     /// For messages, such as `float32`.
     pub type_name: String,
+    /// The number of its element type in ONNX, or zero unless it is a tensor of numbers.
+    pub element: i32,
     /// Negative where any size will do. Empty for a scalar, and for an input of unstated rank.
     pub shape: Vec<i64>,
 }

@@ -155,8 +155,8 @@ mod tests {
     fn fed(role: &str, shape: &[i64]) -> Result<Array> {
         let input = InputSpec {
             name: role.to_owned(),
-            type_name: "int64".to_owned(),
             shape: shape.to_vec(),
+            ..InputSpec::default()
         };
         feed(&input, role, &[7, 8, 9])
     }

@@ -7,9 +7,9 @@ use super::guarded::find_guarded;
 use super::huge::find_huge;
 use super::known::{KnownValues, reads_marked, writes_marked};
 use super::limits::{OVERFLOWING, is_out_of_range};
-use crate::analysis::extremes::Extremes;
 use crate::analysis::property::Property;
 use crate::analysis::roles::{MASK_MAGNITUDE, Roles};
+use crate::kernels::extremes::Extremes;
 use crate::kernels::range::Magnitude;
 use crate::onnx::{Flow, FlowNode, Graph, ValueId};
 

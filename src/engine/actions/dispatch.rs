@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 
-use super::{checks, describe, measure, publish, read, steps};
+use super::{checks, describe, measure, publish, read, review, steps};
 use crate::engine::context::ActionContext;
 use crate::engine::graph::ActionKind;
 use crate::engine::schedule::JobSlot;
@@ -22,7 +22,7 @@ pub fn perform(action: ActionContext, slot: &JobSlot) -> Result<Progress> {
         ActionKind::CheckInputs => checks::inputs(action),
         ActionKind::CheckAllInputs => checks::all_inputs(action),
         ActionKind::Convert(step) => steps::convert(action, &recipe.steps[*step], slot),
-        ActionKind::Gate(step) => measure::gate(action, &recipe.steps[*step]),
+        ActionKind::Gate(step) => review::gate(action, &recipe.steps[*step]),
         ActionKind::CheckConsumer => checks::consumer(action),
         ActionKind::PublishModels => publish::models(action),
         ActionKind::PublishFiles => publish::files(action),

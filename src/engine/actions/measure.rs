@@ -1,6 +1,8 @@
-//! The actions that run finished models: gates, timings and rankings.
+//! The actions that run finished models: timings and rankings.
 
-use anyhow::{Context, Result, bail, ensure};
+use std::collections::HashMap;
+
+use anyhow::{Context, Result, bail};
 
 use super::steps::conversion_of;
 use crate::digest::Digest;
@@ -9,64 +11,19 @@ use crate::engine::graph::{ActionKind, Role};
 use crate::engine::inputs::{ArtifactStorage, SampleSet};
 use crate::engine::report::{RankedNode, Ranking};
 use crate::engine::state::{Product, Progress};
-use crate::engine::work::{self, Conversion, DeployedModel, measure_json, runtime_digest};
+use crate::engine::work::{
+    self, Conversion, ModelPair, OpenModel, Sharing, measure_json, runtime_digest,
+};
 use crate::ops::candidates;
 use crate::recipe::{RecipeError, RecipeStep};
-use crate::runtime::Measurement;
-use crate::store::Damaged;
-
-/// If a gate fails, so has its step, though the step's result stays in the cache.
-pub fn gate(action: ActionContext, step: &RecipeStep) -> Result<Progress> {
-    if action.session.options.dry_run {
-        return Ok(Progress::passed());
-    }
-    let conversion = action.input(Role::Result).context("the gate has no step")?;
-    let label = action.recipe.label(step);
-    let outcome = judge(action, conversion, step, &label);
-    if let Err(error) = &outcome
-        && !error.is::<Damaged>()
-    {
-        conversion.update_report(|report| report.fail(error));
-    }
-    outcome.with_context(|| format!("{label} failed its gate"))?;
-    Ok(Progress::passed())
-}
-
-fn judge(
-    action: ActionContext,
-    conversion: ActionContext,
-    step: &RecipeStep,
-    label: &str,
-) -> Result<()> {
-    let session = action.session;
-    let gate = step.verify.as_ref().context("the step has no `verify`")?;
-    let held_out = action.held_out();
-    ensure!(
-        held_out.is_some() || gate.data.is_none(),
-        "its samples could not be read"
-    );
-    if let Some(held_out) = &held_out {
-        let mut calibrations = conversion.chain().filter_map(ActionContext::calibration);
-        if calibrations.any(|calibration| calibration.overlaps(held_out, session)) {
-            session.warn(&format!(
-                "{label} is measured on the same data that it was calibrated on, so it will look better than it is"
-            ));
-        }
-    }
-    let source = conversion.input_model(Role::Model)?;
-    let result = action.input_model(Role::Result)?;
-    let storage = ArtifactStorage::new(session, &source);
-    let verdict = work::judge(storage, result.digest, gate, held_out.as_ref(), label)?;
-    let outcome = work::require_passed(&verdict);
-    conversion.update_report(|report| report.verify = Some(verdict));
-    outcome
-}
+use crate::runtime::{Latency, Measurement};
 
 pub fn latencies(action: ActionContext) -> Result<Progress> {
     if action.siblings().any(ActionContext::has_errors) {
         return Ok(Progress::Stopped);
     }
     let recipe = action.recipe;
+    let mut by_source: HashMap<(usize, Digest), Vec<(ActionContext, Latency)>> = HashMap::new();
     for conversion in action.inputs(Role::Result) {
         let (Some(step), Some(result)) = (conversion.step(), conversion.model()) else {
             continue;
@@ -79,13 +36,26 @@ pub fn latencies(action: ActionContext) -> Result<Progress> {
             continue;
         };
         let source = conversion.input_model(Role::Model)?;
-        let latency = work::latency(
-            ArtifactStorage::new(action.session, &source),
-            result.digest,
-            &samples,
-        )
-        .with_context(|| format!("cannot time {}", recipe.label(step)))?;
-        conversion.update_report(|report| report.latency = Some(latency));
+        let label = recipe.label(step);
+        let pair = ModelPair {
+            source: ArtifactStorage::new(action.session, &source),
+            result: result.digest,
+            label: &label,
+        };
+        let latency = pair
+            .time(&samples)
+            .with_context(|| format!("cannot time {label}"))?;
+        let timed_alike = by_source.entry((step.model, samples.digest()?));
+        timed_alike.or_default().push((conversion, latency));
+    }
+    // Each ratio was measured by itself, but a table should show one time for one fp32 model.
+    for mut timed in by_source.into_values() {
+        timed.sort_by(|(_, a), (_, b)| a.source_ms.total_cmp(&b.source_ms));
+        let source_ms = timed[timed.len() / 2].1.source_ms;
+        for (conversion, latency) in timed {
+            conversion
+                .update_report(|report| report.latency = Some(latency.with_source_ms(source_ms)));
+        }
     }
     Ok(Progress::passed())
 }
@@ -132,7 +102,8 @@ pub fn rank(action: ActionContext, step: &RecipeStep, sample_limit: usize) -> Re
     let total = candidates.len() as u64;
     let activity = session.activity(format!("ranking {label}"));
     let storage = ArtifactStorage::new(session, &conversion.source);
-    let mut reference = DeployedModel::new(storage, conversion.input.digest)?;
+    let mut reference =
+        OpenModel::deployed(storage, conversion.input.digest, session.options.jobs)?;
     let mut nodes = Vec::new();
     for (index, candidate) in candidates.into_iter().enumerate() {
         let alone = Conversion {
@@ -168,13 +139,13 @@ pub fn rank(action: ActionContext, step: &RecipeStep, sample_limit: usize) -> Re
 fn measure_conversion(
     storage: ArtifactStorage,
     conversion: &Conversion,
-    reference: &mut DeployedModel,
+    reference: &mut OpenModel,
     samples: &SampleSet,
 ) -> Result<Measurement> {
     let session = storage.session;
     let runtime = runtime_digest(&session.runtime()?);
     let key = Digest::of_json(&(
-        "rank",
+        "rank 2",
         conversion.key(session)?.digest()?,
         samples.digest()?,
         runtime,
@@ -183,9 +154,10 @@ fn measure_conversion(
         session,
         key,
         &format!("each node of {}", conversion.label),
+        Sharing::WithRemote,
         || {
             let result = conversion.execute(session, &|_, _| ())?;
-            let mut candidate = DeployedModel::new(storage, result.graph)?;
+            let mut candidate = OpenModel::deployed(storage, result.graph, session.options.jobs)?;
             work::compare(session, reference, &mut candidate, samples, None)
         },
     )

@@ -9,6 +9,7 @@ mod origins;
 mod provenance;
 mod publish;
 mod read;
+mod review;
 mod steps;
 
 pub use dispatch::perform;

@@ -78,6 +78,9 @@ impl<'a> Origins<'a> {
                 parts.push(json!(self.of_input(input)?));
             }
         }
+        if let Some(target) = step.target_of_op() {
+            parts.push(json!(target));
+        }
         Ok(Digest::of_json(&parts)?)
     }
 

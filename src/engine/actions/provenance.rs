@@ -95,6 +95,9 @@ impl<'a> ProvenanceWriter<'a> {
     fn of_conversion(&self, conversion: ActionContext) -> Result<Value> {
         let step = conversion.step().context("the action is no step")?;
         let mut entry = self.of_step(conversion, &step.name, &step.op)?;
+        if let Some(target) = step.target {
+            entry["target"] = json!(target);
+        }
         if let Some(samples) = conversion.calibration() {
             let files: Value = samples
                 .files

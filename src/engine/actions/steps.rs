@@ -4,6 +4,7 @@ use std::time::Instant;
 
 use anyhow::{Context, Result};
 
+use super::review::size_warning;
 use crate::digest::Digest;
 use crate::engine::context::ActionContext;
 use crate::engine::events::Event;
@@ -94,16 +95,18 @@ pub fn convert(action: ActionContext, step: &RecipeStep, slot: &JobSlot) -> Resu
         let Some(result) = result else {
             return Ok(Progress::Unavailable);
         };
-        for warning in result
-            .coverage
-            .iter()
-            .flat_map(|coverage| &coverage.warnings)
-        {
-            session.warn(&format!("{}: {warning}", conversion.label));
+        if let Some(coverage) = &result.coverage {
+            report.warnings.clone_from(&coverage.warnings);
         }
         report.weights = result.coverage;
         report.bytes = Some(result.bytes);
         report.interface = Some(result.interface);
+        if let Some(warning) = size_warning(action, step, report) {
+            report.warnings.push(warning);
+        }
+        for warning in &report.warnings {
+            session.warn(&format!("{}: {warning}", conversion.label));
+        }
         let model = conversion.source.result(result.graph, result.bytes);
         Ok(Progress::done(Product::Model(model), result.blobs))
     })
@@ -149,6 +152,7 @@ pub fn conversion_of(action: ActionContext, step: &RecipeStep) -> Result<Convers
         input,
         calibration: action.calibration(),
         gate,
+        target: step.target_of_op(),
         layout,
         command_files: action.command_files(),
     })

@@ -14,6 +14,7 @@ use crate::engine::session::Session;
 use crate::onnx::{DataFiles, FilePlan, Interface, Piece, Segment, lay_out, node_count};
 use crate::ops::{ConfiguredOp, Context, Converted, Coverage, Goal, ModelRunner};
 use crate::recipe::Gate;
+use crate::targets::Target;
 
 /// Converting a graph takes up to 3 kB for each node.
 const LARGE_GRAPH_NODES: usize = 50_000;
@@ -29,6 +30,8 @@ pub struct Conversion {
     pub calibration: Option<SampleSet>,
     /// The step's gate with its samples, if the op aims to meet it.
     pub gate: Option<(Gate, SampleSet)>,
+    /// Present if the op adapts to it.
+    pub target: Option<Target>,
     /// How the result will be published.
     pub layout: DataFiles,
     pub command_files: CommandFiles,
@@ -90,6 +93,9 @@ impl Conversion {
                 "gate".to_owned(),
                 Digest::of_json(&(gate, samples.digest()?, self.source.digest))?,
             );
+        }
+        if let Some(target) = self.target {
+            inputs.insert("target".to_owned(), Digest::of_json(&target)?);
         }
         Ok(StepKey::new(&self.op, inputs))
     }
@@ -156,6 +162,7 @@ impl Conversion {
         let context = Context {
             tensors: storage.evaluator(),
             runner: runner.as_ref().map(|runner| runner as &dyn ModelRunner),
+            target: self.target,
             run_command: &|command, model| {
                 run_on_model(storage, command, model, &self.command_files, &self.label)
             },

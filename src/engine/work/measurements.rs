@@ -13,7 +13,7 @@ use crate::store::RecordKind;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Sharing {
-    /// Statistics of activations are large and only feed a step, so they stay on this machine.
+    /// For statistics of activations, which are large and only feed a step, and for times.
     Local,
     WithRemote,
 }
@@ -59,21 +59,16 @@ pub fn measure_all(
         .context("a measurement gave no answer")
 }
 
-/// One small answer, which is shared with the remote.
+/// One small answer.
 pub fn measure_json<T: Serialize + DeserializeOwned>(
     session: &Session,
     key: Digest,
     task: &str,
+    sharing: Sharing,
     mut measure: impl FnMut() -> Result<T>,
 ) -> Result<T> {
     let mut measure_as_json = |_: &[usize]| Ok(vec![serde_json::to_vec(&measure()?)?]);
-    let answers = measure_all(
-        session,
-        &[key],
-        task,
-        Sharing::WithRemote,
-        &mut measure_as_json,
-    )?;
+    let answers = measure_all(session, &[key], task, sharing, &mut measure_as_json)?;
     Ok(serde_json::from_slice(&answers[0])?)
 }
 

@@ -4,13 +4,14 @@ use anyhow::{Context, Result, anyhow};
 
 use super::gate;
 use super::measurements::{Sharing, measure_all};
+use super::pair::ModelPair;
 use super::staged::{StagedModel, runtime_digest};
 use crate::digest::Digest;
 use crate::engine::inputs::{ArtifactStorage, SampleSet};
 use crate::onnx::{DataFiles, lay_out};
-use crate::ops::{Measure, ModelRunner};
+use crate::ops::{Measure, ModelRunner, SampleRuns, VisitOutputs};
 use crate::recipe::Gate;
-use crate::runtime::{LoadedModel, OutputTensor, Purpose, SpilledValue};
+use crate::runtime::{LoadedModel, Purpose, SpilledValue, Tensor};
 use crate::samples::Sample;
 
 /// Each copy of a model that runs beside another holds all of a sample's activations.
@@ -30,8 +31,6 @@ pub struct CalibrationRunner<'a> {
     pub layout: &'a DataFiles,
 }
 
-type VisitOutputs<'a> = &'a mut dyn FnMut(usize, Vec<OutputTensor>) -> Result<()>;
-
 impl ModelRunner for CalibrationRunner<'_> {
     fn question_key(&self, question: &str) -> Result<Digest> {
         let runtime = runtime_digest(&self.source.session.runtime()?);
@@ -50,13 +49,7 @@ impl ModelRunner for CalibrationRunner<'_> {
         measure_all(self.source.session, &keys, &task, Sharing::Local, measure)
     }
 
-    fn run(
-        &self,
-        model: &[u8],
-        limit: usize,
-        spilled: &[&SpilledValue],
-        visit: VisitOutputs,
-    ) -> Result<()> {
+    fn run(&self, model: &[u8], runs: SampleRuns, visit: VisitOutputs) -> Result<()> {
         let session = self.source.session;
         let staged = StagedModel::new(self.source, model)?;
         let most_copies = if staged.bytes > MAX_PARALLEL_MODEL_BYTES {
@@ -65,7 +58,7 @@ impl ModelRunner for CalibrationRunner<'_> {
             MAX_PARALLEL_SAMPLES
         };
         let mut copies = Vec::new();
-        for _ in 0..most_copies.min(session.options.jobs).min(limit) {
+        for _ in 0..most_copies.min(session.options.jobs).min(runs.limit) {
             copies.push(
                 staged
                     .load(Purpose::Observe)
@@ -73,20 +66,20 @@ impl ModelRunner for CalibrationRunner<'_> {
             );
         }
         let mut sampled_inputs = copies[0].inputs.clone();
-        sampled_inputs.truncate(sampled_inputs.len() - spilled.len());
+        sampled_inputs.truncate(sampled_inputs.len() - runs.spilled.len());
 
-        self.samples.first(limit).read(session, |files| {
+        self.samples.first(runs.limit).read(session, |files| {
             let mut batch = Vec::new();
             let mut count = 0;
             files.for_each(&sampled_inputs, |sample| {
                 batch.push((count, sample));
                 count += 1;
                 if batch.len() == copies.len() {
-                    run_side_by_side(&mut copies, std::mem::take(&mut batch), spilled, visit)?;
+                    run_side_by_side(&mut copies, std::mem::take(&mut batch), runs, visit)?;
                 }
                 Ok(())
             })?;
-            run_side_by_side(&mut copies, batch, spilled, visit)
+            run_side_by_side(&mut copies, batch, runs, visit)
         })
     }
 
@@ -107,7 +100,17 @@ impl ModelRunner for CalibrationRunner<'_> {
     fn passes_gate(&self, model: &[u8]) -> Result<bool> {
         let (gate, samples) = self.gate.context("the step has no `verify`")?;
         let graph = self.source.session.store.put(model)?;
-        Ok(gate::judge(self.source, graph, gate, Some(samples), self.label)?.passed)
+        let pair = ModelPair {
+            source: self.source,
+            result: graph,
+            label: self.label,
+        };
+        // More bits would mend an error, but not a slow result.
+        let errors_only = Gate {
+            max_latency: None,
+            ..gate.clone()
+        };
+        Ok(gate::judge(pair, &errors_only, Some(samples))?.passed)
     }
 }
 
@@ -115,7 +118,7 @@ impl ModelRunner for CalibrationRunner<'_> {
 fn run_side_by_side(
     copies: &mut [LoadedModel],
     batch: Vec<(usize, Sample)>,
-    spilled: &[&SpilledValue],
+    runs: SampleRuns,
     visit: VisitOutputs,
 ) -> Result<()> {
     let finished = std::thread::scope(|scope| {
@@ -123,7 +126,7 @@ fn run_side_by_side(
         for (model, (index, sample)) in copies.iter_mut().zip(batch) {
             threads.push((
                 index,
-                scope.spawn(move || model.resume(&sample, index, spilled)),
+                scope.spawn(move || run_sample(model, &sample, index, runs)),
             ));
         }
         Vec::from_iter(
@@ -133,8 +136,25 @@ fn run_side_by_side(
         )
     });
     for (index, outputs) in finished {
-        let outputs = outputs.map_err(|_| anyhow!("ONNX Runtime crashed"))?;
+        let outputs =
+            outputs.map_err(|_| anyhow!("qbuild hit a bug; please report the message above"))?;
         visit(index, outputs?)?;
     }
     Ok(())
+}
+
+fn run_sample(
+    model: &mut LoadedModel,
+    sample: &Sample,
+    index: usize,
+    runs: SampleRuns,
+) -> Result<Vec<Tensor>> {
+    let mut feeds = model.feeds_from(sample)?;
+    let later_inputs = &model.inputs[feeds.len()..];
+    for (input, spilled) in later_inputs.iter().zip(runs.spilled) {
+        let mut feed = spilled.get(index)?;
+        feed.name.clone_from(&input.name);
+        feeds.push(feed);
+    }
+    model.run_and_read(&feeds, runs.readings)
 }

@@ -7,19 +7,20 @@ use tempfile::TempDir;
 
 use crate::digest::Digest;
 use crate::engine::inputs::ArtifactStorage;
-use crate::onnx::DataFiles;
-use crate::runtime::{LoadedModel, Purpose, Runtime};
+use crate::onnx::{DataFiles, Interface};
+use crate::runtime::{LoadedModel, Purpose, Runtime, WorkerSettings};
 
 /// The files go when this does.
-pub struct StagedModel {
+pub struct StagedModel<'a> {
     _folder: TempDir,
     path: PathBuf,
     pub bytes: u64,
     runtime: Runtime,
+    workers: &'a WorkerSettings,
 }
 
-impl StagedModel {
-    pub fn new(storage: ArtifactStorage, model: &[u8]) -> Result<Self> {
+impl<'a> StagedModel<'a> {
+    pub fn new(storage: ArtifactStorage<'a>, model: &[u8]) -> Result<Self> {
         let runtime = storage.session.runtime()?;
         let folder = storage.session.scratch_folder()?;
         let path = folder.path().join("model.onnx");
@@ -34,29 +35,36 @@ impl StagedModel {
             path,
             bytes,
             runtime,
+            workers: &storage.session.options.workers,
         })
     }
 
     pub fn load(&self, purpose: Purpose) -> Result<LoadedModel> {
-        self.runtime.open_model(&self.path, purpose)
+        LoadedModel::load(&self.runtime, &self.path, purpose, self.workers)
     }
 }
 
-/// A model loaded as users load it.
-pub struct DeployedModel {
+/// A loaded model, with the files that it may still read.
+pub struct OpenModel<'a> {
     pub model: LoadedModel,
-    _files: StagedModel,
+    pub interface: Interface,
+    _files: StagedModel<'a>,
 }
 
-impl DeployedModel {
-    pub fn new(storage: ArtifactStorage, graph: Digest) -> Result<Self> {
-        let session = storage.session;
-        let files = StagedModel::new(storage, &session.store.read(graph)?)?;
-        let model = files.load(Purpose::Deploy(session.options.jobs))?;
+impl<'a> OpenModel<'a> {
+    pub fn new(storage: ArtifactStorage<'a>, model: &[u8], purpose: Purpose) -> Result<Self> {
+        let files = StagedModel::new(storage, model)?;
         Ok(Self {
-            model,
+            model: files.load(purpose)?,
+            interface: Interface::of(model)?,
             _files: files,
         })
+    }
+
+    /// Loaded as users load it.
+    pub fn deployed(storage: ArtifactStorage<'a>, graph: Digest, threads: usize) -> Result<Self> {
+        let model = storage.session.store.read(graph)?;
+        Self::new(storage, &model, Purpose::Deploy(threads))
     }
 }
 

@@ -4,9 +4,9 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::{Context, Result, bail, ensure};
 
-use crate::analysis::Extremes;
 use crate::analysis::hazards::OVERFLOWING;
 use crate::analysis::roles::is_layer;
+use crate::kernels::extremes::Extremes;
 use crate::kernels::range::Magnitude;
 use crate::onnx::{Flow, FlowNode, Graph, STANDARD, ScopeId, Signature, TensorProto, ValueId};
 use crate::ops::shared::pass::require_finite;

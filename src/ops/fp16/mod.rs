@@ -14,7 +14,7 @@ use std::collections::BTreeMap;
 
 use anyhow::Result;
 
-use super::op::{Calibration, Context, Converted, Op};
+use super::op::{Advice, Calibration, Context, Converted, Op};
 use super::shared::folding::FoldFor;
 use super::shared::observe;
 use super::shared::pass::Pass;
@@ -25,6 +25,15 @@ use crate::onnx::Flow;
 pub use options::Fp16;
 
 impl Op for Fp16 {
+    fn advice(&self) -> Option<Advice> {
+        Some(Advice {
+            usual_error: Advice::HALF_ERROR,
+            cure_for_errors: "`calibration` with samples that are like real inputs, or `qbuild rank` to find the nodes to `exclude`",
+            cure_for_slowness: None,
+            cure_for_size: "fewer `keep_ops`",
+        })
+    }
+
     fn calibration(&self) -> Calibration {
         Calibration::Optional
     }

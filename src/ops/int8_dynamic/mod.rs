@@ -9,7 +9,7 @@ mod tests;
 
 use anyhow::Result;
 
-use super::op::{Context, Converted, Op};
+use super::op::{Advice, Context, Converted, Op};
 use super::options::OptionError;
 use super::shared::codes::{Int8Encoder, ORT_SUFFIXES, ScaleAndZeroPoint};
 use super::shared::folding::FoldFor;
@@ -26,6 +26,17 @@ const ENCODER: Int8Encoder = Int8Encoder {
 };
 
 impl Op for Int8Dynamic {
+    fn advice(&self) -> Option<Advice> {
+        Some(Advice {
+            usual_error: Advice::EIGHT_BIT_ERROR,
+            cure_for_errors: "`per_channel = true` with `reduce_range = true`, or `qbuild rank` to find the nodes to `exclude`",
+            cure_for_slowness: Some(
+                "`ops` without \"Conv\", or `int8-static` for a model of convolutions",
+            ),
+            cure_for_size: "more operators in `ops`, or `fp16`",
+        })
+    }
+
     fn normalize(&mut self) -> Result<(), OptionError> {
         self.check_and_complete()
     }

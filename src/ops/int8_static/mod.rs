@@ -12,7 +12,7 @@ mod tests;
 
 use anyhow::Result;
 
-use super::op::{Calibration, Context, Converted, Op};
+use super::op::{Advice, Calibration, Context, Converted, Op};
 use super::options::OptionError;
 use super::shared::folding::FoldFor;
 use super::shared::pass::Pass;
@@ -23,6 +23,17 @@ use crate::onnx::{Node, Opset};
 pub use options::Int8Static;
 
 impl Op for Int8Static {
+    fn advice(&self) -> Option<Advice> {
+        Some(Advice {
+            usual_error: Advice::EIGHT_BIT_ERROR,
+            cure_for_errors: "`per_channel = true`, `ops = [\"Conv\", \"MatMul\", \"Gemm\"]`, `int8-weights`, or `qbuild rank` to find the nodes to `exclude`",
+            cure_for_slowness: Some(
+                "`activation_type = \"uint8\"`, or `int8-dynamic` for a model without convolutions",
+            ),
+            cure_for_size: "more operators in `ops`, or `int8-dynamic`",
+        })
+    }
+
     fn normalize(&mut self) -> Result<(), OptionError> {
         self.check()
     }

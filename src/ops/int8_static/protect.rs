@@ -4,10 +4,10 @@ use std::collections::BTreeMap;
 
 use anyhow::Result;
 
-use crate::analysis::Extremes;
 use crate::analysis::hazards::Hazards;
 use crate::analysis::operators::{Operator, Property};
 use crate::analysis::roles;
+use crate::kernels::extremes::Extremes;
 use crate::kernels::range::Magnitude;
 use crate::onnx::{Flow, Graph, ValueId};
 use crate::ops::shared::observe;

@@ -6,7 +6,7 @@ use anyhow::Result;
 use rayon::prelude::*;
 
 use super::options::{Int8Static, RangeMethod};
-use crate::analysis::Extremes;
+use crate::kernels::extremes::Extremes;
 use crate::kernels::histogram;
 use crate::onnx::{ScopeId, ValueId};
 use crate::ops::shared::observe;

@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 
 use super::ranges::ActivationRanges;
 use super::{Int8Static, quantize};
-use crate::analysis::Extremes;
+use crate::kernels::extremes::Extremes;
 use crate::kernels::histogram;
 use crate::onnx::DataType::{Bool, Float, Int8, Int32, Int64, Uint8};
 use crate::onnx::builder::GraphBuilder;

@@ -5,6 +5,7 @@ use anyhow::Result;
 use crate::kernels::nbits::Format;
 use crate::onnx::{Graph, TensorProto, Weight};
 use crate::ops::shared::pass::{Pass, matrix_view};
+use crate::targets::{Form, TableFormat, Target};
 use crate::tensors::{BlockFormat, Function};
 
 /// A weight in blocks of one format. All nodes that read the same one share its tensors: the codes,
@@ -30,6 +31,25 @@ impl BlockWeight {
             view: matrix_view(graph, self.weight),
             format: self.format,
             scale_type: self.weight.element,
+        }
+    }
+
+    /// How a lookup has these blocks. It states the zero points of a symmetric format if the target needs them.
+    pub fn table_format(self, graph: &Graph, target: Option<Target>) -> TableFormat {
+        let view = matrix_view(graph, self.weight);
+        let is_packed = self.layout == BlockLayout::Product;
+        let needs_zero_points = is_packed
+            && target.is_some_and(|target| !target.can_run(Form::PackedTableWithoutZeroPoints));
+        TableFormat {
+            is_packed,
+            bits: self.format.bits,
+            block_size: self.format.block_size,
+            width: if is_packed {
+                view.rows.next_multiple_of(self.format.block_size)
+            } else {
+                view.columns
+            },
+            has_zero_points: !self.format.symmetric || needs_zero_points,
         }
     }
 

@@ -10,6 +10,7 @@ use crate::onnx::{DataType, Flow, Graph, NodeId, ScopeId, Weight};
 use crate::ops::shared::pass::{Pass, matrix_view};
 use crate::ops::shared::products::{self, MIN_CHANNELS, Product, ProductOperators};
 use crate::ops::shared::tables::Tables;
+use crate::targets::Target;
 
 /// How many columns of two weights are compared at a time.
 const COMPARED_COLUMNS: usize = 1024;
@@ -74,15 +75,42 @@ pub fn weight_uses(pass: &mut Pass, options: &NBits) -> Result<Vec<WeightUse>> {
     let layer_weights: Vec<BlockWeight> = uses.iter().map(|found| found.blocks).collect();
     for lookup in lookups {
         let mut lookup_use = formats.use_by(WeightReader::Lookup(lookup));
-        if let Some(tied) = tied_layer(pass, lookup_use.blocks, &layer_weights)? {
-            lookup_use.blocks = tied;
-        } else if lookup_use.blocks.format.bits == 4 {
-            lookup_use.blocks.weight = lookup.table;
-            lookup_use.blocks.layout = BlockLayout::Table;
+        let own = lookup_use.blocks;
+        let mut choices = Vec::from_iter(tied_layer(pass, own, &layer_weights)?);
+        if own.format.bits == 4 {
+            choices.push(BlockWeight {
+                weight: lookup.table,
+                layout: BlockLayout::Table,
+                ..own
+            });
         }
-        uses.push(lookup_use);
+        choices.push(own);
+        match best_table(&pass.graph, &choices, pass.target) {
+            Some(blocks) => {
+                lookup_use.blocks = blocks;
+                uses.push(lookup_use);
+            }
+            None => pass.leave_node(lookup.gather, "the target cannot read it in blocks"),
+        }
     }
     Ok(uses)
+}
+
+/// The first of the choices that the target has least against.
+fn best_table(
+    graph: &Graph,
+    choices: &[BlockWeight],
+    target: Option<Target>,
+) -> Option<BlockWeight> {
+    let Some(target) = target else {
+        return choices.first().copied();
+    };
+    let usable = choices.iter().filter_map(|blocks| {
+        let forms = blocks.table_format(graph, Some(target)).forms();
+        Some((target.warning_count(&forms)?, *blocks))
+    });
+    let (_, best) = usable.min_by_key(|(warnings, _)| *warnings)?;
+    Some(best)
 }
 
 /// Gives each node its format, from the step's options and their overrides.

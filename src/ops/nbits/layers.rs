@@ -13,7 +13,7 @@ use crate::onnx::{Graph, ValueId, Weight};
 use crate::ops::shared::pass::Pass;
 use crate::ops::shared::products::{Product, ProductInput, WeightSide};
 use crate::ops::shared::stages::Stages;
-use crate::runtime::OutputTensor;
+use crate::runtime::{Summary, Tensor};
 
 /// Weights that multiply the same rows, and so share their moments.
 #[derive(Clone)]
@@ -138,12 +138,17 @@ impl<'a> RowProbe<'a> {
             positions.push(start..wanted.len());
         }
         let later: Vec<ValueId> = later.iter().flat_map(|layer| self.rows_of(layer)).collect();
-        stages.run(&wanted, &later, |outputs| {
-            let layers = moments.par_iter_mut().zip(&positions);
-            pass.tensors.pool.install(|| {
-                layers.for_each(|(moments, range)| add_rows(moments, &outputs[range.clone()]));
-            });
-        })?;
+        stages.run(
+            &wanted,
+            &later,
+            |_| Summary::Whole,
+            |outputs| {
+                let layers = moments.par_iter_mut().zip(&positions);
+                pass.tensors.pool.install(|| {
+                    layers.for_each(|(moments, range)| add_rows(moments, &outputs[range.clone()]));
+                });
+            },
+        )?;
         Ok(moments.into_iter().map(Moments::into_bytes).collect())
     }
 
@@ -155,7 +160,7 @@ impl<'a> RowProbe<'a> {
     }
 }
 
-fn add_rows(moments: &mut Moments, outputs: &[&OutputTensor]) {
+fn add_rows(moments: &mut Moments, outputs: &[Tensor]) {
     for rows in outputs {
         moments.add(rows.floats());
     }

@@ -12,7 +12,7 @@ mod tests;
 
 use anyhow::Result;
 
-use super::op::{Calibration, Context, Converted, Goal, Op};
+use super::op::{Advice, Calibration, Context, Converted, Goal, Op};
 use super::options::OptionError;
 use super::shared::folding::FoldFor;
 use super::shared::pass::Pass;
@@ -42,15 +42,32 @@ fn quantize(pass: &mut Pass, options: &NBits) -> Result<()> {
             Ok(blocks.with_suffixes(tensors))
         },
     )?;
-    replace::nodes(&mut pass.graph, &uses, &initializers, options)
+    replace::nodes(&mut pass.graph, &uses, &initializers, options, pass.target)
 }
 
 impl Op for NBits {
+    fn advice(&self) -> Option<Advice> {
+        Some(Advice {
+            usual_error: if self.bits == 4 {
+                Advice::FOUR_BIT_ERROR
+            } else {
+                Advice::EIGHT_BIT_ERROR
+            },
+            cure_for_errors: "`method = \"gptq\"`, a smaller `block_size`, or a `budget`",
+            cure_for_slowness: Some("`accuracy_level = 4`, or `int8-dynamic`"),
+            cure_for_size: "more operators in `ops`, or `int8-weights` for a model of convolutions",
+        })
+    }
+
     fn apply(&self, model: &[u8], context: &Context) -> Result<Converted> {
         match self.budget {
             None => rewrite(self, model, context),
             Some(budget) => budget::meet(budget, self, model, context, rewrite),
         }
+    }
+
+    fn adapts_to_target(&self) -> bool {
+        true
     }
 
     fn normalize(&mut self) -> Result<(), OptionError> {

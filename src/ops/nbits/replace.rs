@@ -7,8 +7,9 @@ use anyhow::Result;
 use super::block_weight::{BlockLayout, BlockWeight};
 use super::find::{WeightReader, WeightUse};
 use super::options::NBits;
-use crate::onnx::{DataType, Graph, Node, NodeId, Opset, TensorProto, ValueId};
+use crate::onnx::{DataType, Graph, Node, NodeId, Opset, TensorProto, ValueId, Weight};
 use crate::ops::shared::products::Product;
+use crate::targets::{TableFormat, Target};
 
 /// The first IR version with 4-bit tensors.
 const FOUR_BIT_TYPES: i64 = 10;
@@ -18,6 +19,7 @@ pub fn nodes(
     uses: &[WeightUse],
     initializers: &BTreeMap<BlockWeight, Vec<ValueId>>,
     options: &NBits,
+    target: Option<Target>,
 ) -> Result<()> {
     // Raising the opset converts every node, so it must come before any Slice of the newer form is added.
     for weight_use in uses {
@@ -27,13 +29,26 @@ pub fn nodes(
             graph.require_opset(Opset::V11)?;
         }
     }
+    let mut stated_zero_points = BTreeMap::new();
     for WeightUse { reader, blocks, .. } in uses {
         let tensors = &initializers[blocks];
         match reader {
             WeightReader::Product(product) => {
                 replace_product(graph, product, *blocks, tensors, options.accuracy_level);
             }
-            WeightReader::Lookup(lookup) => replace_gather(graph, lookup.gather, *blocks, tensors),
+            WeightReader::Lookup(lookup) => {
+                let mut tensors = tensors.clone();
+                let format = blocks.table_format(graph, target);
+                if format.has_zero_points && blocks.format.symmetric {
+                    let stated = stated_zero_points.entry(*blocks);
+                    tensors.push(
+                        *stated.or_insert_with(|| {
+                            add_middle_zero_points(graph, blocks.weight, format)
+                        }),
+                    );
+                }
+                replace_gather(graph, lookup.gather, *blocks, &tensors);
+            }
         }
     }
     Ok(())
@@ -96,6 +111,19 @@ fn replace_gather(graph: &mut Graph, gather: NodeId, blocks: BlockWeight, tensor
         node = Node::new("Slice", [padded, start, end, last_axis]);
     }
     graph.add_node(node, [output]);
+}
+
+/// The zero points that a symmetric packed table implies: the middle code, for each block.
+fn add_middle_zero_points(graph: &mut Graph, matrix: Weight, format: TableFormat) -> ValueId {
+    let rows = matrix.shape(graph)[1];
+    let row_bytes = (format.width / format.block_size * format.bits).div_ceil(8);
+    let middle_codes = if format.bits == 4 { 0x88 } else { 0x80 };
+    let tensor = TensorProto::inline(
+        DataType::Uint8,
+        &[rows, row_bytes],
+        vec![middle_codes; rows * row_bytes],
+    );
+    graph.derive_initializer(matrix.source, &matrix.suffix("_zero_points"), tensor)
 }
 
 /// Whether a lookup gives rows that are filled up to whole blocks.

@@ -10,8 +10,8 @@ use crate::digest::Digest;
 use crate::kernels::moments::Moments;
 use crate::onnx::builder::{GraphBuilder, op_types, seeded_values};
 use crate::onnx::{DataType, ModelProto, TensorProto, map_tensors};
-use crate::ops::{Context, Coverage, Measure, ModelRunner, OpKind};
-use crate::runtime::{OutputTensor, SpilledValue};
+use crate::ops::{Context, Coverage, Measure, ModelRunner, OpKind, SampleRuns, VisitOutputs};
+use crate::runtime::SpilledValue;
 use crate::tensors::{Evaluator, MemoryStorage};
 
 const WIDTH: usize = 64;
@@ -298,13 +298,7 @@ impl ModelRunner for MadeUpMoments {
         Ok(answers)
     }
 
-    fn run(
-        &self,
-        _: &[u8],
-        _: usize,
-        _: &[&SpilledValue],
-        _: &mut dyn FnMut(usize, Vec<OutputTensor>) -> Result<()>,
-    ) -> Result<()> {
+    fn run(&self, _: &[u8], _: SampleRuns, _: VisitOutputs) -> Result<()> {
         bail!("the moments are known, so no model should run")
     }
 

@@ -4,17 +4,17 @@
 use std::collections::BTreeMap;
 
 use anyhow::{Context, Result};
-use rayon::prelude::*;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::pass::Pass;
 use super::stages::Stages;
-use crate::analysis::Extremes;
+use crate::kernels::extremes::Extremes;
 use crate::kernels::histogram;
 use crate::kernels::range::Magnitude;
 use crate::onnx::{Graph, ScopeId, TensorProto, Type, ValueId};
 use crate::ops::runner::ModelRunner;
+use crate::runtime::{Summary, Tensor};
 
 /// All watched values of a sample are in memory at once, so a model is watched in parts of about this size.
 const WEIGHT_BYTES_PER_PART: u64 = 512 << 20;
@@ -43,9 +43,8 @@ pub fn extremes(pass: &Pass) -> Result<BTreeMap<ValueId, Extremes>> {
             watched.push(Watched { value, statistic });
         }
     }
-    watch(pass, "extremes 1", watched, |_, extremes, values| {
-        extremes.add(values);
-    })
+    let update = |extremes: &mut Extremes, ends: &Tensor| extremes.add(ends.floats());
+    watch(pass, "extremes 1", watched, |_| Summary::Extremes, update)
 }
 
 /// A second run, with bins that fit each value's extremes, so that neither order nor count of samples matters.
@@ -60,9 +59,20 @@ pub fn histograms(
             watched.push(Watched { value, statistic });
         }
     }
-    watch(pass, "histograms 1", watched, |value, counts, values| {
-        histogram::add(counts, extremes[&value].reach(), values);
-    })
+    let summary_of = |value: ValueId| Summary::Histogram {
+        reach: extremes[&value].reach(),
+    };
+    watch(
+        pass,
+        "histograms 1",
+        watched,
+        summary_of,
+        |totals, counts| {
+            for (total, count) in totals.iter_mut().zip(counts.elements::<u64>()) {
+                *total += count;
+            }
+        },
+    )
 }
 
 fn can_watch(graph: &Graph, value: ValueId) -> bool {
@@ -75,19 +85,20 @@ fn can_watch(graph: &Graph, value: ValueId) -> bool {
         && graph.weight(value).is_none()
 }
 
-/// The statistics from the cache, or else from a run. `update` adds one sample's values to one statistic.
-fn watch<Statistic: Send + Serialize + DeserializeOwned>(
+/// The statistics from the cache, or else from a run. `update` adds one sample's summary to one statistic.
+fn watch<Statistic: Serialize + DeserializeOwned>(
     pass: &Pass,
     question: &str,
     mut watched: Vec<Watched<Statistic>>,
-    update: impl Fn(ValueId, &mut Statistic, &[f32]) + Sync,
+    summary_of: impl Fn(ValueId) -> Summary,
+    update: impl Fn(&mut Statistic, &Tensor),
 ) -> Result<BTreeMap<ValueId, Statistic>> {
     let graph = &pass.graph;
     let runner = pass.runner.context("the step has no `calibration`")?;
     let question = pass.question_about_all_values(question);
     // A value's number depends on how qbuild reads the graph, so the cache knows it by name.
     let answers = runner.remember(&[question], &mut |_| {
-        run_in_parts(pass, runner, &mut watched, &update)?;
+        run_in_parts(pass, runner, &mut watched, &summary_of, &update)?;
         let by_name: BTreeMap<&str, &Statistic> = watched
             .iter()
             .map(|entry| (graph[entry.value].name.as_str(), &entry.statistic))
@@ -105,11 +116,12 @@ fn watch<Statistic: Send + Serialize + DeserializeOwned>(
     Ok(statistics)
 }
 
-fn run_in_parts<Statistic: Send>(
+fn run_in_parts<Statistic>(
     pass: &Pass,
     runner: &dyn ModelRunner,
     watched: &mut [Watched<Statistic>],
-    update: &(impl Fn(ValueId, &mut Statistic, &[f32]) + Sync),
+    summary_of: &impl Fn(ValueId) -> Summary,
+    update: &impl Fn(&mut Statistic, &Tensor),
 ) -> Result<()> {
     let values: Vec<ValueId> = watched.iter().map(|entry| entry.value).collect();
     let values_per_part = values.len().div_ceil(part_count(&pass.graph)).max(1);
@@ -117,13 +129,10 @@ fn run_in_parts<Statistic: Send>(
     let mut remaining = &values[..];
     for part in watched.chunks_mut(values_per_part) {
         let (wanted, later) = remaining.split_at(part.len());
-        stages.run(wanted, later, |outputs| {
-            pass.tensors.pool.install(|| {
-                let pairs = part.par_iter_mut().zip(outputs);
-                pairs.for_each(|(entry, output)| {
-                    update(entry.value, &mut entry.statistic, output.floats());
-                });
-            });
+        stages.run(wanted, later, summary_of, |summaries| {
+            for (entry, summary) in part.iter_mut().zip(summaries) {
+                update(&mut entry.statistic, summary);
+            }
         })?;
         remaining = later;
     }

@@ -15,6 +15,7 @@ use crate::kernels::range::Magnitude;
 use crate::onnx::{DataType, Graph, NodeId, TensorProto, ValueId, Weight};
 use crate::ops::op::{Context, Converted};
 use crate::ops::runner::ModelRunner;
+use crate::targets::Target;
 use crate::tensors::{Evaluator, MatrixView, NOT_FINITE};
 
 /// New tensors are large until the graph has taken them in, and a model may have 50,000 weights.
@@ -29,6 +30,7 @@ pub struct Pass<'a> {
     pub graph: Graph,
     pub tensors: Evaluator<'a>,
     pub runner: Option<&'a dyn ModelRunner>,
+    pub target: Option<Target>,
     pub progress: &'a (dyn Fn(u64, u64) + Sync),
     /// Why each of the input's nodes must stay as it is.
     vetoes: Vec<Option<&'static str>>,
@@ -94,6 +96,7 @@ impl<'a> Pass<'a> {
             graph,
             tensors,
             runner: context.runner,
+            target: context.target,
             progress: context.progress,
             vetoes,
             aliases,

@@ -6,8 +6,8 @@ use anyhow::Result;
 use indexmap::IndexSet;
 
 use crate::onnx::{DataType, Graph, NodeId, ScopeId, Type, ValueId};
-use crate::ops::runner::ModelRunner;
-use crate::runtime::{OutputTensor, SpilledValue};
+use crate::ops::runner::{ModelRunner, SampleRuns};
+use crate::runtime::{Reading, SpilledValue, Summary, Tensor};
 
 /// Only the weights and activations of one part are in memory at a time. What later parts read of
 /// earlier ones is spilled to disk.
@@ -26,43 +26,53 @@ impl<'a> Stages<'a> {
         }
     }
 
-    /// Calls `visit` with the `wanted` values of each sample. `later` are all that further calls may want.
+    /// Calls `visit` with a summary of each `wanted` value, for each sample. `later` are all that further
+    /// calls may want.
     pub fn run(
         &mut self,
         wanted: &[ValueId],
         later: &[ValueId],
-        mut visit: impl FnMut(&[&OutputTensor]),
+        summary_of: impl Fn(ValueId) -> Summary,
+        mut visit: impl FnMut(&[Tensor]),
     ) -> Result<()> {
         if wanted.is_empty() {
             return Ok(());
         }
         let known: Vec<ValueId> = self.spilled.keys().copied().collect();
         let needed_later = self.needed_later(&known, wanted, later)?;
-        let mut outputs: IndexSet<ValueId> = wanted.iter().copied().collect();
-        let mut newly_spilled = BTreeMap::new();
+        let mut outputs = IndexSet::new();
+        let mut readings = Vec::new();
+        let mut add_reading = |value: ValueId, summary: Summary| {
+            let (output, _) = outputs.insert_full(value);
+            readings.push(Reading { output, summary });
+        };
+        for value in wanted {
+            add_reading(*value, summary_of(*value));
+        }
+        let mut newly_spilled = Vec::new();
         for value in &needed_later {
             if !self.spilled.contains_key(value) {
-                outputs.insert(*value);
-                newly_spilled.insert(*value, self.runner.new_spilled_value()?);
+                add_reading(*value, Summary::Whole);
+                newly_spilled.push((*value, self.runner.new_spilled_value()?));
             }
         }
 
-        let output_list: Vec<ValueId> = outputs.iter().copied().collect();
-        let (part, read) = self.graph.part(&known, &output_list)?;
+        let (part, read) = self.graph.part(&known, &Vec::from_iter(outputs))?;
         let inputs: Vec<&SpilledValue> = read.iter().map(|value| &self.spilled[value]).collect();
-        let mut take_results = |sample: usize, results: Vec<OutputTensor>| {
-            let result_of = |value: &ValueId| results.get(outputs.get_index_of(value)?);
-            let wanted_results: Vec<&OutputTensor> = wanted.iter().filter_map(result_of).collect();
-            visit(&wanted_results);
-            for (value, spilled) in &newly_spilled {
-                if let Some(result) = result_of(value) {
-                    spilled.put(sample, result)?;
-                }
+        let mut take_results = |sample: usize, results: Vec<Tensor>| {
+            let (summaries, to_spill) = results.split_at(wanted.len());
+            visit(summaries);
+            for ((_, spilled), result) in newly_spilled.iter().zip(to_spill) {
+                spilled.put(sample, result)?;
             }
             Ok(())
         };
-        self.runner
-            .run(&part.encode()?, usize::MAX, &inputs, &mut take_results)?;
+        let runs = SampleRuns {
+            limit: usize::MAX,
+            spilled: &inputs,
+            readings: &readings,
+        };
+        self.runner.run(&part.encode()?, runs, &mut take_results)?;
 
         self.spilled.retain(|value, _| needed_later.contains(value));
         self.spilled.extend(newly_spilled);

@@ -4,15 +4,15 @@ use anyhow::Result;
 
 use crate::digest::Digest;
 use crate::onnx::{Graph, ScopeId};
-use crate::ops::runner::ModelRunner;
-use crate::runtime::{Comparison, OutputTensor, SpilledOutput};
+use crate::ops::runner::{ModelRunner, SampleRuns};
+use crate::runtime::{Comparison, Padding, SpilledValue, Tensor, is_present};
 
 pub struct DamageMeter<'a> {
     runner: &'a dyn ModelRunner,
     original: &'a [u8],
     samples: usize,
-    /// The original's outputs of numbers. It runs only once a damage is not in the cache.
-    reference: Vec<SpilledOutput>,
+    /// The original's outputs of real numbers. It runs only once a damage is not in the cache.
+    reference: Vec<SpilledValue>,
 }
 
 impl<'a> DamageMeter<'a> {
@@ -25,9 +25,9 @@ impl<'a> DamageMeter<'a> {
         }
     }
 
-    /// The KL divergence of logits, or for other models the sum of the outputs' squared relative errors.
+    /// The sum over all outputs of the KL divergence for logits, and of the squared relative error for others.
     pub fn damage_of(&mut self, candidate: &[u8]) -> Result<f64> {
-        let question = format!("damage 1 {} {}", self.samples, Digest::of(candidate));
+        let question = format!("damage 2 {} {}", self.samples, Digest::of(candidate));
         let runner = self.runner;
         let answers = runner.remember(&[question], &mut |_| {
             Ok(vec![serde_json::to_vec(&self.measure(candidate)?)?])
@@ -39,28 +39,21 @@ impl<'a> DamageMeter<'a> {
         if self.reference.is_empty() {
             self.run_original()?;
         }
-        let candidate = JudgedModel::new(candidate)?;
         let mut comparison = Comparison::default();
-        let mut compare = |sample: usize, mut outputs: Vec<OutputTensor>| {
-            outputs.retain(SpilledOutput::can_hold);
+        let mut compare = |sample: usize, outputs: Vec<Tensor>| {
             let reference = self.reference.iter().map(|output| output.get(sample));
-            comparison.add(
-                &reference.collect::<Result<Vec<_>>>()?,
-                &outputs,
-                None,
-                None,
-            )
+            let reference: Vec<Tensor> = reference.collect::<Result<_>>()?;
+            comparison.add(&reference, &outputs, &Padding::default());
+            Ok(())
         };
+        let runs = SampleRuns::first(self.samples);
         self.runner
-            .run(&candidate.model, self.samples, &[], &mut compare)?;
+            .run(&without_presents(candidate)?, runs, &mut compare)?;
 
         let mut damage = 0.0;
         for output in comparison.finish().outputs {
-            if !self.is_real(&output.name) {
-                continue;
-            }
             damage += match output.kl {
-                Some(divergence) if candidate.has_logits => divergence,
+                Some(divergence) if output.name.ends_with("logits") => divergence,
                 _ => output.relative_error.powi(2),
             };
         }
@@ -69,46 +62,30 @@ impl<'a> DamageMeter<'a> {
     }
 
     fn run_original(&mut self) -> Result<()> {
-        let original = JudgedModel::new(self.original)?;
-        let mut keep = |sample: usize, mut outputs: Vec<OutputTensor>| {
-            outputs.retain(SpilledOutput::can_hold);
+        let mut keep = |sample: usize, mut outputs: Vec<Tensor>| {
+            outputs.retain(Tensor::is_real);
             for (index, output) in outputs.iter().enumerate() {
                 if sample == 0 {
-                    let samples = self.runner.new_spilled_value()?;
-                    self.reference.push(SpilledOutput::like(output, samples));
+                    self.reference.push(self.runner.new_spilled_value()?);
                 }
                 self.reference[index].put(sample, output)?;
             }
             Ok(())
         };
+        let runs = SampleRuns::first(self.samples);
         self.runner
-            .run(&original.model, self.samples, &[], &mut keep)
-    }
-
-    /// Whether an output holds real numbers, and not indices or flags.
-    fn is_real(&self, name: &str) -> bool {
-        let mut outputs = self.reference.iter();
-        outputs.any(|output| output.name == name && output.is_real)
+            .run(&without_presents(self.original)?, runs, &mut keep)
     }
 }
 
-/// A model with only the outputs that it is judged by: its logits if it has any, or else all.
-struct JudgedModel {
-    model: Vec<u8>,
-    has_logits: bool,
-}
-
-impl JudgedModel {
-    fn new(model: &[u8]) -> Result<Self> {
-        let mut graph = Graph::decode(model)?;
-        let mut outputs = graph[ScopeId::MAIN].outputs.iter().copied();
-        let logits = outputs.find(|output| graph[*output].name.ends_with("logits"));
-        if let Some(logits) = logits {
-            (graph, _) = graph.part(&[], &[logits])?;
-        }
-        Ok(Self {
-            model: graph.encode()?,
-            has_logits: logits.is_some(),
-        })
+/// A decoder's keys and values matter only through its logits, which they would outweigh.
+fn without_presents(model: &[u8]) -> Result<Vec<u8>> {
+    let graph = Graph::decode(model)?;
+    let all = &graph[ScopeId::MAIN].outputs;
+    let mut judged = all.clone();
+    judged.retain(|output| !is_present(&graph[*output].name));
+    if judged.is_empty() || judged.len() == all.len() {
+        return graph.encode();
     }
+    graph.part(&[], &judged)?.0.encode()
 }

@@ -14,6 +14,7 @@ use crate::ops::shared::pass::Pass;
 use crate::ops::shared::selection::Globs;
 use crate::ops::shared::selection::Selection;
 use crate::spelling;
+use crate::targets::Form;
 
 /// Four more bits make the steps 16 times finer, and damage goes by their square.
 const DAMAGE_LEFT_AT_8_BITS: f64 = 1.0 / 256.0;
@@ -87,7 +88,10 @@ struct PrecisionSearch<'a> {
 impl PrecisionSearch<'_> {
     /// Converts each group alone, and measures the damage.
     fn measure_costs(&self) -> Result<Vec<GroupCosts>> {
-        let share_at_8_bits = if self.options.bits == 8 {
+        // A choice that gains nothing is never made.
+        let target = self.context.target;
+        let lacks_8_bits = target.is_some_and(|target| !target.can_run(Form::EightBitBlocks));
+        let share_at_8_bits = if self.options.bits == 8 || lacks_8_bits {
             1.0
         } else {
             DAMAGE_LEFT_AT_8_BITS

@@ -2,8 +2,9 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::kernels::range::{Channels, Ranges};
-use crate::kernels::{Region, Simd, Tile};
+use super::range::{Channels, Ranges};
+use super::simd::Simd;
+use super::tile::{Region, Tile};
 
 /// The extremes of the finite values, widened to include zero. Caches hold it as JSON.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -17,6 +18,12 @@ impl Extremes {
     /// The largest magnitude.
     pub fn reach(self) -> f32 {
         self.high.max(-self.low)
+    }
+
+    /// Values that have these extremes.
+    pub fn as_values(self) -> [f32; 3] {
+        let stray = if self.has_non_finite { f32::NAN } else { 0.0 };
+        [self.low, self.high, stray]
     }
 
     pub fn add(&mut self, values: &[f32]) {

@@ -1,0 +1,193 @@
+//! Judges a step's result before anything reads or publishes it.
+
+use anyhow::{Context, Result, ensure};
+
+use crate::consumers::consumer_of;
+use crate::digest::Digest;
+use crate::engine::context::ActionContext;
+use crate::engine::graph::Role;
+use crate::engine::inputs::ArtifactStorage;
+use crate::engine::report::StepReport;
+use crate::engine::state::Progress;
+use crate::engine::work::{self, ModelPair, SpotCheck};
+use crate::ops::Advice;
+use crate::recipe::{Gate, RecipeStep};
+use crate::store::{Damaged, RecordKind};
+use crate::targets::{self, Platform, UsedForms};
+
+/// In a smaller model the graph itself can outweigh the weights.
+const MIN_JUDGED_BYTES: u64 = 32 << 10;
+/// A result above this share of its source's size was not worth making.
+const HARDLY_SMALLER: f64 = 0.9;
+
+struct Review<'a> {
+    gate: ActionContext<'a>,
+    conversion: ActionContext<'a>,
+    step: &'a RecipeStep,
+    pair: ModelPair<'a>,
+}
+
+/// If a gate fails, so has its step, though the step's result stays in the cache.
+pub fn gate(action: ActionContext, step: &RecipeStep) -> Result<Progress> {
+    if action.session.options.dry_run {
+        return Ok(Progress::passed());
+    }
+    let conversion = action.input(Role::Result).context("the gate has no step")?;
+    let label = action.recipe.label(step);
+    let source = conversion.input_model(Role::Model)?;
+    let review = Review {
+        gate: action,
+        conversion,
+        step,
+        pair: ModelPair {
+            source: ArtifactStorage::new(action.session, &source),
+            result: action.input_model(Role::Result)?.digest,
+            label: &label,
+        },
+    };
+    review.fail_step_on("does not suit its target", review.check_runtimes())?;
+    if let Some(gate) = &step.verify {
+        review.fail_step_on("failed its gate", review.verify(gate))?;
+    }
+    review.fail_step_on("failed on its own samples", review.spot_check())?;
+    Ok(Progress::passed())
+}
+
+/// For a published result that converts next to nothing. A recipe that picks nodes means to convert few.
+pub fn size_warning(
+    conversion: ActionContext,
+    step: &RecipeStep,
+    report: &StepReport,
+) -> Option<String> {
+    let (bytes, source_bytes) = (report.bytes?, report.source_bytes?);
+    let share = bytes as f64 / source_bytes as f64;
+    if step.output.is_none() || source_bytes < MIN_JUDGED_BYTES || share < HARDLY_SMALLER {
+        return None;
+    }
+    let mut steps = conversion.chain().filter_map(ActionContext::step);
+    if steps.any(|step| step.op.picks_nodes()) {
+        return None;
+    }
+    let cure = advice_for(conversion)?.cure_for_size;
+    let mut warning = format!("it has {:.0}% of its source's size", 100.0 * share);
+    if let Some(largest) = report
+        .weights
+        .as_ref()
+        .and_then(|weights| weights.kept.first())
+    {
+        warning += &format!(
+            ", since weights such as `{}` stay in float ({})",
+            largest.name, largest.reason
+        );
+    }
+    Some(format!("{warning}; try {cure}"))
+}
+
+/// That of the step which loses most, among those that led to a result.
+fn advice_for(conversion: ActionContext) -> Option<Advice> {
+    let steps = conversion.chain().filter_map(ActionContext::step);
+    let advice = steps.filter_map(|step| step.op.op.advice());
+    advice.max_by(|a, b| a.usual_error.total_cmp(&b.usual_error))
+}
+
+impl Review<'_> {
+    fn fail_step_on(&self, failure: &str, outcome: Result<()>) -> Result<()> {
+        if let Err(error) = &outcome
+            && !error.is::<Damaged>()
+        {
+            self.conversion.update_report(|report| report.fail(error));
+        }
+        outcome.with_context(|| format!("{} {failure}", self.pair.label))
+    }
+
+    fn warn(&self, warnings: Vec<String>) {
+        for warning in warnings {
+            let label = self.pair.label;
+            self.gate.session.warn(&format!("{label}: {warning}"));
+            // After a repair, a gate runs a second time.
+            self.conversion.update_report(|report| {
+                if !report.warnings.contains(&warning) {
+                    report.warnings.push(warning);
+                }
+            });
+        }
+    }
+
+    /// A step's own `target` says more exactly than the recipe's consumer where the file will run.
+    fn check_runtimes(&self) -> Result<()> {
+        if let Some(target) = self.step.target {
+            self.warn(target.check(&self.used_forms()?)?);
+        } else if let Some(runtimes) = consumer_of(self.gate.recipe).shipped_runtimes()
+            && self.step.output.is_some()
+        {
+            self.warn(targets::warnings_for(runtimes, &self.used_forms()?));
+        }
+        Ok(())
+    }
+
+    fn used_forms(&self) -> Result<UsedForms> {
+        let store = &self.gate.session.store;
+        let key = Digest::of_json(&("forms", UsedForms::VERSION, self.pair.result))?;
+        if let Some(forms) = store.record(RecordKind::History, key) {
+            return Ok(forms);
+        }
+        let forms = UsedForms::of(&store.read(self.pair.result)?)?;
+        store.put_optional_record(RecordKind::History, key, &forms);
+        Ok(forms)
+    }
+
+    fn verify(&self, gate: &Gate) -> Result<()> {
+        let session = self.gate.session;
+        let held_out = self.gate.held_out();
+        ensure!(
+            held_out.is_some() || gate.data.is_none(),
+            "its samples could not be read"
+        );
+        if let Some(held_out) = &held_out {
+            let mut calibrations = self
+                .conversion
+                .chain()
+                .filter_map(ActionContext::calibration);
+            if calibrations.any(|calibration| calibration.overlaps(held_out, session)) {
+                session.warn(&format!(
+                    "{} is measured on the same data that it was calibrated on, so it will look better than it is",
+                    self.pair.label
+                ));
+            }
+        }
+        let verdict = work::judge(self.pair, gate, held_out.as_ref())?;
+        let outcome = work::require_passed(&verdict);
+        self.conversion.update_report(|report| {
+            report.latency.clone_from(&verdict.latency);
+            report.verify = Some(verdict);
+        });
+        outcome
+    }
+
+    fn spot_check(&self) -> Result<()> {
+        let samples = self
+            .gate
+            .held_out()
+            .or_else(|| self.conversion.calibration());
+        let (Some(samples), Some(advice)) = (samples, advice_for(self.conversion)) else {
+            return Ok(());
+        };
+        let gate = self.step.verify.clone().unwrap_or_default();
+        let is_for_cpu = self
+            .step
+            .target
+            .is_none_or(|target| target.platform == Platform::Cpu);
+        let steps = self.conversion.chain().filter_map(ActionContext::step);
+        let mut all_advice = steps.filter_map(|step| step.op.op.advice());
+        let is_for_speed = all_advice.all(|advice| advice.cure_for_slowness.is_some());
+        let check = SpotCheck {
+            pair: self.pair,
+            samples: &samples,
+            advice,
+            checks_errors: !gate.limits_errors(),
+            checks_time: is_for_cpu && is_for_speed && gate.max_latency.is_none(),
+        };
+        self.warn(check.warnings()?);
+        Ok(())
+    }
+}

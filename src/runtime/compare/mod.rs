@@ -1,0 +1,13 @@
+//! How far one model's outputs are from another's, summed over samples.
+
+mod comparison;
+mod labels;
+mod measurement;
+mod padding;
+mod parts;
+mod predictions;
+mod sums;
+
+pub use comparison::Comparison;
+pub use measurement::{Measurement, OutputError};
+pub use padding::Padding;

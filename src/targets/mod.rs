@@ -1,0 +1,14 @@
+//! Where a file runs: what each runtime loads, from which version, and what it runs slowly.
+
+mod findings;
+mod form;
+mod table;
+mod target;
+#[cfg(test)]
+mod tests;
+mod used_forms;
+
+pub use findings::{ShippedRuntime, warnings_for};
+pub use form::{Form, TableFormat};
+pub use target::{Platform, Target};
+pub use used_forms::UsedForms;
