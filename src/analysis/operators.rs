@@ -5,6 +5,10 @@
 
 use super::property::Property::*;
 use super::property::QdqRule::*;
+use super::property::RangeRule::{
+    self, Clip, Copy, Exponential, Fill, Greatest, Inverse, Join, Least, Part, Power, Product,
+    Quotient, Root, RunningTotal, StoredNorm, Total, TotalOfSquares,
+};
 use crate::onnx::{FlowNode, Graph, MICROSOFT, Node, STANDARD};
 
 pub use super::property::{Property, QdqRule};
@@ -59,6 +63,23 @@ impl<'a> Operator<'a> {
         properties.iter().any(|property| self.has(*property))
     }
 
+    pub fn range_rule(self) -> RangeRule {
+        for property in self.row.unwrap_or_default() {
+            if let Scales(rule) = property {
+                return *rule;
+            }
+        }
+        if self.has(Bounds) {
+            RangeRule::Bounded
+        } else if self.has(Layer) {
+            RangeRule::Layer
+        } else if self.has_any(&[Moves, Arithmetic]) {
+            Join
+        } else {
+            RangeRule::Unknown
+        }
+    }
+
     /// `None` if static quantization leaves the operator in float.
     pub fn qdq_rule(self) -> Option<QdqRule> {
         self.row?.iter().find_map(|property| match property {
@@ -109,33 +130,47 @@ fn guess_for_unknown_operator(name: &str, property: Property) -> bool {
 
 fn standard_row(name: &str) -> Option<&'static [Property]> {
     let row: &[Property] = match name {
-        "Compress" | "ConstantOfShape" | "DepthToSpace" | "Dropout" | "GatherND"
-        | "ReverseSequence" | "SpaceToDepth" | "Trilu" => &[Moves],
+        "ConstantOfShape" => &[Moves, Scales(Fill)],
+        "Compress" | "DepthToSpace" | "Dropout" | "GatherND" | "ReverseSequence"
+        | "SpaceToDepth" | "Trilu" => &[Moves],
         "Concat" => &[Moves, Qdq(OwnRanges)],
-        "Flatten" | "GatherElements" => &[Moves, Qdq(KeepsRange)],
+        "Flatten" => &[Moves, Scales(Copy), Qdq(KeepsRange)],
+        "GatherElements" => &[Moves, Qdq(KeepsRange)],
         "Pad" | "Split" | "Where" => &[Moves, Qdq(Special)],
-        "CastLike" => &[Moves, Casts],
-        "Cast" => &[Moves, Casts, PassesWeight],
-        "Tile" => &[Moves, TakesShape],
-        "Expand" => &[Moves, TakesShape, KeepsMagnitude],
-        "Reshape" | "Slice" => &[Moves, TakesShape, KeepsMagnitude, Qdq(KeepsRange)],
+        "CastLike" => &[Moves, Casts, Scales(Copy)],
+        "Cast" => &[Moves, Casts, PassesWeight, Scales(Copy)],
+        "Expand" | "Tile" => &[Moves, TakesShape, Scales(Copy)],
+        "Reshape" => &[Moves, TakesShape, Scales(Copy), Qdq(KeepsRange)],
+        "Slice" => &[Moves, TakesShape, Scales(Part), Qdq(KeepsRange)],
         "Gather" => &[Moves, WeightAt(0), Qdq(KeepsRange)],
-        "Identity" => &[Moves, PassesWeight, KeepsMagnitude],
-        "Transpose" => &[Moves, PassesWeight, KeepsMagnitude, Qdq(KeepsRange)],
-        "Squeeze" | "Unsqueeze" => &[Moves, KeepsMagnitude, Qdq(KeepsRange)],
+        "Identity" => &[Moves, PassesWeight, Scales(Copy)],
+        "Transpose" => &[Moves, PassesWeight, Scales(Copy), Qdq(KeepsRange)],
+        "Squeeze" | "Unsqueeze" => &[Moves, Scales(Copy), Qdq(KeepsRange)],
         "Shape" | "Size" => &[ReadsOnlyShape],
-        "Abs" | "Mean" | "ReduceMax" | "ReduceMin" => &[Arithmetic],
+        "Mean" | "ReduceMax" | "ReduceMin" => &[Arithmetic],
         "Sub" | "Sum" => &[Arithmetic, Adds, Adjusts],
         "Add" => &[Arithmetic, Adds, Adjusts, Qdq(OwnRanges)],
-        "Max" | "Min" => &[Arithmetic, Adjusts],
-        "Clip" => &[Arithmetic, Adjusts, Qdq(Special)],
-        "Mul" => &[Arithmetic, Adjusts, Qdq(OwnRanges)],
-        "Div" => &[Arithmetic, Adjusts, InfiniteAtZero(1), NeedsRange],
+        "Max" => &[Arithmetic, Adjusts, Scales(Greatest)],
+        "Min" => &[Arithmetic, Adjusts, Scales(Least)],
+        "Clip" => &[Arithmetic, Adjusts, Scales(Clip), Qdq(Special)],
+        "Mul" => &[Arithmetic, Adjusts, Scales(Product), Qdq(OwnRanges)],
+        "Div" => &[
+            Arithmetic,
+            Adjusts,
+            InfiniteAtZero(1),
+            NeedsRange,
+            Scales(Quotient),
+        ],
         "Mod" => &[Arithmetic, AmplifiesErrors],
-        "Reciprocal" => &[Arithmetic, InfiniteAtZero(0), NeedsRange],
-        "Neg" => &[Arithmetic, KeepsMagnitude],
-        "ReduceProd" | "ReduceSum" => &[Arithmetic, Grows],
-        "CumSum" => &[Arithmetic, Grows, NeedsFloat32, Qdq(OwnRanges)],
+        "Reciprocal" => &[Arithmetic, InfiniteAtZero(0), NeedsRange, Scales(Inverse)],
+        "Abs" | "Neg" => &[Arithmetic, Scales(Copy)],
+        "ReduceProd" | "ReduceSum" => &[Arithmetic, Scales(Total)],
+        "CumSum" => &[
+            Arithmetic,
+            Scales(RunningTotal),
+            NeedsFloat32,
+            Qdq(OwnRanges),
+        ],
         "ReduceMean" => &[Arithmetic, NeedsRange],
         "Equal" | "Greater" | "GreaterOrEqual" | "Less" | "LessOrEqual" => &[Compares],
         "LogSoftmax" => &[TakesScores],
@@ -155,15 +190,17 @@ fn standard_row(name: &str) -> Option<&'static [Property]> {
         "Gemm" | "MatMul" => &[Layer, WeightAt(0), WeightAt(1), Qdq(Weighted)],
         "Conv" | "ConvTranspose" => &[Layer, WeightAt(1), Qdq(Weighted)],
         "GRU" | "LSTM" | "RNN" => &[Layer, WeightAt(1), WeightAt(2), Bounds],
-        "Attention" | "DisentangledAttention_TRT" | "LinearAttention" => &[Layer, Bounds],
+        "Attention" => &[Layer, Bounds, MaskAt(3)],
+        "DisentangledAttention_TRT" | "LinearAttention" => &[Layer, Bounds],
         "Tan" => &[AmplifiesErrors],
         "Cos" | "Sin" => &[AmplifiesErrors, Bounds],
         "OneHot" => &[AmplifiesErrors, NeedsFloat32],
-        "Upsample" => &[ExactParameters],
-        "Resize" => &[ExactParameters, Qdq(KeepsRange)],
-        "DequantizeLinear" | "GridSample" | "QuantizeLinear" | "RoiAlign" => {
-            &[ExactParameters, NeedsFloat32]
-        }
+        "Upsample" => &[ExactParameters, Scales(Part), FaultyInHalf],
+        "Resize" => &[ExactParameters, Scales(Part), FaultyInHalf, Qdq(KeepsRange)],
+        "DequantizeLinear" | "QuantizeLinear" => &[ExactParameters, NeedsFloat32],
+        "GridSample" | "RoiAlign" => &[ExactParameters, CoordinatesAt(1), NeedsFloat32],
+        "NonMaxSuppression" => &[CoordinatesAt(0)],
+        "ThresholdedRelu" => &[FaultyInHalf],
         "Log" => &[InfiniteAtZero(0), Bounds],
         "Atan"
         | "GroupNormalization"
@@ -175,25 +212,29 @@ fn standard_row(name: &str) -> Option<&'static [Property]> {
         | "SimplifiedLayerNormalization"
         | "Softsign"
         | "StringNormalizer" => &[Bounds],
-        "BatchNormalization" | "InstanceNormalization" | "LayerNormalization" => {
-            &[Bounds, Qdq(Weighted)]
-        }
+        "BatchNormalization" => &[Scales(StoredNorm), Qdq(Weighted)],
+        "InstanceNormalization" | "LayerNormalization" => &[Bounds, Qdq(Weighted)],
         "Erf" | "Tanh" => &[Bounds, Saturates],
         "Sigmoid" => &[Bounds, Saturates, Qdq(OwnRanges)],
         "LpNormalization" | "MeanVarianceNormalization" => &[Bounds, NeedsFloat32],
         "RandomNormalLike" => &[Bounds, InheritsType],
-        "AveragePool" => &[CarriesRange, Qdq(KeepsRange)],
-        "GlobalAveragePool" => &[CarriesRange, Qdq(OwnRanges)],
-        "Relu" => &[CarriesRange, Qdq(Special)],
-        "Pow" | "Sqrt" => &[CarriesRange, NeedsRange],
-        "Exp" | "ReduceL1" | "ReduceSumSquare" => &[Grows],
-        "CumProd" | "ReduceL2" => &[Grows, NeedsFloat32],
+        "AveragePool" => &[Scales(Part), Qdq(KeepsRange)],
+        "GlobalAveragePool" => &[Scales(Part), Qdq(OwnRanges)],
+        "Relu" => &[Scales(Part), Qdq(Special)],
+        "Pow" => &[Scales(Power), NeedsRange],
+        "Sqrt" => &[Scales(Root), NeedsRange],
+        "Exp" => &[Scales(Exponential)],
+        "ReduceL1" => &[Scales(Total)],
+        "ReduceSumSquare" => &[Scales(TotalOfSquares)],
+        "CumProd" | "GlobalLpPool" | "LpPool" | "ReduceL2" => &[Scales(Total), NeedsFloat32],
         "AffineGrid" | "BitCast" | "DFT" | "Det" | "Multinomial" | "ReduceLogSum"
         | "ReduceLogSumExp" | "STFT" => &[NeedsFloat32],
-        "Scatter" | "ScatterElements" | "ScatterND" => &[ReducesOnlyFloat32],
+        "Scatter" | "ScatterElements" | "ScatterND" => &[ReducesOnlyFloat32, Scales(Join)],
         "Bernoulli" | "EyeLike" | "RandomUniformLike" => &[InheritsType],
-        "ArgMax" | "LeakyRelu" => &[Qdq(OwnRanges)],
-        "MaxPool" | "TopK" => &[Qdq(KeepsRange)],
+        "ArgMax" => &[Qdq(OwnRanges)],
+        "LeakyRelu" => &[Scales(Part), Qdq(OwnRanges)],
+        "GlobalMaxPool" => &[Scales(Part)],
+        "MaxPool" | "TopK" => &[Scales(Part), Qdq(KeepsRange)],
         _ => return None,
     };
     Some(row)
@@ -247,18 +288,18 @@ fn microsoft_row(name: &str) -> Option<&'static [Property]> {
         | "TransposeMatMul"
         | "VarlenCausalConvWithState"
         | "WordConvEmbedding" => &[Layer],
-        "Attention" => &[Layer, WeightAt(1), Bounds],
+        "Attention" => &[Layer, WeightAt(1), Bounds, MaskAt(5)],
+        "DecoderMaskedMultiHeadAttention" => &[Layer, Bounds, MaskAt(4)],
+        "DecoderMaskedSelfAttention" | "MultiHeadAttention" | "PackedAttention" => {
+            &[Layer, Bounds, MaskAt(5)]
+        }
+        "PackedMultiHeadAttention" => &[Layer, Bounds, MaskAt(6)],
+        "GroupQueryAttention" => &[Layer, Bounds, MaskAt(10)],
+        "LongformerAttention" => &[Layer, Bounds, MaskAt(3)],
         "DecoderAttention"
-        | "DecoderMaskedMultiHeadAttention"
-        | "DecoderMaskedSelfAttention"
         | "DynamicSparseAttention"
-        | "GroupQueryAttention"
         | "LinearAttention"
         | "LinearAttentionGate"
-        | "LongformerAttention"
-        | "MultiHeadAttention"
-        | "PackedAttention"
-        | "PackedMultiHeadAttention"
         | "PackedSparseAttentionIndexer"
         | "PackedSparseAttentionIndexerMerge"
         | "PagedAttention"

@@ -30,6 +30,8 @@ pub enum Property {
     Layer,
     /// A constant at this input is a weight.
     WeightAt(usize),
+    /// This input is added to the attention scores inside the operator.
+    MaskAt(usize),
     /// Its result is still the weight that went in.
     PassesWeight,
 
@@ -38,6 +40,8 @@ pub enum Property {
     AmplifiesErrors,
     /// The inputs after the first are scales or coordinates, which must be exact.
     ExactParameters,
+    /// This input holds coordinates, which may be large and differ by little.
+    CoordinatesAt(usize),
     /// The result is infinite where this input is zero.
     InfiniteAtZero(usize),
 
@@ -46,12 +50,8 @@ pub enum Property {
     Bounds,
     /// The result is the same for an infinite input as for a large one.
     Saturates,
-    /// The result's largest magnitude is taken to be that of the first input.
-    KeepsMagnitude,
-    /// A huge or a tiny input gives such a result, although the operator neither moves nor is arithmetic.
-    CarriesRange,
-    /// Ordinary inputs can give a result far from 1.
-    Grows,
+    /// How the result's range follows from those of the inputs, where no other property says so.
+    Scales(RangeRule),
     /// Brings a huge or a tiny input back to ordinary size, and so needs it intact.
     NeedsRange,
 
@@ -62,10 +62,55 @@ pub enum Property {
     ReducesOnlyFloat32,
     /// Without a `dtype`, the result has the input's type, although the signature does not say so.
     InheritsType,
+    /// Its float16 kernel is wrong or missing in a version of WebGPU that transformers.js ships.
+    FaultyInHalf,
 
     // Static quantization.
     /// It can stand between DequantizeLinear and QuantizeLinear nodes, which are placed by this rule.
     Qdq(QdqRule),
+}
+
+/// How the range of a result follows from those of the inputs.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum RangeRule {
+    /// It has all magnitudes of the first input.
+    Copy,
+    /// It has some of them.
+    Part,
+    /// It repeats an attribute.
+    Fill,
+    /// It picks from its inputs, or adds or averages a few of them.
+    Join,
+    Least,
+    Greatest,
+    Clip,
+    Product,
+    Quotient,
+    Inverse,
+    Root,
+    Power,
+    /// It adds up any number of values.
+    Total,
+    RunningTotal,
+    TotalOfSquares,
+    Exponential,
+    /// It is of ordinary size whatever goes in.
+    Bounded,
+    /// It normalizes by stored statistics.
+    StoredNorm,
+    Layer,
+    /// A huge input is taken to give a huge result, and any other an ordinary one.
+    Unknown,
+}
+
+impl RangeRule {
+    /// Whether the result can be far from 1 because an input is.
+    pub fn follows_inputs(self) -> bool {
+        !matches!(
+            self,
+            Self::Fill | Self::Exponential | Self::Bounded | Self::StoredNorm | Self::Unknown
+        )
+    }
 }
 
 /// Which of an operator's values static quantization turns to codes, and with which ranges.

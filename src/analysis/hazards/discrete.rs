@@ -2,10 +2,29 @@
 
 use super::known::{KnownValues, input_at, is_marked_at, reads_marked};
 use crate::analysis::property::Property;
-use crate::onnx::{DataType, FlowNode, Type};
+use crate::onnx::{DataType, FlowNode, Type, ValueId};
 
-/// Floats made from booleans and constants alone, such as `1 - mask`.
-pub fn find_flags(known: &KnownValues) -> Vec<bool> {
+pub struct Discrete {
+    /// Floats made from booleans and constants alone, such as `1 - mask`.
+    pub flags: Vec<bool>,
+    /// Floats made from whole numbers and constants alone: lengths, positions and integer sums.
+    pub counts: Vec<bool>,
+}
+
+impl Discrete {
+    pub fn find(known: &KnownValues) -> Self {
+        Self {
+            flags: find_flags(known),
+            counts: find_counts(known),
+        }
+    }
+
+    pub fn has(&self, value: ValueId) -> bool {
+        self.flags[value.0] || self.counts[value.0]
+    }
+}
+
+fn find_flags(known: &KnownValues) -> Vec<bool> {
     let graph = known.graph;
     known.flow.mark_forward(known.no_marks(), |unit, flags| {
         let op = unit.op(graph);
@@ -20,8 +39,7 @@ pub fn find_flags(known: &KnownValues) -> Vec<bool> {
     })
 }
 
-/// Floats made from whole numbers and constants alone: lengths, positions and integer sums.
-pub fn find_counts(known: &KnownValues) -> Vec<bool> {
+fn find_counts(known: &KnownValues) -> Vec<bool> {
     let marks = known.flow.mark_forward(known.no_marks(), |unit, counts| {
         known.has_float_result(unit) && gives_counts(known, unit, counts)
     });

@@ -2,13 +2,14 @@
 
 use std::collections::BTreeMap;
 
-use super::discrete::{find_counts, find_flags};
-use super::guarded::find_guarded;
-use super::huge::find_huge;
-use super::known::{KnownValues, reads_marked, writes_marked};
+use super::batch_norm::{BatchNorm, has_tiny_variance};
+use super::discrete::Discrete;
+use super::guarded::GuardSearch;
+use super::known::{KnownValues, input_at, reads_marked, writes_marked};
 use super::limits::{OVERFLOWING, is_out_of_range};
+use super::ranges::Ranges;
 use crate::analysis::property::Property;
-use crate::analysis::roles::{MASK_MAGNITUDE, Roles};
+use crate::analysis::roles::Roles;
 use crate::kernels::extremes::Extremes;
 use crate::kernels::range::Magnitude;
 use crate::onnx::{Flow, FlowNode, Graph, ValueId};
@@ -16,7 +17,7 @@ use crate::onnx::{Flow, FlowNode, Graph, ValueId};
 pub struct Hazards {
     /// Values that must be float32 on both sides: masks, and those that may leave the range.
     pub wide: Vec<bool>,
-    /// Squares, sums and epsilons that something depends on the range of.
+    /// Squares, sums and epsilons that something depends on the range of, and phases that need every bit.
     pub guarded: Vec<bool>,
     /// Floats made from whole numbers.
     pub counts: Vec<bool>,
@@ -39,36 +40,39 @@ impl Hazards {
         constants: &BTreeMap<ValueId, Magnitude>,
         seen: &BTreeMap<ValueId, Extremes>,
     ) -> Self {
-        let known = KnownValues::new(graph, flow, constants);
-        let flags = find_flags(&known);
-        let counts = find_counts(&known);
+        let known = KnownValues::new(graph, flow);
+        let discrete = Discrete::find(&known);
+        let ranges = Ranges::find(&known, &discrete, constants);
 
-        // A term before a Softmax that is known to be small, such as a bias, hides no scores.
         let mut masks = known.roles.masks.clone();
-        masks.retain(|(_, mask)| {
-            known
-                .magnitude(*mask)
-                .is_none_or(|magnitude| magnitude >= MASK_MAGNITUDE)
-        });
+        masks.retain(|(_, mask)| !ranges.is_small_constant(*mask));
         let in_mask = known
             .roles
             .with_sources(graph, flow, masks.iter().map(|(_, mask)| *mask));
 
-        // Measured values do not spread, since what follows them was measured too.
-        let mut huge = find_huge(&known, &masks);
-        for (value, extremes) in seen {
-            if extremes.reach() > OVERFLOWING {
-                huge[value.0] = true;
-            }
-        }
-        let out_of_range = known.mark(|value| huge[value.0] || known.is_tiny(value));
-        let guarded = find_guarded(&known, &huge, &counts, &flags);
-        let wide = known.mark(|value| out_of_range[value.0] || guarded[value.0]);
+        let huge = find_huge(&known, &ranges, seen);
+        let out_of_range = known.mark(|value| huge[value.0] || ranges.is_tiny_constant(value));
+        let search = GuardSearch {
+            known: &known,
+            ranges: &ranges,
+            discrete: &discrete,
+            huge: &huge,
+        };
+        let (needs_range, needs_precision) =
+            (search.in_need_of_range(), search.in_need_of_precision());
+        let guarded = known.mark(|value| needs_range[value.0] || needs_precision[value.0]);
+        let mut wide = known.mark(|value| out_of_range[value.0] || guarded[value.0]);
+        let Discrete { flags, counts } = discrete;
 
         let mut risky = Vec::with_capacity(flow.units.len());
         for unit in &flow.units {
             let computes = !known.operator(unit).has(Property::Moves);
+            let has_tiny_variance = has_tiny_variance(&known, unit);
+            if has_tiny_variance && let Some(variances) = input_at(unit, 4) {
+                wide[variances.0] = true;
+            }
             let reads_wide = reads_marked(unit, &out_of_range)
+                || has_tiny_variance
                 || (computes && reads_marked(unit, &guarded))
                 || known.has_attribute(unit, is_out_of_range);
             let writes_wide = writes_marked(unit, &wide) || writes_marked(unit, &in_mask);
@@ -89,6 +93,28 @@ impl Hazards {
             risky,
         }
     }
+}
+
+/// What was measured, or is told by a norm's statistics, does not spread: so is that which follows it.
+fn find_huge(
+    known: &KnownValues,
+    ranges: &Ranges,
+    seen: &BTreeMap<ValueId, Extremes>,
+) -> Vec<bool> {
+    let mut huge = known.mark(|value| known.is_float(value) && ranges.of(value).is_huge());
+    for (value, extremes) in seen {
+        if extremes.reach() > OVERFLOWING {
+            huge[value.0] = true;
+        }
+    }
+    for unit in &known.flow.units {
+        if BatchNorm::of(known, unit).is_some_and(|norm| norm.has_huge_input())
+            && let Some(input) = input_at(unit, 0)
+        {
+            huge[input.0] = true;
+        }
+    }
+    huge
 }
 
 /// A count that only multiplies activations, as a padding mask of integers does, need not be exact.

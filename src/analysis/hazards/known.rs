@@ -1,29 +1,22 @@
 //! What is known of a graph before the search for hazards, and the small questions that each stage asks of it.
 
-use std::collections::BTreeMap;
-
-use super::limits;
-use super::magnitudes::find_magnitudes;
 use crate::analysis::operators::Operator;
-use crate::analysis::property::Property;
+use crate::analysis::property::{Property, RangeRule};
 use crate::analysis::roles::Roles;
-use crate::kernels::range::Magnitude;
 use crate::onnx::{Flow, FlowNode, Graph, Type, ValueId};
 
 pub struct KnownValues<'a> {
     pub graph: &'a Graph,
     pub flow: &'a Flow,
     pub roles: Roles,
-    magnitudes: Vec<Option<f32>>,
 }
 
 impl<'a> KnownValues<'a> {
-    pub fn new(graph: &'a Graph, flow: &'a Flow, constants: &BTreeMap<ValueId, Magnitude>) -> Self {
+    pub fn new(graph: &'a Graph, flow: &'a Flow) -> Self {
         Self {
             graph,
             flow,
             roles: Roles::of(graph, flow),
-            magnitudes: find_magnitudes(graph, flow, constants),
         }
     }
 
@@ -33,20 +26,11 @@ impl<'a> KnownValues<'a> {
     }
 
     pub fn no_marks(&self) -> Vec<bool> {
-        vec![false; self.magnitudes.len()]
+        vec![false; self.graph.value_ids().len()]
     }
 
     pub fn operator(&self, unit: &FlowNode) -> Operator<'a> {
         Operator::of_unit(self.graph, unit)
-    }
-
-    /// `None` unless a constant decides it.
-    pub fn magnitude(&self, value: ValueId) -> Option<f32> {
-        self.magnitudes[value.0]
-    }
-
-    pub fn is_tiny(&self, value: ValueId) -> bool {
-        self.magnitude(value).is_some_and(limits::is_tiny)
     }
 
     pub fn is_float(&self, value: ValueId) -> bool {
@@ -71,6 +55,37 @@ impl<'a> KnownValues<'a> {
             value = producer.input(0)?;
         }
         self.graph.weight(value)?.tensor(self.graph).small_values()
+    }
+
+    /// The exponent of a Pow that is furthest from zero. One that is computed is taken for a square.
+    pub fn exponent(&self, power: &FlowNode) -> f32 {
+        let exponents = self.entries_at(power, 1).unwrap_or_default().into_iter();
+        let finite = exponents.filter(|exponent| exponent.is_finite());
+        finite
+            .max_by(|a, b| a.abs().total_cmp(&b.abs()))
+            .unwrap_or(2.0)
+    }
+
+    /// The input that a unit divides by, or takes the root or the logarithm of.
+    pub fn root_or_divisor(&self, unit: &FlowNode) -> Option<ValueId> {
+        let operator = self.operator(unit);
+        let takes_root = match operator.range_rule() {
+            RangeRule::Root => true,
+            RangeRule::Power => self.exponent(unit) < 1.0,
+            _ => false,
+        };
+        if takes_root || operator.has(Property::InfiniteAtZero(0)) {
+            input_at(unit, 0)
+        } else if operator.has(Property::InfiniteAtZero(1)) {
+            input_at(unit, 1)
+        } else {
+            None
+        }
+    }
+
+    /// Whether an input sets how a unit works, and is not its data.
+    pub fn is_parameter(&self, unit: &FlowNode, index: usize) -> bool {
+        index > 0 && self.operator(unit).has(Property::ExactParameters)
     }
 
     /// Tests the magnitudes of a unit's attributes, in which old opsets keep limits, factors and fill values.

@@ -2,13 +2,14 @@
 //!
 //! Each list of booleans here has one entry for each value of the graph, unless it says that it is of units.
 
+mod batch_norm;
 mod discrete;
 mod find;
 mod guarded;
-mod huge;
 mod known;
 mod limits;
-mod magnitudes;
+mod range;
+mod ranges;
 
 pub use find::Hazards;
 pub use limits::{OVERFLOWING, is_out_of_range};
