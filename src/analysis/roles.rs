@@ -9,14 +9,22 @@ use crate::onnx::{DataType, Flow, FlowNode, Graph, Rule, Signature, TensorProto,
 // Reasons to leave a weight in float, as reports give them.
 pub const NOT_CONSTANT: &str = "another weight of its node is computed";
 pub const EXACT: &str = "feeds lengths, positions or scales";
-pub const FILTER_BANK: &str = "a filter bank before a logarithm";
 
 /// An additive constant this large before a Softmax is a mask.
 pub const MASK_MAGNITUDE: f32 = 1000.0;
 
+/// Frequencies turn the few coordinates of a position into angles.
+const MAX_COORDINATES: i64 = 8;
+
 /// Whether a unit sums products of its inputs, as layers with weights do.
 pub fn is_layer(graph: &Graph, unit: &FlowNode) -> bool {
     Operator::of_unit(graph, unit).has(Property::Layer)
+}
+
+/// Whether a constant at this input of a layer is multiplied, unlike a bias or a mask, which may be infinite.
+pub fn is_weight_slot(graph: &Graph, unit: &FlowNode, index: usize) -> bool {
+    let operator = Operator::of_unit(graph, unit);
+    operator.has(Property::Layer) && (index < 2 || operator.has(Property::WeightAt(index)))
 }
 
 /// Whether a tensor is longer than one along two axes or more.
@@ -116,10 +124,15 @@ fn find_learned(graph: &Graph, flow: &Flow, fixed: &[bool]) -> Vec<bool> {
     });
     let is_weight = |value: ValueId| from_matrix[value.0] && fixed[value.0];
 
+    let is_angle = feeds(graph, flow, |op, _| matches!(op, "Sin" | "Cos"));
+
     flow.mark_forward(vec![false; fixed.len()], |unit, learned| {
         let reads_learned = unit.inputs().any(|input| learned[input.0]);
         if is_layer(graph, unit) {
-            return reads_learned || unit.inputs().any(is_weight);
+            let has_weight = unit.indexed_inputs().any(|(index, input)| {
+                is_weight(input) && !Operator::of_unit(graph, unit).has(Property::MaskAt(index))
+            });
+            return reads_learned || (has_weight && !applies_frequencies(graph, unit, &is_angle));
         }
         // A shape or an index that is taken from an activation is exact again.
         reads_learned
@@ -128,6 +141,19 @@ fn find_learned(graph: &Graph, flow: &Flow, fixed: &[bool]) -> Vec<bool> {
                 .iter()
                 .all(|output| is_whole_number(graph, *output))
     })
+}
+
+fn applies_frequencies(graph: &Graph, layer: &FlowNode, is_angle: &[bool]) -> bool {
+    let mut weights = layer
+        .inputs()
+        .take(2)
+        .filter_map(|input| graph.weight(input));
+    matches!(layer.op(graph), "MatMul" | "Gemm" | "Einsum")
+        && layer.writes.iter().any(|output| is_angle[output.0])
+        && weights.any(|weight| {
+            let mut sizes = weight.tensor(graph).dims.iter();
+            sizes.any(|size| (2..=MAX_COORDINATES).contains(size))
+        })
 }
 
 fn find_exact(graph: &Graph, flow: &Flow, learned: &[bool]) -> Vec<bool> {
@@ -144,13 +170,16 @@ fn find_exact(graph: &Graph, flow: &Flow, learned: &[bool]) -> Vec<bool> {
 }
 
 fn find_scores(graph: &Graph, flow: &Flow) -> Vec<bool> {
-    let softmaxes = flow
-        .units
-        .iter()
-        .filter(|unit| Operator::of_unit(graph, unit).has(Property::TakesScores));
-    flow.mark_backward(softmaxes.flat_map(FlowNode::inputs), |unit, _, _| {
-        moves_or_adjusts(graph, unit)
-    })
+    let mut scores = Vec::new();
+    for unit in &flow.units {
+        let operator = Operator::of_unit(graph, unit);
+        for (index, input) in unit.indexed_inputs() {
+            if operator.has_any(&[Property::TakesScores, Property::MaskAt(index)]) {
+                scores.push(input);
+            }
+        }
+    }
+    flow.mark_backward(scores, |unit, _, _| moves_or_adjusts(graph, unit))
 }
 
 fn find_masks(
@@ -165,11 +194,11 @@ fn find_masks(
             .writes
             .iter()
             .any(|output| scores[output.0] && learned[output.0]);
-        if !gives_scores || !Operator::of_unit(graph, unit).has(Property::Adds) {
-            continue;
-        }
-        for input in unit.inputs() {
-            if !learned[input.0] {
+        let operator = Operator::of_unit(graph, unit);
+        let adds_to_scores = gives_scores && operator.has(Property::Adds);
+        for (position, input) in unit.indexed_inputs() {
+            let is_added = adds_to_scores || operator.has(Property::MaskAt(position));
+            if is_added && !learned[input.0] && !is_whole_number(graph, input) {
                 masks.push((index, input));
             }
         }

@@ -61,7 +61,10 @@ fn variant_row(variant: &Variant, is_dry_run: bool) -> Vec<String> {
     };
     let mut row = vec![name];
     row.extend(variant.figures());
-    row.push(status.to_string());
+    row.push(match variant.step.warnings.len() {
+        0 => status.to_string(),
+        warnings => format!("{status}, {}", style(count(warnings, "warning")).yellow()),
+    });
     row
 }
 

@@ -7,6 +7,9 @@ use anyhow::Result;
 use crate::onnx::{Interface, ModelProto};
 use crate::targets::ShippedRuntime;
 
+/// Gives `None` for a name that the recipe does not publish.
+pub type ReadFile<'a> = dyn Fn(&str) -> Result<Option<Vec<u8>>> + 'a;
+
 pub trait Consumer: Sync {
     /// What [`Consumer::check`] looks at, if there is such a check.
     fn requirements(&self) -> Option<Requirements> {
@@ -22,6 +25,16 @@ pub trait Consumer: Sync {
     /// The runtimes that come with the program. A published model that one of them cannot run gets a warning.
     fn shipped_runtimes(&self) -> Option<&'static [ShippedRuntime]> {
         None
+    }
+
+    /// What would keep the program from feeding a published model.
+    fn interface_warnings(&self, _interface: &Interface) -> Vec<String> {
+        Vec::new()
+    }
+
+    /// The content that a published file needs in place of its own, if any. `read` gives that of any published file.
+    fn complete(&self, _name: &str, _read: &ReadFile) -> Result<Option<Vec<u8>>> {
+        Ok(None)
     }
 
     /// Fails if the program would not find an output's data files under these names.
@@ -47,26 +60,33 @@ pub trait Consumer: Sync {
 pub struct Requirements {
     /// The program's name, for messages.
     pub program: &'static str,
-    /// The model whose published results are checked.
-    pub results_of: &'static str,
-    /// Models that the check sees as they were exported.
-    pub sources: &'static [&'static str],
+    /// The models whose published results are checked. The check also sees them as they were exported.
+    pub models: &'static [&'static str],
+    /// Those of them that a recipe need not have.
+    pub optional_models: &'static [&'static str],
     /// Published files that the check reads.
     pub files: &'static [&'static str],
 }
 
-/// Models are outlines: they have their metadata, inputs and outputs, and no nodes.
 #[derive(Default)]
 pub struct CheckedFiles {
     pub results: Vec<CheckedResult>,
-    pub sources: BTreeMap<&'static str, ModelProto>,
+    pub sources: BTreeMap<String, CheckedModel>,
     /// Those that exist.
     pub files: BTreeMap<&'static str, Vec<u8>>,
 }
 
 pub struct CheckedResult {
     pub label: String,
-    pub model: ModelProto,
+    /// The name of the model that it was made from.
+    pub source: String,
+    pub model: CheckedModel,
+}
+
+pub struct CheckedModel {
+    /// It has the metadata, inputs and outputs, and no nodes.
+    pub outline: ModelProto,
+    pub interface: Interface,
 }
 
 /// A model that is in the output folder.

@@ -6,5 +6,5 @@ mod registry;
 pub mod sherpa;
 pub mod transformers_js;
 
-pub use consumer::{CheckedFiles, CheckedResult, PublishedModel};
+pub use consumer::{CheckedFiles, CheckedModel, CheckedResult, PublishedModel};
 pub use registry::consumer_of;

@@ -2,7 +2,7 @@
 
 use anyhow::{Context, Result, bail, ensure};
 
-use super::consumer::{CheckedFiles, Consumer, Requirements};
+use super::consumer::{CheckedFiles, CheckedModel, Consumer, Requirements};
 use crate::onnx::{ModelProto, fixed_size};
 
 pub const ENCODER: &str = "encoder";
@@ -25,24 +25,78 @@ impl Consumer for SherpaOnnx {
     fn requirements(&self) -> Option<Requirements> {
         Some(Requirements {
             program: "sherpa-onnx",
-            results_of: ENCODER,
-            sources: &[JOINER],
+            models: &[ENCODER, DECODER, JOINER],
+            optional_models: &[DECODER],
             files: &[TOKENS],
         })
     }
 
     fn check(&self, files: &CheckedFiles) -> Result<Vec<String>> {
-        let tokens = files.files.get(TOKENS).context(
-            "sherpa-onnx would not load the models: there is no tokens.txt beside the encoder or in [files]",
-        )?;
+        for result in &files.results {
+            check_ports(&result.model, &files.sources[&result.source])
+                .with_context(|| format!("sherpa-onnx would not run {}", result.label))?;
+        }
         let mut warnings = Vec::new();
-        for encoder in &files.results {
-            let found = check(&encoder.model, &files.sources[JOINER], tokens)
-                .with_context(|| format!("sherpa-onnx would not load {}", encoder.label))?;
+        for encoder in files
+            .results
+            .iter()
+            .filter(|result| result.source == ENCODER)
+        {
+            let tokens = files.files.get(TOKENS).context(
+                "sherpa-onnx would not load the models: there is no tokens.txt beside the encoder or in [files]",
+            )?;
+            // Each published joiner has just been found to have its source's width.
+            let found = check(
+                &encoder.model.outline,
+                &files.sources[JOINER].outline,
+                tokens,
+            )
+            .with_context(|| format!("sherpa-onnx would not load {}", encoder.label))?;
             warnings.extend(found);
         }
         Ok(warnings)
     }
+}
+
+/// sherpa-onnx knows inputs and outputs by their positions, and has fixed types for them.
+fn check_ports(result: &CheckedModel, source: &CheckedModel) -> Result<()> {
+    let (found, expected) = (&result.interface, &source.interface);
+    let sides = [
+        ("inputs", &found.inputs, &expected.inputs),
+        ("outputs", &found.outputs, &expected.outputs),
+    ];
+    for (side, found, expected) in sides {
+        ensure!(
+            found.len() == expected.len(),
+            "it has {} {side}, and its source has {}",
+            found.len(),
+            expected.len()
+        );
+        for (port, original) in found.iter().zip(expected) {
+            let has_moved =
+                port.name != original.name && expected.iter().any(|other| other.name == port.name);
+            ensure!(
+                !has_moved,
+                "its {side} are in another order: `{}` stands in the place of `{}`",
+                port.name,
+                original.name
+            );
+            ensure!(
+                port.element_type() == original.element_type(),
+                "`{}` is {}, and must stay {}; `fp16` needs `keep_io_types = true`",
+                port.name,
+                port.element_type(),
+                original.element_type()
+            );
+        }
+    }
+    if let Some(width) = output_width(&source.outline) {
+        ensure!(
+            output_width(&result.outline) == Some(width),
+            "the last dimension of its first output must stay {width}"
+        );
+    }
+    Ok(())
 }
 
 /// Returns warnings.

@@ -1,12 +1,14 @@
 //! transformers.js learns two things from `config.json` that it could see in the files: the number of a
-//! model's data files and, up to version 3, the type of a decoder's past.
+//! model's data files and, up to version 3, the type of a decoder's past. It finds a chat template only in
+//! `tokenizer_config.json`.
 
 use std::collections::BTreeMap;
 
 use anyhow::{Context, Result, ensure};
 use serde_json::{Map, Value};
 
-use super::consumer::{Consumer, PublishedModel};
+use super::consumer::{Consumer, PublishedModel, ReadFile};
+use crate::onnx::Interface;
 use crate::targets::{Platform, ShippedRuntime};
 
 pub const CONFIG: &str = "config.json";
@@ -18,6 +20,13 @@ const PAST_KEY: &str = "kv_cache_dtype";
 const PAST_INPUT_PREFIX: &str = "past_key_values";
 const DEFAULT_PAST_TYPE: &str = "float32";
 const MAX_CHUNKS: usize = 100;
+const TOKENIZER_CONFIG: &str = "tokenizer_config.json";
+const TEMPLATE_KEY: &str = "chat_template";
+const TEMPLATE_FILE: &str = "chat_template.jinja";
+/// Where processors kept the template before there was the other file.
+const OLD_TEMPLATE_FILE: &str = "chat_template.json";
+/// In a past of the shape [batch, heads, length, head size].
+const HEAD_SIZE_AXIS: usize = 3;
 
 /// The loader's dtypes, each with the end of its files' names. The last matches any model.
 const DTYPES: [(&str, &str); 8] = [
@@ -49,6 +58,58 @@ impl Consumer for TransformersJs {
         Some(&RUNTIMES)
     }
 
+    fn interface_warnings(&self, interface: &Interface) -> Vec<String> {
+        let mut pasts = interface
+            .inputs
+            .iter()
+            .filter(|input| input.name.starts_with(PAST_INPUT_PREFIX));
+        let Some(past) =
+            pasts.find(|past| past.rank() == Some(4) && !past.has_fixed_size(HEAD_SIZE_AXIS))
+        else {
+            return Vec::new();
+        };
+        vec![format!(
+            "transformers.js 4 makes the first past from its declared shape, and `{}` is {}; \
+             export the model with a fixed head size",
+            past.name, past.ty
+        )]
+    }
+
+    /// As in Python, `chat_template.jinja` comes before a template in the config.
+    fn complete(&self, name: &str, read: &ReadFile) -> Result<Option<Vec<u8>>> {
+        if name != TOKENIZER_CONFIG {
+            return Ok(None);
+        }
+        let (new_file, old_file) = (read(TEMPLATE_FILE)?, read(OLD_TEMPLATE_FILE)?);
+        if new_file.is_none() && old_file.is_none() {
+            return Ok(None);
+        }
+        let mut config = parse(&read(name)?.unwrap_or_default(), name)?;
+        let stated = config
+            .get(TEMPLATE_KEY)
+            .filter(|template| !template.is_null());
+        let template = match (new_file, old_file) {
+            (Some(text), _) => {
+                let text = str::from_utf8(without_mark(&text));
+                Some(
+                    text.with_context(|| {
+                        format!("the source's {TEMPLATE_FILE} is not UTF-8 text")
+                    })?
+                    .into(),
+                )
+            }
+            (None, Some(text)) if stated.is_none() => {
+                parse(&text, OLD_TEMPLATE_FILE)?.remove(TEMPLATE_KEY)
+            }
+            (None, _) => None,
+        };
+        let Some(template) = template.filter(|template| Some(template) != stated) else {
+            return Ok(None);
+        };
+        config.insert(TEMPLATE_KEY.to_owned(), template);
+        Ok(Some(to_text(&config)?))
+    }
+
     fn check_data_files(&self, output: &str, data_files: &[&str]) -> Result<()> {
         ensure!(
             data_files
@@ -74,8 +135,7 @@ impl Consumer for TransformersJs {
         models: &[PublishedModel],
     ) -> Result<Option<Vec<u8>>> {
         let text = original.as_deref().unwrap_or(b"{}");
-        let text = text.strip_prefix("\u{feff}".as_bytes()).unwrap_or(text);
-        let parsed = serde_json::from_slice::<JsonObject>(text);
+        let parsed = parse(text, CONFIG);
         let stated = parsed.as_ref().ok().and_then(|root| root.get(SECTION));
         let stated = stated
             .and_then(Value::as_object)
@@ -85,16 +145,27 @@ impl Consumer for TransformersJs {
         if corrected == stated {
             return Ok(original);
         }
-        let mut root = parsed.context("the source's config.json is not a JSON object")?;
+        let mut root = parsed?;
         let replaced = root.insert(SECTION.to_owned(), corrected.into());
         ensure!(
             replaced.is_none_or(|section| section.is_object()),
             "`{SECTION}` in the source's config.json is not an object"
         );
-        Ok(Some(
-            (serde_json::to_string_pretty(&root)? + "\n").into_bytes(),
-        ))
+        Ok(Some(to_text(&root)?))
     }
+}
+
+fn without_mark(text: &[u8]) -> &[u8] {
+    text.strip_prefix("\u{feff}".as_bytes()).unwrap_or(text)
+}
+
+fn parse(text: &[u8], file: &str) -> Result<JsonObject> {
+    serde_json::from_slice(without_mark(text))
+        .with_context(|| format!("the source's {file} is not a JSON object"))
+}
+
+fn to_text(object: &JsonObject) -> Result<Vec<u8>> {
+    Ok((serde_json::to_string_pretty(object)? + "\n").into_bytes())
 }
 
 fn first_data_file(model: &str) -> String {

@@ -35,4 +35,4 @@ pub use executors::{Unreachable, run_job};
 pub use inspect::{Facts, Inspected, Tally};
 pub use options::{BuildRequest, Options, SlurmOptions};
 pub use outline::OutlineNode;
-pub use report::{OutputReport, RankedNode, Ranking, Report, Status, StepReport};
+pub use report::{LimitCheck, OutputReport, RankedNode, Ranking, Report, Status, StepReport};

@@ -402,29 +402,29 @@ impl<'a> RecipePlanner<'a> {
         else {
             return Ok(None);
         };
-        let model_index = |name: &str| {
-            let found = recipe.models.iter().position(|model| model.name == name);
-            found.ok_or_else(|| {
-                span.error(format!("{} needs a model named `{name}`", needs.program))
-            })
-        };
-        let checked_model = model_index(needs.results_of)?;
-        let sources: Vec<usize> = needs
-            .sources
-            .iter()
-            .map(|name| model_index(name))
-            .collect::<Result<_, _>>()?;
+        let mut models = Vec::new();
+        for name in needs.models {
+            match recipe.models.iter().position(|model| model.name == *name) {
+                Some(model) => models.push(model),
+                None if needs.optional_models.contains(name) => {}
+                None => {
+                    return Err(
+                        span.error(format!("{} needs a model named `{name}`", needs.program))
+                    );
+                }
+            }
+        }
         let mut inputs = Vec::new();
         for step in published
             .iter()
-            .filter(|step| recipe.steps[**step].model == checked_model)
+            .filter(|step| models.contains(&recipe.steps[**step].model))
         {
             inputs.push(Input::optional(Role::Result, self.conversions[step]));
         }
         if inputs.is_empty() {
             return Ok(None);
         }
-        for model in sources.into_iter().chain([checked_model]) {
+        for model in models {
             inputs.push(Input::required(Role::Model, self.model(model)));
         }
         inputs.extend(

@@ -39,6 +39,10 @@ impl Port {
         size.is_some_and(is_fixed)
     }
 
+    pub fn rank(&self) -> Option<usize> {
+        Some(self.sizes()?.count())
+    }
+
     pub fn has_fixed_shape(&self) -> bool {
         self.sizes().is_some_and(|mut sizes| sizes.all(is_fixed))
     }

@@ -98,10 +98,7 @@ impl NodeUpgrade<'_> {
 
             (13, "Squeeze" | "Unsqueeze" | "ReduceSum") => self.move_ints_to_input("axes"),
             (13, "Split") => self.move_ints_to_input("split"),
-            (13, "Resize") => ensure!(
-                self.node().text("coordinate_transformation_mode") != Some(b"tf_half_pixel_for_nn"),
-                "opset 13 dropped the mode `tf_half_pixel_for_nn`"
-            ),
+            (13, "Resize") => self.replace_tensorflow_mode()?,
             (13, "Softmax" | "LogSoftmax" | "Hardmax") => self.spell_out_flattening()?,
 
             (14, "BatchNormalization") => {
@@ -240,6 +237,25 @@ impl NodeUpgrade<'_> {
             "it both enlarges and shrinks"
         );
         Ok("ceil")
+    }
+
+    /// The dropped mode `tf_half_pixel_for_nn` gives coordinates that are one half above those of `half_pixel`.
+    fn replace_tensorflow_mode(&mut self) -> Result<()> {
+        const KEY: &str = "coordinate_transformation_mode";
+        let node = &self.graph[self.id];
+        if node.text(KEY) != Some(b"tf_half_pixel_for_nn") {
+            return Ok(());
+        }
+        let rounding = match (node.text("mode"), node.text("nearest_mode")) {
+            (None | Some(b"nearest"), Some(b"floor")) => "round_prefer_ceil",
+            (None | Some(b"nearest"), None | Some(b"round_prefer_floor")) => "ceil",
+            _ => bail!(
+                "opset 13 dropped the mode `tf_half_pixel_for_nn`, and has no equal of it with this rounding"
+            ),
+        };
+        self.node().set_text(KEY, "half_pixel");
+        self.node().set_text("nearest_mode", rounding);
+        Ok(())
     }
 
     /// The new Resize has other defaults, and a region of interest before its scales.

@@ -35,6 +35,13 @@ impl Graph {
         }
     }
 
+    pub fn scope_of(&self, slot: Slot) -> ScopeId {
+        match slot {
+            Slot::Input(node, _) => self[node].scope,
+            Slot::Output(scope, _) => scope,
+        }
+    }
+
     pub fn redirect(&mut self, slot: Slot, value: ValueId) {
         match slot {
             Slot::Input(node, index) => self[node].inputs[index] = Some(value),

@@ -5,6 +5,7 @@ use prost::Message;
 use serde::{Deserialize, Serialize};
 
 use super::encoded::{field_header, fields, has_nested_attribute};
+use super::hoist::hoist_constants;
 use super::proto::tensor_proto::DataLocation;
 use super::proto::{DataType, Expression, Piece, StringStringEntryProto, TensorProto};
 use super::schema::{FieldKind, MessageKind, number};
@@ -108,6 +109,8 @@ pub fn lay_out(graph: &[u8], data: &DataFiles) -> Result<(FilePlan, Vec<(String,
             single.length
         );
     }
+    let hoisted = hoist_constants(graph, belongs_outside)?;
+    let graph = hoisted.as_deref().unwrap_or(graph);
     let mut data_files = Vec::new();
     let without_weights = rewrite_tensors(graph, Encoding::Canonical, |found| {
         if found.may_be_external && belongs_outside(found.tensor) {

@@ -11,6 +11,7 @@ use super::shared::codes::{
     Granularity, Int8Encoder, Int8Form, ScaleAndZeroPoint, first_axis_as_rows,
 };
 use super::shared::folding::FoldFor;
+use super::shared::fragile::FragileLayers;
 use super::shared::pass::{LARGE_ELEMENTS, Pass};
 use super::shared::selection::{Globs, Selection};
 use crate::kernels::int8::{Scheme, weight_only_scale};
@@ -69,7 +70,7 @@ impl Op for Int8Weights {
             FoldFor::Quantizing(&|node| matches!(node.standard_op(), "Conv" | "Gemm" | "MatMul"));
         let selection = Selection::new(&self.exclude, &self.only);
         Pass::run(model, context, selection, purpose, |pass| {
-            let forms = self.plan(pass);
+            let forms = self.plan(pass)?;
             if !forms.is_empty() {
                 pass.graph.require_opset(Opset::V13)?;
             }
@@ -92,9 +93,9 @@ impl Op for Int8Weights {
 type AxisOrReason = Result<usize, String>;
 
 impl Int8Weights {
-    fn plan(&self, pass: &mut Pass) -> Vec<Int8Form> {
+    fn plan(&self, pass: &mut Pass) -> Result<Vec<Int8Form>> {
         let mut forms = Vec::new();
-        for (constant, axis) in self.agreed_axes(pass) {
+        for (constant, axis) in self.agreed_axes(pass, &FragileLayers::of(pass)?) {
             let Some(weight) = pass.graph.weight(constant) else {
                 continue;
             };
@@ -107,11 +108,11 @@ impl Int8Weights {
                 Err(reason) => pass.leave(constant, &reason),
             }
         }
-        forms
+        Ok(forms)
     }
 
     /// For each constant, the axis that all its readers want, or else the first reason against one.
-    fn agreed_axes(&self, pass: &Pass) -> BTreeMap<ValueId, AxisOrReason> {
+    fn agreed_axes(&self, pass: &Pass, fragile: &FragileLayers) -> BTreeMap<ValueId, AxisOrReason> {
         let graph = &pass.graph;
         let mut axes: BTreeMap<ValueId, AxisOrReason> = BTreeMap::new();
         for (slot, value) in graph.slots() {
@@ -122,7 +123,7 @@ impl Int8Weights {
             if matches!(slot, Slot::Input(node, _) if passes_weight_on(pass, node)) {
                 continue;
             }
-            let mut wanted = self.wanted_axis(pass, slot, weight.tensor(graph));
+            let mut wanted = self.wanted_axis(pass, fragile, slot, weight.tensor(graph));
             if weight.transposed {
                 wanted = wanted.map(|axis| 1 - axis);
             }
@@ -138,7 +139,13 @@ impl Int8Weights {
         axes
     }
 
-    fn wanted_axis(&self, pass: &Pass, slot: Slot, tensor: &TensorProto) -> AxisOrReason {
+    fn wanted_axis(
+        &self,
+        pass: &Pass,
+        fragile: &FragileLayers,
+        slot: Slot,
+        tensor: &TensorProto,
+    ) -> AxisOrReason {
         let Slot::Input(reader, index) = slot else {
             return Err("a graph output".to_owned());
         };
@@ -152,6 +159,12 @@ impl Int8Weights {
             return Err("below `min_elements`".to_owned());
         }
         let node = &pass.graph[reader];
+        if let Some(reason) = node
+            .output(0)
+            .and_then(|output| fragile.reason_to_leave(output))
+        {
+            return Err(reason.to_owned());
+        }
         let op = node.op_type();
         let rank = tensor.dims.len();
         match (node.standard_op(), index) {

@@ -38,7 +38,7 @@ impl ValueRange {
     }
 
     /// The largest absolute value of a finite range.
-    fn reach(self) -> f32 {
+    pub fn reach(self) -> f32 {
         self.high.abs().max(self.low.abs())
     }
 }

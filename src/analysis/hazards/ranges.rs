@@ -47,7 +47,8 @@ impl<'a> Ranges<'a> {
         }
         known.flow.settle(|index, unit| {
             let mut added = masks.get(&index).into_iter().flatten();
-            let hides_scores = added.any(|mask| !found.is_small_constant(*mask));
+            let hides_scores = known.operator(unit).has(Property::Adds)
+                && added.any(|mask| !found.is_small_constant(*mask));
             let mut changed = Vec::new();
             for &result in &unit.writes {
                 if known.graph[result].is_constant() {

@@ -2,9 +2,10 @@
 
 use html_escape::encode_text;
 
-use super::overview::{Overview, measurement_note};
+use super::figures::{FAILED_MARK, FIGURE_TITLES};
+use super::overview::{Overview, measurement_note, warnings};
 use super::plot;
-use super::variant::{FIGURE_TITLES, Variant};
+use super::variant::Variant;
 use crate::cli::table::figure;
 use crate::runtime::Measurement;
 
@@ -28,12 +29,25 @@ pub fn render(title: &str, variants: &[Variant]) -> String {
     );
     page += &table(&overview.titles, &FIGURE_TITLES, &overview.rows);
     page += &format!("<p>{}</p>\n", encode_text(&note));
-    page += &plot::render(variants);
+    page += &warning_list(variants);
+    page += &plot::render(variants, plot::SIZE);
+    page += &plot::render(variants, plot::TIME);
     page += "<h2>Details</h2>\n";
     for variant in variants {
         page += &details(variant);
     }
     page + "</html>\n"
+}
+
+fn warning_list(variants: &[Variant]) -> String {
+    let mut items = String::new();
+    for warning in warnings(variants) {
+        items += &format!("<li>{}</li>\n", encode_text(&warning));
+    }
+    if items.is_empty() {
+        return items;
+    }
+    format!("<h2>Warnings</h2>\n<ul>\n{items}</ul>\n")
 }
 
 /// A section that is folded, unless the variant failed its gate.
@@ -132,6 +146,8 @@ fn table(titles: &[&str], number_titles: &[&str], rows: &[Vec<String>]) -> Strin
 fn cell(tag: &str, text: &str, column_title: &str, number_titles: &[&str]) -> String {
     let class = if column_title == "gate" && matches!(text, "passed" | "failed") {
         text
+    } else if number_titles.contains(&column_title) && text.ends_with(FAILED_MARK) {
+        "number failed"
     } else if number_titles.contains(&column_title) {
         "number"
     } else {

@@ -1,7 +1,8 @@
 //! The report as a section for a model card.
 
-use super::overview::{Overview, measurement_note};
-use super::variant::{FIGURE_TITLES, Variant};
+use super::figures::FIGURE_TITLES;
+use super::overview::{Overview, measurement_note, warnings};
+use super::variant::Variant;
 
 pub fn render(variants: &[Variant]) -> String {
     let Overview { titles, rows } = Overview::of(variants);
@@ -25,6 +26,13 @@ pub fn render(variants: &[Variant]) -> String {
     }
     if let Some(note) = measurement_note(variants) {
         text += &format!("\n{}\n", escape(&note));
+    }
+    let warnings = warnings(variants);
+    if !warnings.is_empty() {
+        text += "\n### Warnings\n\n";
+    }
+    for warning in warnings {
+        text += &format!("- {}\n", escape(&warning));
     }
     text
 }

@@ -2,7 +2,8 @@
 
 use indexmap::IndexSet;
 
-use super::variant::{FIGURE_TITLES, Variant};
+use super::figures::{FAILED_MARK, FIGURE_TITLES};
+use super::variant::Variant;
 
 pub struct Overview {
     pub titles: Vec<&'static str>,
@@ -53,9 +54,32 @@ pub fn measurement_note(variants: &[Variant]) -> Option<String> {
         .filter_map(Variant::measurement)
         .map(|measurement| measurement.samples.to_string())
         .collect();
-    Some(format!(
+    let mut note = format!(
         "Measured against the fp32 model on {} samples, with ONNX Runtime {runtime} on the CPU. \
          Each error is that of the worst output. An arrow leads from fp32 to the variant.",
         Vec::from_iter(sample_counts).join(" or ")
-    ))
+    );
+    if variants
+        .iter()
+        .any(|variant| variant.step.latency.is_some())
+    {
+        note += " Latency is a multiple of fp32's time on one thread, with the middle half of the rounds in brackets.";
+    }
+    if variants
+        .iter()
+        .any(|variant| variant.gate_word() == "failed")
+    {
+        note += &format!(" {FAILED_MARK} marks a figure beyond its gate's limit.");
+    }
+    Some(note)
+}
+
+/// Each warning after the name of its variant.
+pub fn warnings(variants: &[Variant]) -> Vec<String> {
+    let mut lines = Vec::new();
+    for variant in variants {
+        let warnings = variant.step.warnings.iter();
+        lines.extend(warnings.map(|warning| format!("{}: {warning}", variant.name)));
+    }
+    lines
 }

@@ -1,4 +1,4 @@
-//! Size against error, as inline SVG.
+//! Size or time against error, as inline SVG.
 
 use html_escape::encode_text;
 
@@ -20,6 +20,26 @@ const LABEL_GAP: f64 = 10.0;
 /// Smaller errors are drawn here, since a logarithmic axis has no zero.
 const SMALLEST_ERROR: f64 = 1e-7;
 
+/// What a plot has along its horizontal axis.
+#[derive(Clone, Copy)]
+pub struct Cost {
+    title: &'static str,
+    axis: &'static str,
+    share_of_fp32: fn(&Variant) -> Option<f64>,
+}
+
+pub const SIZE: Cost = Cost {
+    title: "Size",
+    axis: "size",
+    share_of_fp32: |variant| Some(variant.bytes as f64 / variant.step.source_bytes? as f64),
+};
+
+pub const TIME: Cost = Cost {
+    title: "Time",
+    axis: "time",
+    share_of_fp32: |variant| Some(variant.step.latency.as_ref()?.ratio),
+};
+
 struct PlotPoint<'a> {
     variant: &'a Variant<'a>,
     percent_of_fp32: f64,
@@ -27,7 +47,7 @@ struct PlotPoint<'a> {
     log_error: f64,
 }
 
-/// The ranges that the axes cover. Sizes start at zero.
+/// The ranges that the axes cover. Costs start at zero.
 struct PlotAxes {
     max_percent: f64,
     min_log_error: f64,
@@ -42,8 +62,11 @@ struct LabelBox {
 }
 
 /// Empty if nothing was measured.
-pub fn render(variants: &[Variant]) -> String {
-    let mut points: Vec<PlotPoint> = variants.iter().filter_map(PlotPoint::of).collect();
+pub fn render(variants: &[Variant], cost: Cost) -> String {
+    let mut points: Vec<PlotPoint> = variants
+        .iter()
+        .filter_map(|variant| PlotPoint::of(variant, cost))
+        .collect();
     if points.is_empty() {
         return String::new();
     }
@@ -60,12 +83,13 @@ pub fn render(variants: &[Variant]) -> String {
         .iter()
         .map(|label| label.y + LINE_HEIGHT)
         .fold(MIN_HEIGHT, f64::max);
+    let Cost { title, axis, .. } = cost;
     format!(
-        "<h2>Size against error</h2>\n\
+        "<h2>{title} against error</h2>\n\
          <div class=\"scroll\">\
-         <svg viewBox=\"0 0 720 {height:.0}\" role=\"img\" aria-label=\"Size against relative error\">\n\
+         <svg viewBox=\"0 0 720 {height:.0}\" role=\"img\" aria-label=\"{title} against relative error\">\n\
          {shapes}\
-         <text x=\"382\" y=\"356\" text-anchor=\"middle\">size, as a share of fp32</text>\n\
+         <text x=\"382\" y=\"356\" text-anchor=\"middle\">{axis}, as a share of fp32</text>\n\
          <text transform=\"translate(12 166) rotate(-90)\" text-anchor=\"middle\">relative error</text>\n\
          </svg></div>\n"
     )
@@ -73,14 +97,14 @@ pub fn render(variants: &[Variant]) -> String {
 
 impl<'a> PlotPoint<'a> {
     /// `None` for a variant that was not measured, or whose output is broken.
-    fn of(variant: &'a Variant<'a>) -> Option<Self> {
+    fn of(variant: &'a Variant<'a>, cost: Cost) -> Option<Self> {
         let error = variant.highest(|output| output.relative_error)?;
         if error.is_nan() || error >= f64::MAX {
             return None;
         }
         Some(Self {
             variant,
-            percent_of_fp32: 100.0 * variant.bytes as f64 / variant.step.source_bytes? as f64,
+            percent_of_fp32: 100.0 * (cost.share_of_fp32)(variant)?,
             log_error: error.max(SMALLEST_ERROR).log10(),
         })
     }
@@ -124,7 +148,7 @@ impl<'a> PlotPoint<'a> {
 }
 
 impl PlotAxes {
-    /// Sizes reach to a multiple of 100%, and errors to powers of ten.
+    /// Costs reach to a multiple of 100%, and errors to powers of ten.
     fn around(points: &[PlotPoint]) -> Self {
         let mut largest: f64 = 100.0;
         let mut lowest = f64::INFINITY;

@@ -1,19 +1,13 @@
-//! Joins a step's report with those of its files, and formats its figures.
+//! Joins a step's report with those of its files.
 
 use std::collections::HashMap;
 use std::path::Path;
 
 use indexmap::IndexSet;
 
-use crate::cli::table::figure;
-use crate::cli::terminal::{percent_of, size};
 use crate::engine::{OutputReport, Report, StepReport};
 use crate::onnx::Port;
 use crate::runtime::{Measurement, OutputError};
-
-pub const FIGURE_TITLES: [&str; 6] = [
-    "size", "of fp32", "cosine", "max diff", "accuracy", "latency",
-];
 
 /// A step's result that was published or measured.
 pub struct Variant<'a> {
@@ -111,48 +105,6 @@ impl<'a> Variant<'a> {
             .iter()
             .map(figure)
             .reduce(f64::max)
-    }
-
-    /// One for each of `FIGURE_TITLES`, empty where nothing was measured.
-    pub fn figures(&self) -> [String; 6] {
-        let figures = [
-            Some(size(self.bytes)),
-            self.share_of_source(),
-            self.lowest_cosine(),
-            self.highest(|output| output.max_abs_diff).map(figure),
-            self.accuracy(),
-            self.latency(),
-        ];
-        figures.map(Option::unwrap_or_default)
-    }
-
-    fn share_of_source(&self) -> Option<String> {
-        Some(percent_of(self.bytes, self.step.source_bytes?))
-    }
-
-    fn lowest_cosine(&self) -> Option<String> {
-        let cosines = self
-            .measurement()?
-            .outputs
-            .iter()
-            .map(|output| output.cosine);
-        Some(format!("{:.6}", cosines.reduce(f64::min)?))
-    }
-
-    fn accuracy(&self) -> Option<String> {
-        let measurement = self.measurement()?;
-        let before = 100.0 * measurement.accuracy_before?;
-        let after = 100.0 * measurement.accuracy_after?;
-        Some(format!("{before:.1}% → {after:.1}%"))
-    }
-
-    fn latency(&self) -> Option<String> {
-        let latency = self.step.latency.as_ref()?;
-        Some(format!(
-            "{} → {} ms",
-            figure(latency.source_ms),
-            figure(latency.ms)
-        ))
     }
 
     pub(super) fn inputs(&self) -> &[Port] {

@@ -6,14 +6,14 @@ use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
 
 use super::guarding::{claims_of, guard_of_recipe, guard_of_run};
-use crate::consumers::{CheckedFiles, CheckedResult, consumer_of};
+use crate::consumers::{CheckedFiles, CheckedModel, CheckedResult, consumer_of};
 use crate::digest::Digest;
 use crate::engine::context::{ActionContext, Run};
 use crate::engine::graph::Role;
 use crate::engine::inputs::{Artifact, PinUpdate, update_pins};
 use crate::engine::session::Session;
 use crate::engine::state::Progress;
-use crate::onnx::{ModelProto, read_encoded_outline};
+use crate::onnx::{Interface, read_encoded_outline};
 use crate::publish::Guard;
 use crate::recipe::NamedSource;
 use crate::store::RecordKind;
@@ -70,10 +70,16 @@ struct PassedCheck {
 /// What a consumer's check looks at.
 #[derive(Default, Serialize)]
 struct ConsumerInputs {
-    /// By the label of their step.
-    results: Vec<(String, Artifact)>,
+    results: Vec<StepResult>,
     sources: BTreeMap<&'static str, Artifact>,
     files: BTreeMap<&'static str, Artifact>,
+}
+
+#[derive(Serialize)]
+struct StepResult {
+    label: String,
+    source: String,
+    artifact: Artifact,
 }
 
 pub fn consumer(action: ActionContext) -> Result<Progress> {
@@ -87,15 +93,20 @@ pub fn consumer(action: ActionContext) -> Result<Progress> {
         .context("the consumer has no check")?;
     let mut inputs = ConsumerInputs::default();
     for conversion in action.successful_inputs(Role::Result) {
-        if let (Some(step), Some(result)) = (conversion.step(), conversion.model()) {
-            inputs.results.push((action.recipe.label(step), result));
+        if let (Some(step), Some(artifact)) = (conversion.step(), conversion.model()) {
+            inputs.results.push(StepResult {
+                label: action.recipe.label(step),
+                source: action.recipe.models[step.model].name.clone(),
+                artifact,
+            });
         }
     }
     // The plan gave the action these models in the same order.
     inputs.sources = needs
-        .sources
+        .models
         .iter()
         .copied()
+        .filter(|name| action.recipe.models.iter().any(|model| model.name == *name))
         .zip(action.inputs(Role::Model).filter_map(ActionContext::model))
         .collect();
     for file in action
@@ -128,18 +139,23 @@ pub fn consumer(action: ActionContext) -> Result<Progress> {
 
 impl ConsumerInputs {
     fn load(self, session: &Session) -> Result<CheckedFiles> {
-        let outline = |model: &Artifact| -> Result<ModelProto> {
-            read_encoded_outline(&session.store.read(model.digest)?)
+        let describe = |model: &Artifact| -> Result<CheckedModel> {
+            let encoded = session.store.read(model.digest)?;
+            Ok(CheckedModel {
+                outline: read_encoded_outline(&encoded)?,
+                interface: Interface::of(&encoded)?,
+            })
         };
         let mut loaded = CheckedFiles::default();
-        for (label, result) in self.results {
+        for result in self.results {
             loaded.results.push(CheckedResult {
-                label,
-                model: outline(&result)?,
+                label: result.label,
+                source: result.source,
+                model: describe(&result.artifact)?,
             });
         }
         for (name, source) in self.sources {
-            loaded.sources.insert(name, outline(&source)?);
+            loaded.sources.insert(name.to_owned(), describe(&source)?);
         }
         for (name, file) in self.files {
             loaded.files.insert(name, file.read(session)?);

@@ -16,7 +16,7 @@ use crate::recipe::StepOutput;
 use crate::store::Damaged;
 
 /// Raise this when the same result and options would be laid out as other bytes.
-const WRITER_VERSION: u32 = 1;
+const WRITER_VERSION: u32 = 2;
 /// Over all jobs. Each output that is being written takes up to three of the 256 descriptors that macOS gives.
 const MAX_OPEN_OUTPUTS: usize = 48;
 const MIN_FILES_TOGETHER: usize = 4;
@@ -125,12 +125,18 @@ fn lay_out_files(
 
 /// Copies the `[files]` and the companions, and writes the files that the caller supplied.
 pub fn files(action: ActionContext) -> Result<Progress> {
-    let edited = consumer_of(action.recipe).edited_file();
+    let consumer = consumer_of(action.recipe);
+    let edited = consumer.edited_file();
+    let inputs = action.successful_inputs(Role::Files);
+    let files: Vec<_> = inputs.flat_map(ActionContext::published_sources).collect();
+    let read = |name: &str| {
+        let found = files.iter().find(|file| file.source.name == name);
+        found
+            .map(|file| file.artifact.read(action.session))
+            .transpose()
+    };
     let mut resolver = PathResolver::default();
-    for file in action
-        .successful_inputs(Role::Files)
-        .flat_map(ActionContext::published_sources)
-    {
+    for file in &files {
         let name = &file.source.name;
         let target = resolver.file(&action.recipe_run.folder.path(name));
         let is_in_place = file
@@ -138,10 +144,18 @@ pub fn files(action: ActionContext) -> Result<Progress> {
             .paths()
             .iter()
             .any(|path| resolver.file(path) == target);
-        if edited != Some(name) && !is_in_place {
-            let mut plan = FilePlan::default();
-            plan.push_piece(file.artifact.as_piece());
-            write_single(action, name, plan, &file.artifact)?;
+        match consumer.complete(name, &read)? {
+            Some(_) if is_in_place => action.session.warn(&format!(
+                "{name} lacks what its consumer needs, such as the chat template, and is a source, which qbuild \
+                 never changes; build into another folder"
+            )),
+            Some(completed) => write_bytes(action, name, &completed)?,
+            None if is_in_place || edited == Some(name) => {}
+            None => {
+                let mut plan = FilePlan::default();
+                plan.push_piece(file.artifact.as_piece());
+                write_single(action, name, plan, &file.artifact)?;
+            }
         }
     }
     for (name, bytes) in &action.recipe.generated {

@@ -122,6 +122,10 @@ impl Review<'_> {
         {
             self.warn(targets::warnings_for(runtimes, &self.used_forms()?));
         }
+        let interface = self.conversion.report().and_then(|report| report.interface);
+        if let Some(interface) = interface.filter(|_| self.step.output.is_some()) {
+            self.warn(consumer_of(self.gate.recipe).interface_warnings(&interface));
+        }
         Ok(())
     }
 

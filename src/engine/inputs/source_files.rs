@@ -347,6 +347,12 @@ impl KnownPieces {
 pub fn data_file_of(hub: &Hub, model: &Location, name: &str) -> Result<PathBuf> {
     let location = model.sibling(name);
     location.fetch(hub)?.with_context(|| {
+        if name.contains('\\') {
+            return format!(
+                "its data file is named `{name}`, with a backslash that only Windows reads as a folder; \
+                 save the model again with `/` in its place"
+            );
+        }
         format!("its data file {location} is missing; it must come along with the model")
     })
 }

@@ -4,15 +4,11 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::{Context, Result, bail, ensure};
 
-use crate::analysis::hazards::OVERFLOWING;
-use crate::analysis::roles::is_layer;
-use crate::kernels::extremes::Extremes;
+use crate::analysis::roles::is_weight_slot;
 use crate::kernels::range::Magnitude;
-use crate::onnx::{Flow, FlowNode, Graph, STANDARD, ScopeId, Signature, TensorProto, ValueId};
+use crate::onnx::{Flow, FlowNode, Graph, STANDARD, Signature, TensorProto, ValueId};
 use crate::ops::shared::pass::require_finite;
 use crate::suggest;
-
-const LARGEST_HALF: f32 = 2.0 * OVERFLOWING;
 
 pub fn check_opset(graph: &Graph) -> Result<()> {
     let opset = graph.opset(STANDARD).unwrap_or(i64::MAX);
@@ -59,7 +55,7 @@ pub fn check_constants(
             if vetoes[reader].is_some() {
                 continue;
             }
-            let is_broken = has_stray_nan || reads_only_weights(graph, &flow.units[reader]);
+            let is_broken = has_stray_nan || reads_as_weight(graph, &flow.units[reader], constant);
             require_finite(!is_broken)
                 .with_context(|| format!("weight `{}`", graph[constant].name))?;
         }
@@ -67,27 +63,7 @@ pub fn check_constants(
     Ok(())
 }
 
-/// Whether any constant that a unit reads is a weight. An Attention may read a mask too.
-fn reads_only_weights(graph: &Graph, unit: &FlowNode) -> bool {
-    is_layer(graph, unit) && graph[unit.node].op_type() != "Attention"
-}
-
-/// Refuses to turn an input or output of the model to half if the samples overflow it.
-pub fn check_inputs_and_outputs(
-    graph: &Graph,
-    extremes: &BTreeMap<ValueId, Extremes>,
-) -> Result<()> {
-    let main = &graph[ScopeId::MAIN];
-    for value in main.inputs.iter().chain(&main.outputs) {
-        if let Some(seen) = extremes.get(value)
-            && seen.reach() > LARGEST_HALF
-        {
-            bail!(
-                "`{}` reaches {} on the samples, beyond fp16; set `keep_io_types = true`",
-                graph[*value].name,
-                seen.reach()
-            );
-        }
-    }
-    Ok(())
+fn reads_as_weight(graph: &Graph, unit: &FlowNode, constant: ValueId) -> bool {
+    let mut inputs = unit.indexed_inputs();
+    inputs.any(|(index, input)| input == constant && is_weight_slot(graph, unit, index))
 }

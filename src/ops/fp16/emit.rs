@@ -5,7 +5,7 @@ use std::collections::{HashMap, HashSet};
 use anyhow::{Context, Result};
 
 use super::plan::{HalfPlan, takes_any_precision};
-use crate::onnx::{DataType, Graph, Node, ScopeId, Slot, TensorProto, Type, ValueId};
+use crate::onnx::{DataType, Graph, Node, STANDARD, ScopeId, Slot, TensorProto, Type, ValueId};
 use crate::ops::shared::pass::Pass;
 use crate::tensors::Function;
 
@@ -14,6 +14,7 @@ pub fn emit(pass: &mut Pass, plan: HalfPlan) -> Result<()> {
     let mismatches = mismatched_slots(&pass.graph, &plan);
     retype_values(pass, &plan)?;
 
+    let read_by_name = scopes_read_by_name(&pass.graph);
     let mut twins = HashMap::new();
     let mut renamed_outputs = HashSet::new();
     for (slot, value) in mismatches {
@@ -34,13 +35,26 @@ pub fn emit(pass: &mut Pass, plan: HalfPlan) -> Result<()> {
         pass.graph.redirect(slot, twin);
 
         // An output keeps its name, and the value before the Cast is named after its own type.
-        if matches!(slot, Slot::Output(ScopeId::MAIN, _)) && !renamed_outputs.contains(&value) {
+        let keeps_name = matches!(slot, Slot::Output(scope, _)
+            if read_by_name.contains(&scope) && pass.graph[value].scope == scope);
+        if keeps_name && !renamed_outputs.contains(&value) {
             let suffix = if wants_half { "_fp32" } else { "_fp16" };
             pass.graph.hand_over_name(value, twin, suffix);
             renamed_outputs.insert(value);
         }
     }
     Ok(())
+}
+
+/// The scopes whose outputs are found by name: the main graph, and the bodies of BeamSearch and the like.
+fn scopes_read_by_name(graph: &Graph) -> HashSet<ScopeId> {
+    let mut scopes = HashSet::from([ScopeId::MAIN]);
+    for node in graph.node_ids() {
+        if graph[node].domain() != STANDARD {
+            scopes.extend(&graph[node].bodies);
+        }
+    }
+    scopes
 }
 
 /// The places that want a value in another precision than it will have.

@@ -3,6 +3,7 @@
 mod checks;
 mod constants;
 mod emit;
+mod interface;
 mod options;
 mod plan;
 mod precision;
@@ -47,15 +48,18 @@ impl Op for Fp16 {
         Pass::run(model, context, selection, FoldFor::Halving, |pass| {
             checks::check_opset(&pass.graph)?;
             checks::check_keep_ops(&pass.graph, &self.keep_ops)?;
-            let plan = make_plan(pass, self)?;
+            let (plan, warnings) = make_plan(pass, self)?;
+            for warning in warnings {
+                pass.warn(warning);
+            }
             emit::emit(pass, plan)?;
             Ok(())
         })
     }
 }
 
-/// The analyses take more memory than the plan, and end here, before the graph grows.
-fn make_plan(pass: &Pass, options: &Fp16) -> Result<plan::HalfPlan> {
+/// The plan, with its warnings. The analyses take more memory than the plan, and end here, before the graph grows.
+fn make_plan(pass: &Pass, options: &Fp16) -> Result<(plan::HalfPlan, Vec<String>)> {
     let graph = &pass.graph;
     let flow = Flow::of(graph);
     let vetoes: Vec<Option<&'static str>> = flow
@@ -70,9 +74,8 @@ fn make_plan(pass: &Pass, options: &Fp16) -> Result<plan::HalfPlan> {
         Some(_) => observe::extremes(pass)?,
         None => BTreeMap::new(),
     };
-    if !options.keep_io_types {
-        checks::check_inputs_and_outputs(graph, &extremes)?;
-    }
+    let interface = interface::HalfInterface::choose(graph, &options.keep_io_types)?;
+    interface.check(graph, &extremes)?;
 
     let hazards = Hazards::find(graph, &flow, &magnitudes, &extremes);
     let analysis = precision::HalfAnalysis {
@@ -82,5 +85,6 @@ fn make_plan(pass: &Pass, options: &Fp16) -> Result<plan::HalfPlan> {
         magnitudes: &magnitudes,
         hazards: &hazards,
     };
-    Ok(plan::HalfPlan::new(&analysis, options.keep_io_types))
+    let plan = plan::HalfPlan::new(&analysis, &interface);
+    Ok((plan, interface.warnings(graph, &flow)))
 }

@@ -12,18 +12,25 @@ use crate::ops::shared::selection::Globs;
 #[derive(Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct Fp16 {
-    /// Keeps the model's inputs and outputs in float32.
-    pub(super) keep_io_types: bool,
+    /// Keeps the model's inputs and outputs in float32: all, none, or those that a list of globs names.
+    pub(super) keep_io_types: KeptTypes,
     /// Operators that stay in float32, besides those that must.
     pub(super) keep_ops: BTreeSet<String>,
     pub(super) exclude: Globs,
     pub(super) only: Globs,
 }
 
+#[derive(Serialize, Deserialize, JsonSchema)]
+#[serde(untagged, expecting = "expected true, false or a list of names")]
+pub(super) enum KeptTypes {
+    All(bool),
+    Named(Globs),
+}
+
 impl Default for Fp16 {
     fn default() -> Self {
         Self {
-            keep_io_types: true,
+            keep_io_types: KeptTypes::All(true),
             keep_ops: BTreeSet::new(),
             exclude: Globs::default(),
             only: Globs::default(),

@@ -1,6 +1,7 @@
 //! Decides the precision of every value, and of every place that reads one.
 
 use super::constants::{ConstantUses, SMALL_ELEMENTS};
+use super::interface::HalfInterface;
 use super::precision::{HalfAnalysis, Precision};
 use super::slot_set::SlotSet;
 use crate::analysis::operators::{Operator, Property};
@@ -20,7 +21,7 @@ pub struct HalfPlan {
 }
 
 impl HalfPlan {
-    pub fn new(analysis: &HalfAnalysis, keep_io_types: bool) -> Self {
+    pub fn new(analysis: &HalfAnalysis, interface: &HalfInterface) -> Self {
         let graph = analysis.graph;
         let flow = analysis.flow;
         let mut plan = Self {
@@ -29,12 +30,8 @@ impl HalfPlan {
             kept: Vec::new(),
             is_copied: vec![false; graph.value_ids().len()],
         };
-        if !keep_io_types {
-            plan.add_inputs_and_outputs(graph);
-        }
-        let precisions: Vec<Precision> = (0..flow.units.len())
-            .map(|unit| analysis.precision_of(unit))
-            .collect();
+        plan.add_interface(interface);
+        let precisions = analysis.precisions();
         for (unit, precision) in flow.units.iter().zip(&precisions) {
             if *precision == Precision::Half {
                 plan.add_unit(graph, unit);
@@ -45,15 +42,12 @@ impl HalfPlan {
         plan
     }
 
-    fn add_inputs_and_outputs(&mut self, graph: &Graph) {
-        let main = &graph[ScopeId::MAIN];
-        for &input in &main.inputs {
-            if graph[input].ty == Type::FLOAT && graph.constant(input).is_none() {
-                self.is_half[input.0] = true;
-            }
+    fn add_interface(&mut self, interface: &HalfInterface) {
+        for input in &interface.inputs {
+            self.is_half[input.0] = true;
         }
-        for index in 0..main.outputs.len() {
-            self.half_slots.insert(Slot::Output(ScopeId::MAIN, index));
+        for index in &interface.outputs {
+            self.half_slots.insert(Slot::Output(ScopeId::MAIN, *index));
         }
     }
 
@@ -65,10 +59,8 @@ impl HalfPlan {
             _ => return self.add_link(graph, unit),
         };
         for (index, input) in node.inputs.iter().enumerate() {
-            // A Resize's region may be half by its type rules, but it holds coordinates.
-            let is_coordinate = node.standard_op() == "Resize" && index > 0;
             let is_fixed = matches!(signature.input(index), Rule::Fixed(_));
-            if input.is_some() && !is_fixed && !is_coordinate {
+            if input.is_some() && !is_fixed {
                 self.half_slots.insert(Slot::Input(unit.node, index));
             }
         }

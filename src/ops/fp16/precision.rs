@@ -1,9 +1,9 @@
-//! The precision in which each unit can compute, judged without regard to its neighbours.
+//! The precision in which each unit can compute, judged before any Cast is placed.
 
 use std::collections::BTreeMap;
 
 use crate::analysis::hazards::Hazards;
-use crate::analysis::operators::{Operator, Property};
+use crate::analysis::operators::{Operator, Property, is_large_pool};
 use crate::kernels::range::Magnitude;
 use crate::onnx::{Flow, FlowNode, Graph, Node, Rule, Signature, Type, ValueId};
 
@@ -29,7 +29,44 @@ pub enum Precision {
 }
 
 impl HalfAnalysis<'_> {
-    pub fn precision_of(&self, unit_index: usize) -> Precision {
+    /// One for each unit.
+    pub fn precisions(&self) -> Vec<Precision> {
+        let units = 0..self.flow.units.len();
+        let mut precisions: Vec<Precision> = units.map(|unit| self.precision_of(unit)).collect();
+        self.widen_transposes(&mut precisions);
+        precisions
+    }
+
+    /// ONNX Runtime fuses a Transpose into a MatMul across a Cast. If that Cast widens half, and its own Casts
+    /// stand before the Transpose, the process crashes at load. So the Cast goes before the Transpose.
+    fn widen_transposes(&self, precisions: &mut [Precision]) {
+        let graph = self.graph;
+        let mut operands = Vec::new();
+        for (unit, precision) in self.flow.units.iter().zip(&*precisions) {
+            let is_product = matches!(graph[unit.node].op_type(), "MatMul" | "FusedMatMul");
+            if is_product && *precision != Precision::Half {
+                operands.extend(unit.inputs());
+            }
+        }
+        let passes_on = |unit: &FlowNode| {
+            !unit.is_link
+                && matches!(
+                    unit.op(graph),
+                    "Transpose" | "Identity" | "Cast" | "Dropout"
+                )
+        };
+        let is_operand = self
+            .flow
+            .mark_backward(operands, |unit, _, _| passes_on(unit));
+        for (unit, precision) in self.flow.units.iter().zip(precisions) {
+            let writes_operand = unit.writes.iter().any(|output| is_operand[output.0]);
+            if writes_operand && passes_on(unit) && *precision == Precision::Either {
+                *precision = Precision::Float32;
+            }
+        }
+    }
+
+    fn precision_of(&self, unit_index: usize) -> Precision {
         let graph = self.graph;
         let unit = &self.flow.units[unit_index];
         if let Some(reason) = self.vetoes[unit_index] {
@@ -96,7 +133,14 @@ fn needs_float32(node: &Node) -> bool {
     if operator.has(Property::ReducesOnlyFloat32) {
         return node.text("reduction").is_some_and(|kind| kind != b"none");
     }
-    operator.has_any(&[Property::NeedsFloat32, Property::InheritsType])
+    // An operator with a body, such as BeamSearch, takes its own type from the body's, which stays.
+    !node.bodies.is_empty()
+        || is_large_pool(node)
+        || operator.has_any(&[
+            Property::NeedsFloat32,
+            Property::InheritsType,
+            Property::FaultyInHalf,
+        ])
 }
 
 /// Whether an attribute or a default makes a result float32, so that half inputs would not change it.

@@ -6,6 +6,7 @@ mod plan;
 mod replacement;
 #[cfg(test)]
 mod tests;
+mod warnings;
 
 use anyhow::Result;
 
@@ -55,6 +56,7 @@ impl Op for Int8Dynamic {
             }
             let inputs = replacements.iter().flat_map(|node| &node.weights);
             let weights = ENCODER.store(pass, inputs.map(|input| input.form))?;
+            warnings::warn(pass, &replacements)?;
             emit::emit(&mut pass.graph, replacements, weights);
             Ok(())
         })

@@ -10,6 +10,7 @@ use crate::analysis::roles::{self, Roles};
 use crate::kernels::int8::Scheme;
 use crate::onnx::{DataType, Flow, NodeId, ValueId, Weight};
 use crate::ops::shared::codes::{Granularity, Int8Form};
+use crate::ops::shared::fragile::FragileLayers;
 use crate::ops::shared::pass::Pass;
 use crate::ops::shared::products;
 use crate::ops::shared::tables::Tables;
@@ -32,7 +33,7 @@ struct DynamicPlanner<'a> {
     table_scheme: Scheme,
     roles: &'a Roles,
     tables: Tables<'a>,
-    feeds_log: Vec<bool>,
+    fragile: FragileLayers,
     embeddings: HashSet<ValueId>,
     /// The MatMuls that were split from a Gemm.
     from_gemm: HashSet<NodeId>,
@@ -48,7 +49,7 @@ pub fn plan(pass: &mut Pass, options: &Int8Dynamic) -> Result<Vec<DynamicReplace
 
     let flow = Flow::of(&pass.graph);
     let roles = Roles::of(&pass.graph, &flow);
-    let planner = DynamicPlanner::new(pass, options, &flow, &roles, &from_gemm);
+    let planner = DynamicPlanner::new(pass, options, &flow, &roles, &from_gemm)?;
     let mut replacements = Vec::new();
     let mut reasons = Vec::new();
     for node in nodes {
@@ -135,9 +136,9 @@ impl<'a> DynamicPlanner<'a> {
         flow: &Flow,
         roles: &'a Roles,
         from_gemm: &[NodeId],
-    ) -> Self {
+    ) -> Result<Self> {
         let weight_scheme = options.weight_scheme(&pass.graph);
-        Self {
+        Ok(Self {
             pass,
             options,
             weight_scheme,
@@ -148,10 +149,10 @@ impl<'a> DynamicPlanner<'a> {
             },
             roles,
             tables: Tables::new(pass, flow, roles),
-            feeds_log: roles::feeds_log(&pass.graph, flow),
+            fragile: FragileLayers::find(pass, flow, roles)?,
             embeddings: products::embeddings(&pass.graph, &HashSet::new()),
             from_gemm: from_gemm.iter().copied().collect(),
-        }
+        })
     }
 
     /// `None` unless the node computes floats.
@@ -177,15 +178,16 @@ impl<'a> DynamicPlanner<'a> {
         if self.roles.exact[replacement.output.0] {
             return Ok(Err(StaysFloat::Because(roles::EXACT)));
         }
+        if let Some(reason) = self.fragile.reason_to_leave(replacement.output) {
+            return Ok(Err(StaysFloat::Because(reason)));
+        }
         Ok(match replacement.operator {
             DynamicOperator::Gather => match self.tables.of(node)? {
                 Ok(table) => Ok(vec![per_tensor(0, table, self.table_scheme)]),
                 Err(reason) => Err(StaysFloat::Because(reason)),
             },
             DynamicOperator::Transpose => Ok(Vec::new()),
-            DynamicOperator::MatMul | DynamicOperator::Gemm => {
-                self.matmul(node, replacement.output)
-            }
+            DynamicOperator::MatMul | DynamicOperator::Gemm => self.matmul(node),
             DynamicOperator::Conv => self.conv(node),
             _ if replacement.element != DataType::Float => {
                 Err(StaysFloat::Because("its 8-bit operator needs float32"))
@@ -210,15 +212,12 @@ impl<'a> DynamicPlanner<'a> {
         input
     }
 
-    fn matmul(&self, node: NodeId, output: ValueId) -> WeightInputs {
+    fn matmul(&self, node: NodeId) -> WeightInputs {
         if let Some(weight) = self.pass.float_weight(node, 1) {
             if !self.is_tied_to_embedding(node, weight) {
                 return Ok(vec![self.right_operand(weight)]);
             }
         } else if let Some(weight) = products::left_weight(self.pass, node) {
-            if self.feeds_log[output.0] {
-                return Err(StaysFloat::Because(roles::FILTER_BANK));
-            }
             return Ok(vec![per_tensor(0, weight, self.table_scheme)]);
         }
         if self.options.activation_matmuls {

@@ -5,8 +5,8 @@ use std::collections::BTreeMap;
 use anyhow::{Context, Result};
 
 use super::emit::add_dequantize;
-use super::marks::{MarkedBias, QdqMarks, ScaleSource};
-use crate::onnx::{DataType, TensorProto, Weight};
+use super::marks::{MarkedBias, MarkedConstant, QdqMarks, ScaleSource};
+use crate::onnx::{DataType, Graph, ScopeId, Slot, TensorProto, Weight};
 use crate::ops::shared::codes::{
     Int8Encoder, Int8Form, ORT_SUFFIXES, QuantizedValue, ScaleAndZeroPoint, first_axis_as_rows,
 };
@@ -78,8 +78,10 @@ pub fn store(pass: &mut Pass, marks: &QdqMarks) -> Result<BTreeMap<Int8Form, Qua
         match constant.part {
             LayerPart::Bias(index) => {
                 // A bias has only one axis.
-                let floats = add_dequantize(&mut pass.graph, quantized, source, axis.map(|_| 0));
+                let axis = axis.map(|_| 0);
                 let slot = biases.of(&form)[index].marked.slot;
+                let scope = pass.graph.scope_of(slot);
+                let floats = add_dequantize(&mut pass.graph, scope, quantized, source, axis);
                 pass.graph.redirect(slot, floats);
             }
             LayerPart::Weight => {
@@ -87,17 +89,41 @@ pub fn store(pass: &mut Pass, marks: &QdqMarks) -> Result<BTreeMap<Int8Form, Qua
                 if form.weight.shape(&pass.graph).len() >= 2 {
                     pass.count_converted(source);
                 }
-                let floats = add_dequantize(&mut pass.graph, quantized, source, axis);
-                dequantized.insert(form, floats);
+                let scope = pass.graph[source].scope;
+                let floats = add_dequantize(&mut pass.graph, scope, quantized, source, axis);
+                dequantized.insert((form, scope), floats);
                 weights.insert(form, quantized);
             }
         }
     }
-    for constant in &marks.constants {
-        let floats = dequantized[&constant.form];
-        pass.graph.redirect(constant.slot, floats);
+    for &MarkedConstant { slot, form } in &marks.constants {
+        let scope = scope_for_dequantize(&pass.graph, marks, slot, form);
+        let floats = *dequantized.entry((form, scope)).or_insert_with(|| {
+            let axis = form.granularity.axis();
+            add_dequantize(
+                &mut pass.graph,
+                scope,
+                weights[&form],
+                form.weight.source,
+                axis,
+            )
+        });
+        pass.graph.redirect(slot, floats);
     }
     Ok(weights)
+}
+
+/// A runtime fuses a node only with a DequantizeLinear of its own subgraph. Where a MatMul's other operand is float,
+/// ONNX Runtime tries to rewrite the weight, and fails to load if that belongs to an outer graph.
+fn scope_for_dequantize(graph: &Graph, marks: &QdqMarks, slot: Slot, form: Int8Form) -> ScopeId {
+    if let Slot::Input(reader, 1) = slot
+        && !graph[reader]
+            .input(0)
+            .is_some_and(|input| marks.activations.contains_key(&input))
+    {
+        return graph[form.weight.source].scope;
+    }
+    graph.scope_of(slot)
 }
 
 impl<'a> LayerBiases<'a> {

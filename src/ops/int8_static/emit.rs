@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, HashMap, HashSet};
 
 use super::marks::{QdqMarks, ScaleSource};
-use crate::onnx::{DataType, Graph, Node, NodeId, ScopeId, Slot, TensorProto, ValueId};
+use crate::onnx::{DataType, Graph, Node, ScopeId, Slot, TensorProto, ValueId};
 use crate::ops::shared::codes::{Int8Form, QuantizedValue, ScaleAndZeroPoint};
 
 /// The initializers that a QuantizeLinear reads.
@@ -34,6 +34,7 @@ pub fn emit(
         DataType::Uint8
     };
     let mut scale_inputs: BTreeMap<ScaleSource, ScaleInputs> = BTreeMap::new();
+    let mut codes = HashMap::new();
     let mut dequantized = HashMap::new();
     for (&activation, &source) in &marks.activations {
         let inputs = *scale_inputs.entry(source).or_insert_with(|| match source {
@@ -45,12 +46,23 @@ pub fn emit(
                 zero_point: weights[&form].zero_point,
             },
         });
-        dequantized.insert(activation, add_pair(graph, activation, inputs, element));
+        let quantized = add_quantize(graph, activation, inputs, element);
+        let scope = graph[activation].scope;
+        let floats = add_dequantize(graph, scope, quantized, activation, None);
+        codes.insert(activation, quantized);
+        dequantized.insert((activation, scope), floats);
     }
 
     let mut renamed_outputs = HashSet::new();
     for (slot, activation) in readers {
-        let floats = dequantized[&activation];
+        // A runtime fuses a node only with a DequantizeLinear of its own subgraph.
+        let scope = match slot {
+            Slot::Input(reader, _) if marks.quantizes(reader) => graph[reader].scope,
+            _ => graph[activation].scope,
+        };
+        let floats = *dequantized
+            .entry((activation, scope))
+            .or_insert_with(|| add_dequantize(graph, scope, codes[&activation], activation, None));
         graph.redirect(slot, floats);
         if matches!(slot, Slot::Output(ScopeId::MAIN, _)) && !renamed_outputs.contains(&activation)
         {
@@ -66,9 +78,11 @@ fn reads_dequantized(graph: &Graph, marks: &QdqMarks, slot: Slot, value: ValueId
     if !marks.activations.contains_key(&value) {
         return false;
     }
-    let is_quantized = |node: NodeId| marks.is_quantized.get(node.0) == Some(&true);
-    let has_quantized_reader = matches!(slot, Slot::Input(reader, _) if is_quantized(reader));
-    has_quantized_reader || graph[value].producer.is_some_and(is_quantized)
+    let has_quantized_reader = matches!(slot, Slot::Input(reader, _) if marks.quantizes(reader));
+    has_quantized_reader
+        || graph[value]
+            .producer
+            .is_some_and(|producer| marks.quantizes(producer))
 }
 
 fn add_scale_inputs(
@@ -85,27 +99,31 @@ fn add_scale_inputs(
     }
 }
 
-/// Returns the floats that come out of the pair.
-fn add_pair(
+fn add_quantize(
     graph: &mut Graph,
     activation: ValueId,
     inputs: ScaleInputs,
     element: DataType,
-) -> ValueId {
+) -> QuantizedValue {
     let ScaleInputs { scale, zero_point } = inputs;
     let name = format!("{}_QuantizeLinear", graph[activation].name);
     let quantize = Node::new("QuantizeLinear", [activation, scale, zero_point]).named(&name);
-    let quantized = QuantizedValue {
-        codes: graph.emit(ScopeId::MAIN, quantize, &format!("{name}_Output"), element),
+    QuantizedValue {
+        codes: graph.emit(
+            graph[activation].scope,
+            quantize,
+            &format!("{name}_Output"),
+            element,
+        ),
         scale,
         zero_point,
-    };
-    add_dequantize(graph, quantized, activation, None)
+    }
 }
 
 /// Adds a DequantizeLinear that is named after the value for which the codes stand.
 pub fn add_dequantize(
     graph: &mut Graph,
+    scope: ScopeId,
     quantized: QuantizedValue,
     original: ValueId,
     axis: Option<usize>,
@@ -116,5 +134,5 @@ pub fn add_dequantize(
         dequantize.set_int("axis", axis as i64);
     }
     let name = format!("{name}_Output");
-    graph.emit(graph[original].scope, dequantize, &name, DataType::Float)
+    graph.emit(scope, dequantize, &name, DataType::Float)
 }

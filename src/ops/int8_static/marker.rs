@@ -4,14 +4,18 @@
 
 use std::collections::{BTreeMap, HashSet};
 
+use anyhow::Result;
+
 use super::marks::{MarkedBias, QdqMarks, ScaleSource};
 use super::options::Int8Static;
 use super::protect::ProtectedValues;
+use super::scopes;
 use crate::analysis::operators::QdqRule;
 use crate::analysis::roles::is_matrix;
-use crate::onnx::{Graph, Node, NodeId, ScopeId, Slot, Type, Uses, ValueId};
+use crate::onnx::{Graph, Node, NodeId, Slot, Type, Uses, ValueId};
 use crate::ops::shared::codes::{Granularity, Int8Form, ScaleAndZeroPoint};
 use crate::ops::shared::folding::ConstantValues;
+use crate::ops::shared::fragile::FragileLayers;
 use crate::ops::shared::pass::Pass;
 use crate::ops::shared::products;
 use crate::tensors::ValueRange;
@@ -38,13 +42,15 @@ pub fn mark(
     options: &Int8Static,
     ranges: BTreeMap<ValueId, ValueRange>,
     protected: ProtectedValues,
-) -> QdqMarks {
-    let mut nodes = Vec::new();
-    for node in pass.select(|graph, node| options.rule_for(&graph[node]).is_some()) {
-        if pass.graph[node].scope == ScopeId::MAIN {
-            nodes.push(node);
-        } else {
-            pass.leave_node(node, "in a subgraph, which calibration cannot watch");
+) -> Result<QdqMarks> {
+    let nodes = scopes::select_nodes(pass, options, &ranges);
+    let fragile = FragileLayers::of(pass)?;
+    let mut sturdy = Vec::new();
+    for node in nodes {
+        let output = pass.graph[node].output(0);
+        match output.and_then(|output| fragile.reason_to_leave(output)) {
+            Some(reason) => pass.leave_node(node, reason),
+            None => sturdy.push(node),
         }
     }
     let graph = &pass.graph;
@@ -59,10 +65,10 @@ pub fn mark(
         uses: graph.uses(),
         marks: QdqMarks::new(graph.node_ids().count()),
     };
-    for node in nodes {
+    for node in sturdy {
         marker.marks.is_quantized[node.0] = marker.mark_node(node);
     }
-    marker.marks
+    Ok(marker.marks)
 }
 
 impl QdqMarker<'_> {
@@ -210,7 +216,8 @@ impl QdqMarker<'_> {
         // The input's producer will write the output, so it must stay, and nothing else may read the input.
         let producer = self.graph[input].producer;
         let can_bypass = producer.is_some_and(|producer| !self.marks.is_folded[producer.0])
-            && self.uses.of(input).len() == 1;
+            && self.uses.of(input).len() == 1
+            && self.graph[input].scope == self.graph[output].scope;
         if can_bypass && self.codes_stay_within_bounds(&self.graph[id], output) {
             self.marks.activations.remove(&input);
             self.marks.is_folded[id.0] = true;
@@ -312,13 +319,14 @@ impl QdqMarker<'_> {
     }
 
     fn range_of(&self, activation: ValueId) -> Option<ValueRange> {
+        let measured = *self.ranges.get(&activation)?;
         if let Some(producer) = self.graph.producer(activation)
             && producer.standard_op() == "Softmax"
             && self.options.rule_for(producer).is_some()
         {
             return Some(PROBABILITIES);
         }
-        self.ranges.get(&activation).copied()
+        Some(measured)
     }
 
     /// A float32 constant that may be quantized, in the form that activations have.
@@ -341,7 +349,7 @@ impl QdqMarker<'_> {
 }
 
 /// The axis along which a layer's weight has its output channels, if one axis has them all.
-fn channel_axis(layer: &Node, weight_rank: usize) -> Option<usize> {
+pub fn channel_axis(layer: &Node, weight_rank: usize) -> Option<usize> {
     match layer.standard_op() {
         "Conv" => Some(0),
         "ConvTranspose" if layer.int("group").unwrap_or(1) == 1 => Some(1),

@@ -53,6 +53,10 @@ impl QdqMarks {
         }
     }
 
+    pub fn quantizes(&self, node: NodeId) -> bool {
+        self.is_quantized.get(node.0) == Some(&true)
+    }
+
     pub fn add_constant(&mut self, reader: NodeId, index: usize, form: Int8Form) {
         let slot = Slot::Input(reader, index);
         self.constants.push(MarkedConstant { slot, form });

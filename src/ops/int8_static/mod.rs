@@ -7,18 +7,21 @@ mod marks;
 mod options;
 mod protect;
 mod ranges;
+mod scopes;
 #[cfg(test)]
 mod tests;
+mod unreliable;
 
 use anyhow::Result;
 
 use super::op::{Advice, Calibration, Context, Converted, Op};
 use super::options::OptionError;
+use super::shared::crushed;
 use super::shared::folding::FoldFor;
 use super::shared::pass::Pass;
 use super::shared::selection::Selection;
 use crate::analysis::operators::QdqRule;
-use crate::onnx::{Node, Opset};
+use crate::onnx::{Node, Opset, Slot};
 
 pub use options::Int8Static;
 
@@ -78,9 +81,24 @@ fn quantize(pass: &mut Pass, options: &Int8Static, ranges: ranges::ActivationRan
 
     let protected = protect::ProtectedValues::find(pass, &ranges.extremes)?;
     protected.warn_of_unbounded(pass);
-    let marks = marker::mark(pass, options, ranges.chosen, protected);
+    let marks = marker::mark(pass, options, ranges.chosen, protected)?;
     let weights = constants::store(pass, &marks)?;
+    warn_of_crushed_channels(pass, &marks)?;
     let signed = options.activation_scheme().signed;
     emit::emit(&mut pass.graph, marks, weights, signed);
     Ok(())
+}
+
+fn warn_of_crushed_channels(pass: &mut Pass, marks: &marks::QdqMarks) -> Result<()> {
+    let graph = &pass.graph;
+    let mut weights = Vec::new();
+    for constant in &marks.constants {
+        if let Slot::Input(layer, 1) = constant.slot
+            && let Some(axis) =
+                marker::channel_axis(&graph[layer], constant.form.weight.shape(graph).len())
+        {
+            weights.push((constant.form, axis));
+        }
+    }
+    crushed::warn(pass, weights, "set `per_channel = true`")
 }

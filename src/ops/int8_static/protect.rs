@@ -4,12 +4,13 @@ use std::collections::BTreeMap;
 
 use anyhow::Result;
 
+use super::unreliable;
 use crate::analysis::hazards::Hazards;
 use crate::analysis::operators::{Operator, Property};
 use crate::analysis::roles;
 use crate::kernels::extremes::Extremes;
 use crate::kernels::range::Magnitude;
-use crate::onnx::{Flow, Graph, ValueId};
+use crate::onnx::{Flow, FlowNode, Graph, ValueId};
 use crate::ops::shared::observe;
 use crate::ops::shared::pass::Pass;
 
@@ -43,6 +44,8 @@ impl ProtectedValues {
         let needs_nonzero = roles::feeds(graph, &flow, |op, index| {
             Operator::standard(op).has(Property::InfiniteAtZero(index))
         });
+        let is_unseen = unreliable::after_unseen_inputs(graph, &flow, extremes);
+        let is_mixed = unreliable::after_unlike_parts(graph, &flow, extremes);
 
         let mut protected = Self {
             always: Vec::new(),
@@ -55,7 +58,8 @@ impl ProtectedValues {
             // A broken weight is left for the quantizer to name.
             let by_range = (hazards.guarded[value.0] || sizes.reaches(value, SENTINEL))
                 && !is_layer_weight(graph, &flow, value);
-            protected.always.push(by_role || by_range);
+            let is_unreliable = is_unseen[value.0] || is_mixed[value.0];
+            protected.always.push(by_role || by_range || is_unreliable);
 
             let is_discrete = hazards.counts[value.0] || hazards.flags[value.0];
             protected.discrete.push(is_discrete);
@@ -117,6 +121,10 @@ fn find_masked_scores(flow: &Flow, hazards: &Hazards, sizes: &MeasuredSizes) -> 
 }
 
 fn is_layer_weight(graph: &Graph, flow: &Flow, value: ValueId) -> bool {
+    let reads_as_weight = |unit: &FlowNode| {
+        let mut inputs = unit.indexed_inputs();
+        inputs.any(|(index, input)| input == value && roles::is_weight_slot(graph, unit, index))
+    };
     let mut readers = flow.readers(value).iter();
-    graph.weight(value).is_some() && readers.any(|unit| roles::is_layer(graph, &flow.units[*unit]))
+    graph.weight(value).is_some() && readers.any(|unit| reads_as_weight(&flow.units[*unit]))
 }

@@ -16,7 +16,7 @@ use crate::tensors::ValueRange;
 pub struct ActivationRanges {
     /// All that the samples reached.
     pub extremes: BTreeMap<ValueId, Extremes>,
-    /// The same, less the rare large values that the method clips.
+    /// The same, less the rare large values that the method clips. A value that was only ever zero has none.
     pub chosen: BTreeMap<ValueId, ValueRange>,
 }
 
@@ -47,7 +47,8 @@ impl ActivationRanges {
             (*value, clip(*seen, share))
         };
         let pool = pass.tensors.pool;
-        let chosen = pool.install(|| extremes.par_iter().map(choose_one).collect());
+        let seen = extremes.par_iter().filter(|(_, seen)| seen.reach() > 0.0);
+        let chosen = pool.install(|| seen.map(choose_one).collect());
         Self { extremes, chosen }
     }
 }

@@ -3,7 +3,9 @@
 mod account;
 pub mod candidates;
 pub mod codes;
+pub mod crushed;
 pub mod folding;
+pub mod fragile;
 pub mod gemm;
 pub mod observe;
 pub mod pass;

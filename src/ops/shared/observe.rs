@@ -1,6 +1,7 @@
 //! Statistics of a model's values. Those of activations stream from runs on sample data, and are
 //! cached apart from any op's options.
 
+use std::borrow::Cow;
 use std::collections::BTreeMap;
 
 use anyhow::{Context, Result};
@@ -12,7 +13,7 @@ use super::stages::Stages;
 use crate::kernels::extremes::Extremes;
 use crate::kernels::histogram;
 use crate::kernels::range::Magnitude;
-use crate::onnx::{Graph, ScopeId, TensorProto, Type, ValueId};
+use crate::onnx::{Graph, Owners, ScopeId, TensorProto, Type, ValueId, Visibility};
 use crate::ops::runner::ModelRunner;
 use crate::runtime::{Summary, Tensor};
 
@@ -34,11 +35,15 @@ pub fn constant_magnitudes(pass: &Pass) -> Result<BTreeMap<ValueId, Magnitude>> 
     pass.convert_each(constants, |value| *value, |value| pass.magnitude(*value))
 }
 
-/// The extremes of each float32 activation of the main graph. Values inside subgraphs cannot be watched.
+/// The extremes of each float32 activation, also inside If, Loop and Scan.
 pub fn extremes(pass: &Pass) -> Result<BTreeMap<ValueId, Extremes>> {
+    let graph = &pass.graph;
+    let owners = Owners::of(graph);
     let mut watched = Vec::new();
-    for value in pass.graph.value_ids() {
-        if can_watch(&pass.graph, value) {
+    for value in graph.value_ids() {
+        if is_activation(graph, value)
+            && owners.visibility(graph, graph[value].scope) != Visibility::Hidden
+        {
             let statistic = Extremes::default();
             watched.push(Watched { value, statistic });
         }
@@ -52,9 +57,12 @@ pub fn histograms(
     pass: &Pass,
     extremes: &BTreeMap<ValueId, Extremes>,
 ) -> Result<BTreeMap<ValueId, Vec<u64>>> {
+    let graph = &pass.graph;
+    let owners = Owners::of(graph);
     let mut watched = Vec::new();
     for (&value, seen) in extremes {
-        if !seen.has_non_finite && seen.reach() > 0.0 {
+        let is_whole = owners.visibility(graph, graph[value].scope) == Visibility::Whole;
+        if is_whole && !seen.has_non_finite && seen.reach() > 0.0 {
             let statistic = vec![0; histogram::BINS];
             watched.push(Watched { value, statistic });
         }
@@ -75,13 +83,12 @@ pub fn histograms(
     )
 }
 
-fn can_watch(graph: &Graph, value: ValueId) -> bool {
+fn is_activation(graph: &Graph, value: ValueId) -> bool {
     let is_computed = graph
         .producer(value)
         .is_some_and(|node| node.standard_op() != "Constant");
     (is_computed || graph[value].is_input)
         && graph[value].ty == Type::FLOAT
-        && graph[value].scope == ScopeId::MAIN
         && graph.weight(value).is_none()
 }
 
@@ -95,13 +102,18 @@ fn watch<Statistic: Serialize + DeserializeOwned>(
 ) -> Result<BTreeMap<ValueId, Statistic>> {
     let graph = &pass.graph;
     let runner = pass.runner.context("the step has no `calibration`")?;
-    let question = pass.question_about_all_values(question);
-    // A value's number depends on how qbuild reads the graph, so the cache knows it by name.
+    let mut question = pass.question_about_all_values(question);
+    if watched
+        .iter()
+        .any(|entry| graph[entry.value].scope != ScopeId::MAIN)
+    {
+        question.push_str(", with subgraphs");
+    }
     let answers = runner.remember(&[question], &mut |_| {
         run_in_parts(pass, runner, &mut watched, &summary_of, &update)?;
-        let by_name: BTreeMap<&str, &Statistic> = watched
+        let by_name: BTreeMap<String, &Statistic> = watched
             .iter()
-            .map(|entry| (graph[entry.value].name.as_str(), &entry.statistic))
+            .map(|entry| (cached_name(graph, entry.value), &entry.statistic))
             .collect();
         Ok(vec![serde_json::to_vec(&by_name)?])
     })?;
@@ -109,11 +121,20 @@ fn watch<Statistic: Serialize + DeserializeOwned>(
     let mut by_name: BTreeMap<String, Statistic> = serde_json::from_slice(&answers[0])?;
     let mut statistics = BTreeMap::new();
     for Watched { value, .. } in watched {
-        if let Some(statistic) = by_name.remove(&graph[value].name) {
+        if let Some(statistic) = by_name.remove(&cached_name(graph, value)) {
             statistics.insert(value, statistic);
         }
     }
     Ok(statistics)
+}
+
+/// A value's number depends on how qbuild reads the graph, so the cache knows it by name. Subgraphs may share names.
+fn cached_name(graph: &Graph, value: ValueId) -> String {
+    let name = &graph[value].name;
+    match graph[value].scope {
+        ScopeId::MAIN => name.clone(),
+        scope => format!("{name} in scope {}", scope.0),
+    }
 }
 
 fn run_in_parts<Statistic>(
@@ -123,12 +144,25 @@ fn run_in_parts<Statistic>(
     summary_of: &impl Fn(ValueId) -> Summary,
     update: &impl Fn(&mut Statistic, &Tensor),
 ) -> Result<()> {
-    let values: Vec<ValueId> = watched.iter().map(|entry| entry.value).collect();
-    let values_per_part = values.len().div_ceil(part_count(&pass.graph)).max(1);
-    let mut stages = Stages::new(&pass.graph, runner);
+    let owners = Owners::of(&pass.graph);
+    let mut probe = Cow::Borrowed(&pass.graph);
+    let mut values = Vec::with_capacity(watched.len());
+    let mut originals = BTreeMap::new();
+    for entry in watched.iter() {
+        let visible = match pass.graph[entry.value].scope {
+            ScopeId::MAIN => entry.value,
+            scope => probe.to_mut().bring_out(&owners, scope, entry.value),
+        };
+        values.push(visible);
+        originals.insert(visible, entry.value);
+    }
+
+    let values_per_part = values.len().div_ceil(part_count(&probe)).max(1);
+    let mut stages = Stages::new(&probe, runner);
     let mut remaining = &values[..];
     for part in watched.chunks_mut(values_per_part) {
         let (wanted, later) = remaining.split_at(part.len());
+        let summary_of = |visible: ValueId| summary_of(originals[&visible]);
         stages.run(wanted, later, summary_of, |summaries| {
             for (entry, summary) in part.iter_mut().zip(summaries) {
                 update(&mut entry.statistic, summary);

@@ -12,7 +12,7 @@ use super::account::WeightAccount;
 use super::folding::{FoldFor, FoldPlan, Folding, Refusals};
 use super::selection::{Aliases, Globs, Selection};
 use crate::kernels::range::Magnitude;
-use crate::onnx::{DataType, Graph, NodeId, TensorProto, ValueId, Weight};
+use crate::onnx::{DataType, Graph, GraphSize, Node, NodeId, TensorProto, ValueId, Weight};
 use crate::ops::op::{Context, Converted};
 use crate::ops::runner::ModelRunner;
 use crate::targets::Target;
@@ -36,7 +36,9 @@ pub struct Pass<'a> {
     vetoes: Vec<Option<&'static str>>,
     aliases: Aliases,
     folding: Folding,
+    lowered_einsums: Vec<NodeId>,
     account: WeightAccount,
+    input_size: GraphSize,
 }
 
 impl<'a> Pass<'a> {
@@ -57,7 +59,7 @@ impl<'a> Pass<'a> {
             convert(&mut pass)?;
             let wasted = pass.folding.wasted(&pass.graph, &pass.account)?;
             if wasted.is_empty() {
-                return pass.finish(purpose);
+                return pass.finish(model, purpose);
             }
             // Each round refuses more groups, so this ends. A third round is rare: it takes a node
             // with two weights of which only one paid.
@@ -83,6 +85,7 @@ impl<'a> Pass<'a> {
         refusals: &Refusals,
     ) -> Result<Self> {
         let mut graph = Graph::decode(model)?;
+        let lowered_einsums = lower_einsums(&mut graph, selection, purpose)?;
         let plan = FoldPlan::of(&graph);
         let aliases = plan.aliases(&graph);
         let mut vetoes = selection.vetoes(&graph, &aliases)?;
@@ -93,6 +96,7 @@ impl<'a> Pass<'a> {
             account.leave(*constant, reason);
         }
         Ok(Self {
+            input_size: graph.size(),
             graph,
             tensors,
             runner: context.runner,
@@ -101,6 +105,7 @@ impl<'a> Pass<'a> {
             vetoes,
             aliases,
             folding,
+            lowered_einsums,
             account,
         })
     }
@@ -115,13 +120,18 @@ impl<'a> Pass<'a> {
         self.account.name(&self.graph, constant)
     }
 
-    /// Folding removes values, so a cached answer about all of them holds only for the same folds.
+    /// Folding removes values and lowering adds some, so a cached answer about all holds only after the same edits.
     pub fn question_about_all_values(&self, question: &str) -> String {
+        let mut question = question.to_owned();
         let folded = self.folding.group_indices();
-        if folded.is_empty() {
-            return question.to_owned();
+        if !folded.is_empty() {
+            question = format!("{question}, with the groups {folded:?} folded");
         }
-        format!("{question}, with the groups {folded:?} folded")
+        if !self.lowered_einsums.is_empty() {
+            let lowered: Vec<usize> = self.lowered_einsums.iter().map(|node| node.0).collect();
+            question = format!("{question}, with the nodes {lowered:?} lowered");
+        }
+        question
     }
 
     /// Why the recipe does not let this node change.
@@ -247,6 +257,17 @@ impl<'a> Pass<'a> {
         self.convert_in_parallel(jobs, source, convert, &progress)
     }
 
+    /// Runs `inspect` once for each distinct job, in parallel, without reporting progress.
+    pub fn inspect_each<Job: Ord + Send + Sync, Output: Send>(
+        &self,
+        jobs: impl IntoIterator<Item = Job>,
+        inspect: impl Fn(&Job) -> Result<Output> + Sync,
+    ) -> Result<Vec<(Job, Output)>> {
+        let jobs = distinct(jobs).into_par_iter();
+        let run = |job: Job| inspect(&job).map(|output| (job, output));
+        self.tensors.pool.install(|| jobs.map(run).collect())
+    }
+
     fn progress_over(&self, constants: impl Iterator<Item = ValueId>) -> BytesConverted {
         BytesConverted {
             done: AtomicU64::new(0),
@@ -286,17 +307,41 @@ impl<'a> Pass<'a> {
             .magnitude(tensor.context("it is not a constant")?)
     }
 
-    fn finish(self, purpose: FoldFor) -> Result<Converted> {
+    fn finish(mut self, source: &[u8], purpose: FoldFor) -> Result<Converted> {
         let reported = |element: DataType| match purpose {
             FoldFor::Quantizing(_) => element.widens_to_float() || element == DataType::Double,
             FoldFor::Halving => matches!(element, DataType::Float | DataType::Double),
         };
         let coverage = self.account.into_coverage(&self.graph, reported)?;
+        self.graph.shorten_names_since(self.input_size, source)?;
         Ok(Converted {
             model: self.graph.encode()?,
             coverage: Some(coverage),
         })
     }
+}
+
+/// Spells each Einsum layer that the op may change as a MatMul, so that no op needs to know about them.
+/// Returns those nodes, as the graph numbered them before.
+fn lower_einsums(graph: &mut Graph, selection: Selection, purpose: FoldFor) -> Result<Vec<NodeId>> {
+    let matmul = Node::new("MatMul", [None, None]);
+    if !matches!(purpose, FoldFor::Quantizing(takes_weights_of) if takes_weights_of(&matmul)) {
+        return Ok(Vec::new());
+    }
+    let mut einsums: Vec<NodeId> = graph
+        .node_ids()
+        .filter(|node| graph[*node].standard_op() == "Einsum")
+        .collect();
+    if einsums.is_empty() {
+        return Ok(einsums);
+    }
+    let vetoes = selection.vetoes(graph, &FoldPlan::of(graph).aliases(graph))?;
+    einsums.retain(|node| vetoes[node.0].is_none() && graph.lower_einsum(*node, LARGE_ELEMENTS));
+    if !einsums.is_empty() {
+        // The analyses expect nodes in the order in which they run.
+        *graph = Graph::decode(&std::mem::take(graph).encode()?)?;
+    }
+    Ok(einsums)
 }
 
 pub fn require_finite(is_finite: bool) -> Result<()> {

@@ -81,6 +81,25 @@ impl Globs {
         Ok(found)
     }
 
+    /// For each of a model's input and output names, whether a pattern matches it.
+    pub fn matching_names(&self, names: &[&str], key: &str) -> Result<Vec<bool>> {
+        let mut matcher = NameMatcher::new(&self.patterns)?;
+        let found = names
+            .iter()
+            .map(|name| matcher.matches_any([*name].into_iter()))
+            .collect();
+        if let Some(pattern) = matcher.unmatched.first() {
+            let hint = match suggest::nearest(pattern, names.iter().copied()) {
+                Some(name) => format!("; did you mean `{name}`?"),
+                None => String::new(),
+            };
+            bail!(
+                "`{key}` pattern `{pattern}` matches no input or output{hint} (`for.MODEL.{key}` limits it to one model)"
+            );
+        }
+        Ok(found)
+    }
+
     pub fn extend(&mut self, patterns: impl IntoIterator<Item = String>) {
         self.patterns.extend(patterns);
     }

@@ -6,7 +6,8 @@ use anyhow::Result;
 
 use super::product::{Product, ProductInput, WeightSide};
 use crate::analysis::roles;
-use crate::onnx::{Flow, Graph, NodeId, Opset, ValueId, Weight};
+use crate::onnx::{Graph, NodeId, Opset, ValueId, Weight};
+use crate::ops::shared::fragile::FragileLayers;
 use crate::ops::shared::gemm;
 use crate::ops::shared::pass::{LARGE_ELEMENTS, Pass};
 
@@ -43,10 +44,10 @@ pub fn find(
 
     let mut embeddings = embeddings(&pass.graph, lookups);
     embeddings.extend(pass.unfolded_tables());
-    let feeds_log = roles::feeds_log(&pass.graph, &Flow::of(&pass.graph));
+    let fragile = FragileLayers::of(pass)?;
     let mut products = Vec::new();
     for product in found.into_iter().flatten() {
-        match reason_to_leave(&pass.graph, &product, &embeddings, &feeds_log) {
+        match reason_to_leave(&pass.graph, &product, &embeddings, &fragile) {
             Some(reason) => pass.leave(product.weight.source, reason),
             None => products.push(product),
         }
@@ -150,13 +151,13 @@ fn reason_to_leave(
     graph: &Graph,
     product: &Product,
     embeddings: &HashSet<ValueId>,
-    feeds_log: &[bool],
+    fragile: &FragileLayers,
 ) -> Option<&'static str> {
     if let Some(reason) = unfit_shape(graph, product) {
         return Some(reason);
     }
-    if product.input.side != WeightSide::Right && feeds_log[product.output.0] {
-        return Some(roles::FILTER_BANK);
+    if let Some(reason) = fragile.reason_to_leave(product.output) {
+        return Some(reason);
     }
     // The table would stay in float beside the codes, and the file would grow.
     if product.weight.transposed && embeddings.contains(&product.weight.source) {
