@@ -6,7 +6,7 @@ use anyhow::{Context, Result};
 
 use super::emit::add_dequantize;
 use super::marks::{MarkedBias, MarkedConstant, QdqMarks, ScaleSource};
-use crate::onnx::{DataType, Graph, ScopeId, Slot, TensorProto, Weight};
+use crate::onnx::{DataType, TensorProto, Weight};
 use crate::ops::shared::codes::{
     Int8Encoder, Int8Form, ORT_SUFFIXES, QuantizedValue, ScaleAndZeroPoint, first_axis_as_rows,
 };
@@ -96,8 +96,7 @@ pub fn store(pass: &mut Pass, marks: &QdqMarks) -> Result<BTreeMap<Int8Form, Qua
             }
         }
     }
-    for &MarkedConstant { slot, form } in &marks.constants {
-        let scope = scope_for_dequantize(&pass.graph, marks, slot, form);
+    for &MarkedConstant { slot, form, scope } in &marks.constants {
         let floats = *dequantized.entry((form, scope)).or_insert_with(|| {
             let axis = form.granularity.axis();
             add_dequantize(
@@ -111,19 +110,6 @@ pub fn store(pass: &mut Pass, marks: &QdqMarks) -> Result<BTreeMap<Int8Form, Qua
         pass.graph.redirect(slot, floats);
     }
     Ok(weights)
-}
-
-/// A runtime fuses a node only with a DequantizeLinear of its own subgraph. Where a MatMul's other operand is float,
-/// ONNX Runtime tries to rewrite the weight, and fails to load if that belongs to an outer graph.
-fn scope_for_dequantize(graph: &Graph, marks: &QdqMarks, slot: Slot, form: Int8Form) -> ScopeId {
-    if let Slot::Input(reader, 1) = slot
-        && !graph[reader]
-            .input(0)
-            .is_some_and(|input| marks.activations.contains_key(&input))
-    {
-        return graph[form.weight.source].scope;
-    }
-    graph.scope_of(slot)
 }
 
 impl<'a> LayerBiases<'a> {

@@ -12,7 +12,7 @@ use super::protect::ProtectedValues;
 use super::scopes;
 use crate::analysis::operators::QdqRule;
 use crate::analysis::roles::is_matrix;
-use crate::onnx::{Graph, Node, NodeId, Slot, Type, Uses, ValueId};
+use crate::onnx::{Graph, Node, NodeId, ScopeId, Slot, Type, Uses, ValueId};
 use crate::ops::shared::codes::{Granularity, Int8Form, ScaleAndZeroPoint};
 use crate::ops::shared::folding::ConstantValues;
 use crate::ops::shared::fragile::FragileLayers;
@@ -147,8 +147,15 @@ impl QdqMarker<'_> {
             self.mark_operand(id, 1);
             return true;
         };
+        // A runtime fuses a layer only with a DequantizeLinear of its own subgraph. But beside a float operand,
+        // ONNX Runtime tries to rewrite the weight, and fails to load if that belongs to an outer graph.
+        let scope = if self.marks.activations.contains_key(&input) {
+            self.graph[id].scope
+        } else {
+            self.graph[weight.source].scope
+        };
         if weight.transposed && self.embeddings.contains(&weight.source) {
-            self.mark_tied_weight(id);
+            self.mark_tied_weight(id, scope);
             return true;
         }
         let rank = weight.shape(self.graph).len();
@@ -163,19 +170,25 @@ impl QdqMarker<'_> {
             scheme: self.options.weight_scheme(),
             granularity,
         };
-        self.marks.add_constant(id, 1, form);
+        self.marks.add_constant(id, 1, form, scope);
         self.mark_bias(id, input, form);
         true
     }
 
     /// An output layer that is tied to an embedding transposes the embedding's one copy.
-    fn mark_tied_weight(&mut self, layer: NodeId) {
+    fn mark_tied_weight(&mut self, layer: NodeId, scope: ScopeId) {
         if let Some(operand) = self.graph[layer].input(1)
             && let Some(transpose) = self.graph[operand].producer
             && self.graph[transpose].standard_op() == "Transpose"
             && let Some(table) = self.constant(transpose, 0)
         {
-            self.marks.add_constant(transpose, 0, table);
+            let stands_with_layer = self.graph[transpose].scope == scope;
+            let scope = if stands_with_layer {
+                scope
+            } else {
+                self.graph[table.weight.source].scope
+            };
+            self.marks.add_constant(transpose, 0, table, scope);
         }
     }
 
@@ -276,7 +289,7 @@ impl QdqMarker<'_> {
         if table.weight.shape(self.graph).len() < 2 {
             return false;
         }
-        self.marks.add_constant(id, 0, table);
+        self.marks.add_constant(id, 0, table, self.graph[id].scope);
         let source = ScaleSource::Table(table);
         self.marks.activations.insert(output, source);
         true
@@ -293,7 +306,8 @@ impl QdqMarker<'_> {
 
     fn mark_operand(&mut self, id: NodeId, index: usize) {
         if let Some(form) = self.constant(id, index) {
-            self.marks.add_constant(id, index, form);
+            self.marks
+                .add_constant(id, index, form, self.graph[id].scope);
         } else if let Some(value) = self.graph[id].input(index) {
             self.mark_activation(value);
         }

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use crate::onnx::{NodeId, Slot, ValueId, Weight};
+use crate::onnx::{NodeId, ScopeId, Slot, ValueId, Weight};
 use crate::ops::shared::codes::{Int8Form, ScaleAndZeroPoint};
 
 pub struct QdqMarks {
@@ -31,6 +31,8 @@ pub enum ScaleSource {
 pub struct MarkedConstant {
     pub slot: Slot,
     pub form: Int8Form,
+    /// Where its DequantizeLinear stands.
+    pub scope: ScopeId,
 }
 
 /// A place that is to read a layer's bias from 32-bit codes. Their scale is the input's times the weight's.
@@ -57,8 +59,8 @@ impl QdqMarks {
         self.is_quantized.get(node.0) == Some(&true)
     }
 
-    pub fn add_constant(&mut self, reader: NodeId, index: usize, form: Int8Form) {
+    pub fn add_constant(&mut self, reader: NodeId, index: usize, form: Int8Form, scope: ScopeId) {
         let slot = Slot::Input(reader, index);
-        self.constants.push(MarkedConstant { slot, form });
+        self.constants.push(MarkedConstant { slot, form, scope });
     }
 }

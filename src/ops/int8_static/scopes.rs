@@ -33,9 +33,7 @@ pub fn select_nodes(
             );
         } else if ran.contains(&scope) {
             nodes.push(node);
-        } else if options.rule_for(&pass.graph[node]) == Some(QdqRule::Weighted)
-            && pass.float_weight(node, 1).is_some()
-        {
+        } else if has_weight(pass, options, node) {
             nodes.push(node);
             half_calibrated.extend(owners.owner(scope));
         }
@@ -48,4 +46,12 @@ pub fn select_nodes(
         ));
     }
     nodes
+}
+
+fn has_weight(pass: &Pass, options: &Int8Static, id: NodeId) -> bool {
+    let node = &pass.graph[id];
+    match options.rule_for(node) {
+        Some(QdqRule::Weighted) => pass.float_weight(id, 1).is_some(),
+        _ => node.standard_op() == "Gather" && pass.float_weight(id, 0).is_some(),
+    }
 }
