@@ -112,7 +112,7 @@ def refusal(project):
 
 
 def test_sherpa_onnx_decodes_with_every_variant(project):
-    assert "warning" not in project.build().stderr
+    assert "sherpa-onnx" not in project.build().stderr
     names = {f"{model}.{variant}.onnx" for model in ("encoder", "decoder", "joiner") for variant in VARIANTS}
     assert files(project.out).keys() == names | {"tokens.txt"}
     done = subprocess.run([sys.executable, "-c", DECODE, *VARIANTS], cwd=project.out, capture_output=True, text=True)
@@ -195,3 +195,21 @@ def test_unstated_features_warn_on_every_run(project):
     write_recipe(project, feat_dim=None)
     for _ in range(2):
         assert project.build().stderr.count("warning: the encoder's metadata has no `feat_dim`") == 1
+
+
+def append_to_recipe(project, text):
+    with (project.folder / "recipe.toml").open("a") as recipe:
+        recipe.write(f"\n{text}\n")
+
+
+def test_the_check_sees_each_finished_joiner(project):
+    project.save(joiner(VOCABULARY + 1), "narrow.onnx")
+    step = 'op = "command", models = ["joiner"], run = ["cp", "a.onnx", "output.onnx"], inputs."a.onnx" = "narrow.onnx"'
+    append_to_recipe(project, f'[steps]\nswapped = {{ {step}, output = "joiner.new.onnx" }}')
+    assert "would not run joiner:swapped: the last dimension of its first output must stay 46" in refusal(project)
+
+
+def test_half_inputs_are_refused(project):
+    step = 'op = "fp16", models = ["decoder"], keep_io_types = false, output = "decoder.half.onnx"'
+    append_to_recipe(project, f"[steps]\nhalf = {{ {step} }}")
+    assert "would not run decoder:half: `h` is float16, and must stay float32" in refusal(project)

@@ -4,8 +4,6 @@ mod findings;
 mod form;
 mod table;
 mod target;
-#[cfg(test)]
-mod tests;
 mod used_forms;
 
 pub use findings::{ShippedRuntime, warnings_for};

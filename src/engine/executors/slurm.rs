@@ -148,7 +148,7 @@ fn job_arguments(
         Some(folder) => std::path::absolute(folder)?.into(),
         None => remote.address.clone().into(),
     };
-    Ok(vec![
+    let mut arguments = vec![
         library.into(),
         std::env::current_exe()?.into(),
         "job".into(),
@@ -156,7 +156,11 @@ fn job_arguments(
         "--remote".into(),
         address,
         format!("--remote-timeout={}ms", remote.timeout.as_millis()).into(),
-    ])
+    ];
+    if let Some(timeout) = session.options.workers.timeout {
+        arguments.push(format!("--model-timeout={}ms", timeout.as_millis()).into());
+    }
+    Ok(arguments)
 }
 
 /// Weights stream, but the graph is in memory, and a model that runs is there with its activations.
