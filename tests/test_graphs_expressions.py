@@ -133,7 +133,7 @@ FOLDED = {
 AWKWARD = {
     "also_reduced": case("v = Neg(w) h = MatMul(x, v) m = ReduceMax<axes=[0]>(w) y = Add(h, m)"),
     "also_an_output": case("v = Neg(w) y = MatMul(x, v)", "(M x) => (M y, float[64,64] v)"),
-    "also_in_float": case('v = Neg(w) h = MatMul(x, v) y = Einsum<equation="ij,jk->ik">(h, w)'),
+    "also_in_float": case('v = Neg(w) h = MatMul(x, v) y = Einsum<equation="ij,jk->ij">(h, w)'),
     "in_many_forms": case(
         " ".join(f"v{i} = Mul(w, k{i}) h{i} = MatMul(x, v{i})" for i in range(7))
         + " y = Sum(h0, h1, h2, h3, h4, h5, h6)",

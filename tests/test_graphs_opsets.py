@@ -88,7 +88,6 @@ CASES["function_11"] = case(
 REFUSED = {
     "resize_computed_10": ("int8-dynamic", "int8-weights"),
     "resize_both_ways_10": ("int8-dynamic", "int8-weights"),
-    "resize_tf_half_pixel_11": ("int8-weights",),
 }
 
 

@@ -159,14 +159,18 @@ def test_stated_bits_and_exclusions_stay(deep):
     assert "w3" in constants(result(deep)) and size(deep) <= 100_000
 
 
-def test_logits_decide_alone(project):
-    """The other output would claim the bytes, as a shift of all logits hides their relative error."""
-    body = "side = MatMul(x, w) p = MatMul(x, w1) logits = Add(p, shift)"
-    project.save(case(body, "(M x) => (M side, M logits)", shift=100.0).model)
+@pytest.mark.parametrize("names", [("logits", "side"), ("start_logits", "end_logits"), ("start", "end")])
+def test_every_output_counts_whatever_its_name(project, names):
+    """Outliers make the second output suffer more, so it claims the bytes."""
+    first, second = names
+    body = f"h = MatMul(x, w) {first} = Identity(h) p = MatMul(x, w1) {second} = Identity(p)"
+    outliers = normal(64, 64, scale=1 / 8)
+    outliers[::32] *= 20
+    project.save(case(body, f"(M x) => (M {first}, M {second})", w1=outliers).model)
     np.savez(project.folder / "calibration.npz", x=normal(2, 8, 64))
-    one_step(project, **STEP, budget=8500)
+    one_step(project, **STEP, budget=8700)
     project.build()
-    assert formats(result(project)) == {"side": (4, 32), "p": (8, 32)}
+    assert formats(result(project)) == {"h": (4, 32), "p": (8, 32)}
 
 
 def test_other_budgets_measure_nothing_new(deep):

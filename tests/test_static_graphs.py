@@ -27,7 +27,6 @@ STEPS = {
 REFUSED = {
     "opsets_resize_computed_10": ("tensors", "channels"),
     "opsets_resize_both_ways_10": ("tensors", "channels"),
-    "opsets_resize_tf_half_pixel_11": ("channels",),
 }
 
 

@@ -54,7 +54,8 @@ BRANCHES = case(
     flag=False,
 )
 IMAGES = case(
-    'h = Conv(x, k) r = Resize<mode="linear">(h, , , sizes) p = GlobalAveragePool(r) y = Add(r, p)',
+    """h = Conv<kernel_shape=[1,1], dilations=[1,1], strides=[1,1], pads=[0,0,0,0]>(x, k)
+    r = Resize<mode="linear">(h, , , sizes) p = GlobalAveragePool(r) y = Add(r, p)""",
     "(float[1,4,16,1024] x) => (float[1,4,16,1500] y)",
     x=1 + normal(1, 4, 16, 1024),
     k=matrix(4, 4).reshape(4, 4, 1, 1),

@@ -14,7 +14,7 @@ pub const EXACT: &str = "feeds lengths, positions or scales";
 pub const MASK_MAGNITUDE: f32 = 1000.0;
 
 /// Frequencies turn the few coordinates of a position into angles.
-const MAX_COORDINATES: i64 = 8;
+const MAX_COORDINATES: usize = 8;
 
 /// Whether a unit sums products of its inputs, as layers with weights do.
 pub fn is_layer(graph: &Graph, unit: &FlowNode) -> bool {
@@ -144,16 +144,25 @@ fn find_learned(graph: &Graph, flow: &Flow, fixed: &[bool]) -> Vec<bool> {
 }
 
 fn applies_frequencies(graph: &Graph, layer: &FlowNode, is_angle: &[bool]) -> bool {
-    let mut weights = layer
-        .inputs()
-        .take(2)
-        .filter_map(|input| graph.weight(input));
-    matches!(layer.op(graph), "MatMul" | "Gemm" | "Einsum")
-        && layer.writes.iter().any(|output| is_angle[output.0])
-        && weights.any(|weight| {
-            let mut sizes = weight.tensor(graph).dims.iter();
-            sizes.any(|size| (2..=MAX_COORDINATES).contains(size))
-        })
+    if !layer.writes.iter().any(|output| is_angle[output.0]) {
+        return false;
+    }
+    let node = &graph[layer.node];
+    let is_set = |attribute: &str| node.int(attribute).is_some_and(|flag| flag != 0);
+    layer.indexed_inputs().any(|(index, input)| {
+        let Some(shape) = graph.weight(input).map(|weight| weight.shape(graph)) else {
+            return false;
+        };
+        let summed = match (layer.op(graph), index, &shape[..]) {
+            ("Einsum", _, [first, last]) => first.min(last),
+            ("Gemm", 0, [first, _]) if is_set("transA") => first,
+            ("Gemm", 1, [_, last]) if is_set("transB") => last,
+            ("MatMul" | "Gemm", 0, [.., last]) => last,
+            ("MatMul" | "Gemm", 1, [.., rows, _]) => rows,
+            _ => return false,
+        };
+        *summed <= MAX_COORDINATES
+    })
 }
 
 fn find_exact(graph: &Graph, flow: &Flow, learned: &[bool]) -> Vec<bool> {

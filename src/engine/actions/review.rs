@@ -184,12 +184,14 @@ impl Review<'_> {
         let steps = self.conversion.chain().filter_map(ActionContext::step);
         let mut all_advice = steps.filter_map(|step| step.op.op.advice());
         let is_for_speed = all_advice.all(|advice| advice.cure_for_slowness.is_some());
+        let is_timed = is_for_cpu && is_for_speed;
         let check = SpotCheck {
             pair: self.pair,
             samples: &samples,
             advice,
             checks_errors: !gate.limits_errors(),
-            checks_time: is_for_cpu && is_for_speed && gate.max_latency.is_none(),
+            is_timed,
+            checks_time: is_timed && gate.max_latency.is_none(),
         };
         self.warn(check.warnings()?);
         Ok(())

@@ -26,6 +26,19 @@ pub fn measure_all(
     sharing: Sharing,
     measure: Measure,
 ) -> Result<Vec<Vec<u8>>> {
+    recall_or_measure(session, keys, task, sharing, &mut |missing| {
+        session.observer.notify(Event::Measuring { task });
+        measure(missing)
+    })
+}
+
+fn recall_or_measure(
+    session: &Session,
+    keys: &[Digest],
+    task: &str,
+    sharing: Sharing,
+    measure: Measure,
+) -> Result<Vec<Vec<u8>>> {
     let mut answers = vec![None; keys.len()];
     let recall_missing = |answers: &mut [Option<Vec<u8>>]| {
         let mut missing = Vec::new();
@@ -46,7 +59,6 @@ pub fn measure_all(
         // Another build may have measured while this one waited.
         let missing = recall_missing(&mut answers);
         if !missing.is_empty() {
-            session.observer.notify(Event::Measuring { task });
             for (index, answer) in missing.iter().zip(measure(&missing)?) {
                 keep(session, keys[*index], &answer, task, sharing)?;
                 answers[*index] = Some(answer);
@@ -67,8 +79,22 @@ pub fn measure_json<T: Serialize + DeserializeOwned>(
     sharing: Sharing,
     mut measure: impl FnMut() -> Result<T>,
 ) -> Result<T> {
+    measure_json_quietly(session, key, task, sharing, || {
+        session.observer.notify(Event::Measuring { task });
+        measure()
+    })
+}
+
+/// For what nobody asked for, and so gets no line of its own.
+pub fn measure_json_quietly<T: Serialize + DeserializeOwned>(
+    session: &Session,
+    key: Digest,
+    task: &str,
+    sharing: Sharing,
+    mut measure: impl FnMut() -> Result<T>,
+) -> Result<T> {
     let mut measure_as_json = |_: &[usize]| Ok(vec![serde_json::to_vec(&measure()?)?]);
-    let answers = measure_all(session, &[key], task, sharing, &mut measure_as_json)?;
+    let answers = recall_or_measure(session, &[key], task, sharing, &mut measure_as_json)?;
     Ok(serde_json::from_slice(&answers[0])?)
 }
 

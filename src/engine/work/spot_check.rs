@@ -5,7 +5,7 @@ use std::time::Duration;
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
 
-use super::measurements::{Sharing, measure_json};
+use super::measurements::{Sharing, measure_json_quietly};
 use super::pair::{ModelPair, run_first_sample};
 use crate::engine::inputs::SampleSet;
 use crate::ops::Advice;
@@ -28,6 +28,8 @@ pub struct SpotCheck<'a> {
     pub pair: ModelPair<'a>,
     pub samples: &'a SampleSet,
     pub advice: Advice,
+    /// Whether the step is meant to make its model faster on a CPU.
+    pub is_timed: bool,
     /// False if a gate has limits of its own for that.
     pub checks_errors: bool,
     pub checks_time: bool,
@@ -37,7 +39,7 @@ pub struct SpotCheck<'a> {
 struct SpotFigures {
     /// What ONNX Runtime said, if it did not load or run one of the two models.
     refusal: Option<String>,
-    /// Absent for a model that draws random numbers.
+    /// Absent if the fp32 model gives nothing to compare with.
     measurement: Option<Measurement>,
     /// Absent if one run showed that the result is not slow.
     latency: Option<Latency>,
@@ -55,12 +57,14 @@ impl SpotCheck<'_> {
             warnings.push(format!("it could not be tried on its samples: {refusal}"));
         }
         if let Some(measurement) = &figures.measurement
+            && self.checks_errors
             && let Some(damage) = describe_damage(measurement, self.advice.usual_error)
         {
             let cure = self.advice.cure_for_errors;
             warnings.push(format!("it looks ruined: {damage}; try {cure}"));
         }
         if let (Some(latency), Some(cure)) = (figures.latency, self.advice.cure_for_slowness)
+            && self.checks_time
             && latency.ratio_low > SLOW
         {
             warnings.push(format!(
@@ -75,14 +79,10 @@ impl SpotCheck<'_> {
         let session = pair.source.session;
         let samples = self.samples.first(SAMPLES);
         let compared_with = (pair.source.artifact.digest, samples.digest()?);
-        let key = pair.key(&(
-            "spot check",
-            compared_with,
-            self.checks_errors,
-            self.checks_time,
-        ))?;
+        // A changed limit must run no model, so the figures do not depend on the gate.
+        let key = pair.key(&("spot check", compared_with, self.is_timed))?;
         let task = format!("a few samples of {}", pair.label);
-        measure_json(session, key, &task, Sharing::WithRemote, || {
+        measure_json_quietly(session, key, &task, Sharing::WithRemote, || {
             let _activity = session.activity(format!("trying {}", pair.label));
             match self.measure(&samples) {
                 Err(error) if error.is::<ModelRefused>() => Ok(SpotFigures {
@@ -102,10 +102,10 @@ impl SpotCheck<'_> {
         let feeds = run_first_sample(session, &mut reference.model, &mut candidate.model, samples)?;
 
         let mut figures = SpotFigures::default();
-        if self.checks_time {
+        if self.is_timed {
             figures.latency = time_if_slow(&mut reference.model, &mut candidate.model)?;
         }
-        if self.checks_errors && !is_random(&mut reference.model, &feeds)? {
+        if has_sure_answer(&mut reference.model, &feeds)? {
             figures.measurement = Some(pair.measure(&mut reference, candidate, samples, None)?);
         }
         Ok(figures)
@@ -124,12 +124,12 @@ fn time_if_slow(
     Latency::measure(reference, candidate, TIMING_PATIENCE).map(Some)
 }
 
-/// A voice adds noise, so that not even the fp32 model agrees with itself.
-fn is_random(model: &mut LoadedModel, feeds: &[Tensor]) -> Result<bool> {
+/// A voice adds noise, so that not even the fp32 model agrees with itself. Nor does a NaN equal itself.
+fn has_sure_answer(model: &mut LoadedModel, feeds: &[Tensor]) -> Result<bool> {
     let first = model.run(feeds)?;
     let second = model.run(feeds)?;
     let mut pairs = first.iter().zip(&second);
-    Ok(pairs.any(|(one, other)| one.elements::<u8>() != other.elements::<u8>()))
+    Ok(pairs.all(|(one, other)| one.numbers() == other.numbers()))
 }
 
 /// What is wrong with the worst output, if any is ruined.

@@ -5,7 +5,7 @@ use anyhow::Result;
 use super::options::DynamicOperator;
 use super::replacement::DynamicReplacement;
 use crate::ops::shared::crushed;
-use crate::ops::shared::pass::Pass;
+use crate::ops::shared::pass::{LARGE_ELEMENTS, Pass};
 
 /// A kernel is used at every position, so a small share of the weights can be most of the work.
 /// With signed weights ConvInteger takes many times as long as Conv.
@@ -42,7 +42,9 @@ pub fn warn(pass: &mut Pass, replacements: &[DynamicReplacement]) -> Result<()> 
     } else {
         SLOW_SHARE_IF_UNSIGNED
     };
-    if kernel_elements as f64 > slow_share * all_elements as f64 {
+    if kernel_elements >= LARGE_ELEMENTS
+        && kernel_elements as f64 > slow_share * all_elements as f64
+    {
         pass.warn(
             "its convolutions became ConvInteger, which usually runs slower than fp32; \
              use `int8-static`, or `ops` without \"Conv\""

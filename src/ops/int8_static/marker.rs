@@ -333,14 +333,13 @@ impl QdqMarker<'_> {
     }
 
     fn range_of(&self, activation: ValueId) -> Option<ValueRange> {
-        let measured = *self.ranges.get(&activation)?;
         if let Some(producer) = self.graph.producer(activation)
             && producer.standard_op() == "Softmax"
             && self.options.rule_for(producer).is_some()
         {
             return Some(PROBABILITIES);
         }
-        Some(measured)
+        self.ranges.get(&activation).copied()
     }
 
     /// A float32 constant that may be quantized, in the form that activations have.
