@@ -220,6 +220,28 @@ CASES = {
         ]
         for label, loudness in [("loud", 300), ("quiet", 1e-4)]
     },
+    **{
+        f"phase_of_a_faint_signal_{name}": case(
+            f"re = MatMul(x, w1) im = MatMul(x, w2) {ratio} a = Atan(r) y = MatMul(a, w3)",
+            x=np.sign(normal(8, 64)) * np.float32(2**-20),
+            w1=np.abs(matrix(64, 64)) * np.eye(64, dtype=np.float32) / 64 + np.eye(64, dtype=np.float32) / 256,
+            w2=np.eye(64, dtype=np.float32) / 128,
+        )
+        for name, ratio in [("quotient", "r = Div(im, re)"), ("inverse", "i = Reciprocal(re) r = Mul(im, i)")]
+    },
+    "vocoder_phase": case(
+        """h = MatMul(x, w) f = Sigmoid(h) c = CumSum(f, axis) p = Mul(c, turns) y = Sin(p)""",
+        x=np.zeros((8, 64), np.float32),
+        axis=1,
+        turns=1884.9556,
+    ),
+    "batch_norm_of_tiny_variance": case(
+        "h = MatMul(x, w) y = BatchNormalization<epsilon=1e-12>(h, gain, zeros, zeros, variance)",
+        w=matrix(64, 64) * np.float32([1, 1e-4] * 32),
+        gain=np.ones(64, np.float32),
+        zeros=np.zeros(64, np.float32),
+        variance=np.float32([1, 1e-8] * 32),
+    ),
     "softmax_spelled_out": case(
         "h = MatMul(x, w) e = Exp(h) s = ReduceSum(e, last) y = Div(e, s)", w=matrix(64, 64) * 5, last=[-1]
     ),

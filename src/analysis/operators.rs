@@ -202,8 +202,8 @@ fn standard_row(name: &str) -> Option<&'static [Property]> {
         "NonMaxSuppression" => &[CoordinatesAt(0)],
         "ThresholdedRelu" => &[FaultyInHalf],
         "Log" => &[InfiniteAtZero(0), Bounds],
-        "Atan"
-        | "GroupNormalization"
+        "Atan" => &[Bounds, TakesRatio],
+        "GroupNormalization"
         | "HardSigmoid"
         | "Hardmax"
         | "RMSNormalization"

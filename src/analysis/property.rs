@@ -42,6 +42,8 @@ pub enum Property {
     ExactParameters,
     /// This input holds coordinates, which may be large and differ by little.
     CoordinatesAt(usize),
+    /// Its input is a ratio, as that of an imaginary part to a real one.
+    TakesRatio,
     /// The result is infinite where this input is zero.
     InfiniteAtZero(usize),
 

@@ -3,6 +3,7 @@
 import json
 import os
 import subprocess
+import sys
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
@@ -72,3 +73,11 @@ def describe(model, feeds, result):
         for name, array in feeds.items()
     ]
     return {"model": str(model), "feeds": listed, "result": str(result)}
+
+
+if __name__ == "__main__":
+    folder, dtype, question = sys.argv[1:]
+    for backend in BACKENDS:
+        done = backend.node("chat.mjs", Path(folder).resolve(), dtype, question, flags=())
+        assert done.returncode == 0, done.stderr
+        print(f"{backend.target}: {done.stdout.strip()}", flush=True)

@@ -60,7 +60,9 @@ impl Hazards {
         };
         let (needs_range, needs_precision) =
             (search.in_need_of_range(), search.in_need_of_precision());
-        let guarded = known.mark(|value| needs_range[value.0] || needs_precision[value.0]);
+        let in_phase = search.in_phase_ratios();
+        let guarded = known
+            .mark(|value| needs_range[value.0] || needs_precision[value.0] || in_phase[value.0]);
         let mut wide = known.mark(|value| out_of_range[value.0] || guarded[value.0]);
         let Discrete { flags, counts } = discrete;
 

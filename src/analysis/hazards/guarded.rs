@@ -6,7 +6,9 @@ use super::discrete::Discrete;
 use super::known::{KnownValues, reads_marked};
 use super::range::Strain;
 use super::ranges::Ranges;
+use crate::analysis::operators::Operator;
 use crate::analysis::property::{Property, RangeRule};
+use crate::analysis::roles;
 use crate::onnx::{FlowNode, ScopeId, ValueId};
 
 /// A factor below this is there to bring a large sum back into range.
@@ -60,6 +62,22 @@ impl GuardSearch<'_> {
         }
         known.flow.mark_backward(needed, |unit, _, input| {
             is_coarse(input) && known.operator(unit).range_rule().follows_inputs()
+        })
+    }
+
+    /// A phase's ratio, and all that its two parts come from since the last layer. Where a signal is silent both
+    /// are next to nothing, and rounding would leave zero over zero.
+    pub fn in_phase_ratios(&self) -> Vec<bool> {
+        let known = self.known;
+        let is_ratio = roles::feeds(known.graph, known.flow, |op, _| {
+            Operator::standard(op).has(Property::TakesRatio)
+        });
+        let parts = known
+            .graph
+            .value_ids()
+            .filter(|value| is_ratio[value.0] && known.is_float(*value));
+        known.flow.mark_backward(parts, |unit, _, input| {
+            known.is_float(input) && !known.operator(unit).has(Property::Layer)
         })
     }
 

@@ -42,7 +42,7 @@ fn quantize(pass: &mut Pass, options: &NBits) -> Result<()> {
             Ok(blocks.with_suffixes(tensors))
         },
     )?;
-    replace::nodes(&mut pass.graph, &uses, &initializers, options, pass.target)
+    replace::nodes(pass, &uses, &initializers, options)
 }
 
 impl Op for NBits {

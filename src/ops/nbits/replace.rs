@@ -1,6 +1,7 @@
 //! Replaces each product and each lookup with a node that reads its weight in blocks.
 
 use std::collections::BTreeMap;
+use std::collections::btree_map::Entry;
 
 use anyhow::Result;
 
@@ -8,19 +9,21 @@ use super::block_weight::{BlockLayout, BlockWeight};
 use super::find::{WeightReader, WeightUse};
 use super::options::NBits;
 use crate::onnx::{DataType, Graph, Node, NodeId, Opset, TensorProto, ValueId, Weight};
+use crate::ops::shared::pass::Pass;
 use crate::ops::shared::products::Product;
-use crate::targets::{TableFormat, Target};
+use crate::targets::TableFormat;
+use crate::tensors::Evaluator;
 
 /// The first IR version with 4-bit tensors.
 const FOUR_BIT_TYPES: i64 = 10;
 
 pub fn nodes(
-    graph: &mut Graph,
+    pass: &mut Pass,
     uses: &[WeightUse],
     initializers: &BTreeMap<BlockWeight, Vec<ValueId>>,
     options: &NBits,
-    target: Option<Target>,
 ) -> Result<()> {
+    let (graph, evaluator, target) = (&mut pass.graph, pass.tensors, pass.target);
     // Raising the opset converts every node, so it must come before any Slice of the newer form is added.
     for weight_use in uses {
         if let WeightReader::Lookup(_) = weight_use.reader
@@ -40,12 +43,16 @@ pub fn nodes(
                 let mut tensors = tensors.clone();
                 let format = blocks.table_format(graph, target);
                 if format.has_zero_points && blocks.format.symmetric {
-                    let stated = stated_zero_points.entry(*blocks);
-                    tensors.push(
-                        *stated.or_insert_with(|| {
-                            add_middle_zero_points(graph, blocks.weight, format)
-                        }),
-                    );
+                    let stated = match stated_zero_points.entry(*blocks) {
+                        Entry::Occupied(entry) => *entry.get(),
+                        Entry::Vacant(entry) => *entry.insert(add_middle_zero_points(
+                            graph,
+                            evaluator,
+                            blocks.weight,
+                            format,
+                        )?),
+                    };
+                    tensors.push(stated);
                 }
                 replace_gather(graph, lookup.gather, *blocks, &tensors);
             }
@@ -114,16 +121,18 @@ fn replace_gather(graph: &mut Graph, gather: NodeId, blocks: BlockWeight, tensor
 }
 
 /// The zero points that a symmetric packed table implies: the middle code, for each block.
-fn add_middle_zero_points(graph: &mut Graph, matrix: Weight, format: TableFormat) -> ValueId {
+fn add_middle_zero_points(
+    graph: &mut Graph,
+    evaluator: Evaluator,
+    matrix: Weight,
+    format: TableFormat,
+) -> Result<ValueId> {
     let rows = matrix.shape(graph)[1];
     let row_bytes = (format.width / format.block_size * format.bits).div_ceil(8);
     let middle_codes = if format.bits == 4 { 0x88 } else { 0x80 };
-    let tensor = TensorProto::inline(
-        DataType::Uint8,
-        &[rows, row_bytes],
-        vec![middle_codes; rows * row_bytes],
-    );
-    graph.derive_initializer(matrix.source, &matrix.suffix("_zero_points"), tensor)
+    let bytes = vec![middle_codes; rows * row_bytes];
+    let tensor = evaluator.store(DataType::Uint8, &[rows, row_bytes], &bytes)?;
+    Ok(graph.derive_initializer(matrix.source, &matrix.suffix("_zero_points"), tensor))
 }
 
 /// Whether a lookup gives rows that are filled up to whole blocks.

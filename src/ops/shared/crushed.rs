@@ -7,8 +7,8 @@ use super::pass::Pass;
 use crate::kernels::Region;
 use crate::kernels::range::Channels;
 
-/// A channel that stays within this many steps of zero has under three bits.
-const FEW_STEPS: f32 = 3.0;
+/// A channel that stays within this many steps of zero keeps about two bits.
+const FEW_STEPS: f32 = 2.0;
 /// A channel that stays within this many was pruned, and loses nothing.
 const DEAD_STEPS: f32 = 1e-3;
 /// The corner of a weight that is looked at first. Nearly always it shows that the rest need not be read.
@@ -27,7 +27,7 @@ pub fn warn(pass: &mut Pass, mut weights: Vec<(Int8Form, usize)>, cure: &str) ->
         count => format!(" and of {count} more"),
     };
     pass.warn(format!(
-        "one scale crushes most channels of the weight `{}`{others} to under 3 bits; {cure}",
+        "one scale crushes most channels of the weight `{}`{others} to about 2 bits; {cure}",
         pass.weight_name(first.weight.source)
     ));
     Ok(())
