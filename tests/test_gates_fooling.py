@@ -91,7 +91,8 @@ def test_a_decoder_is_run_with_its_own_past(project):
         return case(
             """e = Gather(w, input_ids) p = Mul(past_key_values_0, factor) present_0 = Concat<axis=1>(p, e)
             m = ReduceMean<axes=[1]>(present_0) logits = Add(e, m)""",
-            "(int64[1,n] input_ids, float[1,old,64] past_key_values_0) => (float[1,n,64] logits, float[1,all,64] present_0)",
+            """(int64[1,n] input_ids, float[1,old,64] past_key_values_0)
+            => (float[1,n,64] logits, float[1,all,64] present_0)""",
             input_ids=[[1, 2, 3]],
             past_key_values_0=np.zeros((1, 0, 64), np.float32),
             factor=factor,

@@ -119,7 +119,9 @@ def test_latency_is_measured_on_request(variants):
     assert [step["latency"].keys() for step in steps] == [
         {"source_ms", "ms", "ratio", "ratio_low", "ratio_high", "rounds"}
     ] * 3
-    assert all("× (" in row["latency"] for row in markdown_rows(variants.folder / "card/r.md").values())
+    assert all(
+        "\N{MULTIPLICATION SIGN} (" in row["latency"] for row in markdown_rows(variants.folder / "card/r.md").values()
+    )
     assert not any("latency" in step for step in variants.build().report["steps"])
 
 

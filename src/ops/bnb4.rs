@@ -60,7 +60,7 @@ impl Op for Bnb4 {
             usual_error: Advice::FOUR_BIT_ERROR,
             cure_for_errors: "a smaller `block_size`, or `qbuild rank` to find the nodes to `exclude`",
             cure_for_slowness: None,
-            cure_for_size: "`nbits` with more operators in `ops`, or `int8-weights` for a model of convolutions",
+            cure_for_size: "`nbits` with more operators in `ops`, or an int8 op, which takes more kinds of layers",
         })
     }
 

@@ -70,11 +70,13 @@ pub fn size_warning(
     }
     let cure = advice_for(conversion)?.cure_for_size;
     let mut warning = format!("it has {:.0}% of its source's size", 100.0 * share);
-    if let Some(largest) = report
-        .weights
-        .as_ref()
-        .and_then(|weights| weights.kept.first())
-    {
+    // A step that only sets metadata has no account of weights, so that of the step before it speaks.
+    let mut earlier = conversion
+        .chain()
+        .skip(1)
+        .filter_map(|step| step.report()?.weights);
+    let weights = report.weights.clone().or_else(|| earlier.next());
+    if let Some(largest) = weights.as_ref().and_then(|weights| weights.kept.first()) {
         warning += &format!(
             ", since weights such as `{}` stay in float ({})",
             largest.name, largest.reason

@@ -55,7 +55,7 @@ impl Op for NBits {
             },
             cure_for_errors: "`method = \"gptq\"`, a smaller `block_size`, or a `budget`",
             cure_for_slowness: Some("`accuracy_level = 4`, or `int8-dynamic`"),
-            cure_for_size: "more operators in `ops`, or `int8-weights` for a model of convolutions",
+            cure_for_size: "more operators in `ops`, or an int8 op, which takes more kinds of layers",
         })
     }
 

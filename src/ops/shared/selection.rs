@@ -86,7 +86,7 @@ impl Globs {
         let mut matcher = NameMatcher::new(&self.patterns)?;
         let found = names
             .iter()
-            .map(|name| matcher.matches_any([*name].into_iter()))
+            .map(|name| matcher.matches_any([*name]))
             .collect();
         if let Some(pattern) = matcher.unmatched.first() {
             let hint = match suggest::nearest(pattern, names.iter().copied()) {
