@@ -229,6 +229,17 @@ CASES = {
         )
         for name, ratio in [("quotient", "r = Div(im, re)"), ("inverse", "i = Reciprocal(re) r = Mul(im, i)")]
     },
+    **{
+        f"logarithm_of_{name}": case(
+            f"h = MatMul(x, w) {body}", w=matrix(64, 64) * gain, one=1.0, low=1e-5, high=1 - 1e-5, least=1e-5 - 1
+        )
+        for name, gain, body in [
+            ("probabilities", 5, "p = Softmax(h) y = Log(p)"),
+            ("odds", 3, "p = Sigmoid(h) q = Sub(one, p) a = Max(p, low) c = Max(q, low) r = Div(a, c) y = Log(r)"),
+            ("a_complement", 5, "p = Sigmoid(h) c = Clip(p, low, high) q = Sub(one, c) y = Log(q)"),
+            ("both_sides", 3, "t = Tanh(h) c = Clip(t, least, high) y = Atanh(c)"),
+        ]
+    },
     "vocoder_phase": case(
         """h = MatMul(x, w) f = Sigmoid(h) c = CumSum(f, axis) p = Mul(c, turns) y = Sin(p)""",
         x=np.zeros((8, 64), np.float32),

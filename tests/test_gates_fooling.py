@@ -101,8 +101,9 @@ def test_a_decoder_is_run_with_its_own_past(project):
     judge(project, decoder(1.0), decoder(-5.0), status=1, min_cosine=0.99, outputs=["logits"])
 
 
-def test_an_overflow_that_the_cpu_provider_hides_fails(project):
-    built = case("h = MatMul(x, w) r = Abs(h) s = MatMul(r, w) y = LayerNormalization(s, b)", w=matrix(64, 64) * 400)
+@pytest.mark.parametrize("last", ["y = LayerNormalization(s, b)", "y = MatMul(s, small)"])
+def test_an_overflow_that_the_cpu_provider_hides_fails(project, last):
+    built = case(f"h = MatMul(x, w) s = MatMul(h, w) {last}", w=matrix(64, 64) * 400, small=matrix(64, 64) / 400)
     project.save(built.model)
     save_feeds(project.folder / "samples", [built.feeds])
     gate = {"data": "samples", "min_cosine": 0.99}

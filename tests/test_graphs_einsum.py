@@ -4,9 +4,16 @@ import pytest
 
 from support.calibration import STATIC, calibrated
 from support.graphs import case, normal, op_types
-from support.judge import STEPS, assert_close, assert_faithful, large_floats, run
+from support.judge import STEPS, Batch, assert_close, assert_faithful, large_floats, run
 
-SIZES = {"a": 2, "b": 3, "c": 64, "d": 4, "e": 16, "f": 64, "g": 1}
+SIZES = {
+    "a": 2,
+    "b": 3,
+    "c": 64,
+    "d": 4,
+    "e": 16,
+    "f": 64,
+}
 QUANTIZERS = ["q4", "bnb4", "int8", "weights"]
 # In each, the weight is the operand after the star.
 LAYERS = [
@@ -71,3 +78,9 @@ def test_a_layer_is_quantized(batch, equation):
 def test_what_is_no_product_of_matrices_stays(batch, equation):
     assert op_types(batch.load(NAMES[equation], "q4")) == ["Einsum"]
     assert [kept["reason"] for kept in batch.weights(NAMES[equation], "q4")["kept"]] == ["read by Einsum"]
+
+
+def test_an_activation_may_broadcast_along_a_summed_axis(tmp_path):
+    body, io = 'y = Einsum<equation="bhd,hdo->bo">(x, k)', "(float[n,h,8] x) => (float[n,96] y)"
+    built = case(body, io, x=normal(8, 1, 8), k=normal(8, 8, 96))
+    assert_faithful(built, Batch(tmp_path, {"m": built}, {"q4": STEPS["q4"]}).load("m", "q4"), "q4")

@@ -32,6 +32,18 @@ def test_scores_beside_boxes_keep_their_own_scale(tmp_path, after):
     assert not large_floats(result) and not warnings
 
 
+def test_ranges_may_grow_apart_over_several_concats(tmp_path):
+    built = case(
+        """h = MatMul(x, w1) a = Mul(h, large) m = Mul(h, medium) l = MatMul(x, w2) s = Sigmoid(l)
+        c = Concat<axis=1>(m, s) y = Concat<axis=1>(a, c)""",
+        "(M x) => (float[8,192] y)",
+        large=40.0,
+        medium=3.0,
+    )
+    result, _ = convert(tmp_path, built, [built.feeds])
+    assert_close(run(built.model, built.feeds)[0][:, 128:], run(result, built.feeds)[0][:, 128:], 0.1)
+
+
 @pytest.mark.parametrize(
     "attention",
     [
@@ -59,8 +71,10 @@ def test_a_mask_that_hid_nothing_in_the_samples_reaches_fused_attention(tmp_path
     [
         ("h = MatMul(x, w1) c = Concat<axis=0>(state, h) y = MatMul(c, w2)", np.zeros((0, 64), np.float32)),
         ("h = MatMul(x, w1) g = MatMul(state, w2) y = Add(h, g)", np.zeros((8, 64), np.float32)),
+        ("g = Gemm(state, w1, b) r = Relu(g) s = MatMul(r, w2) y = Add(x, s)", np.zeros((8, 64), np.float32)),
+        ("h = MatMul(x, w1) g = MatMul(state, w2) s = Sigmoid(g) y = Mul(h, s)", np.zeros((8, 64), np.float32)),
     ],
-    ids=["empty past", "zero state"],
+    ids=["empty past", "zero state", "after a bias", "after a sigmoid"],
 )
 def test_an_input_that_the_samples_left_blank_stays_in_float(tmp_path, body, seen):
     built = case(body, "(M x, float[n,64] state) => (float[m,64] y)", state=normal(8, 64, scale=0.5, seed=9))
@@ -102,3 +116,22 @@ def test_a_branch_that_no_sample_takes_shares_the_weights_and_is_warned_of(tmp_p
     assert not large_floats(result)
     for feeds in BOTH:
         assert_close(run(MERGED.model, feeds), run(result, feeds), 0.06)
+
+
+def choice(taken, opset=17):
+    body = f"""h = MatMul(x, w1) c = If(flag) <then_branch = t() => (M a) {{ a = {taken}(h) }},
+        else_branch = e() => (M d) {{ d = Identity(h) }}> y = MatMul(c, w2)"""
+    return case(body, "(M x, bool flag) => (M y)", flag=True, opset=opset)
+
+
+def test_the_result_of_a_half_seen_if_is_not_cut_to_one_branch_s_range(tmp_path):
+    built = choice("Relu")
+    result, warnings = convert(tmp_path, built, [built.feeds])
+    other = built.feeds | {"flag": np.array(False)}
+    assert_close(run(built.model, other), run(result, other), 0.25)
+    assert len(warnings) == 1
+
+
+@pytest.mark.parametrize("built", [choice("Identity"), choice("Relu", opset=10)], ids=["only moves", "not watched"])
+def test_an_if_that_no_sample_could_mend_is_not_warned_of(tmp_path, built):
+    assert convert(tmp_path, built, [built.feeds])[1] == []

@@ -53,6 +53,10 @@ BRANCHES = case(
     "(M x, bool flag) => (M y)",
     flag=False,
 )
+FUNCTION = case(
+    "y = local.Shift(x)",
+    functions=[f"Shift(a) => (c) {{ k = Constant<value=float[8,64] {{{', '.join(['1.5'] * 512)}}}>() c = Add(a, k) }}"],
+)
 IMAGES = case(
     """h = Conv<kernel_shape=[1,1], dilations=[1,1], strides=[1,1], pads=[0,0,0,0]>(x, k)
     r = Resize<mode="linear">(h, , , sizes) p = GlobalAveragePool(r) y = Add(r, p)""",
@@ -70,14 +74,14 @@ def test_what_qbuild_makes_for_a_target_runs_there(tmp_path, backend):
         "table": tables,
         "asymmetric": tables | {"symmetric": False},
         "fp16": {"op": "fp16", "target": backend.target, "models": ["images"]},
-        "external": {"op": "copy", "external_data": True, "models": ["branches"]},
+        "external": {"op": "copy", "external_data": True, "models": ["branches", "function"]},
     }
-    models = {"whole": lookup(64), "odd": lookup(96), "images": IMAGES, "branches": BRANCHES}
+    models = {"whole": lookup(64), "odd": lookup(96), "images": IMAGES, "branches": BRANCHES, "function": FUNCTION}
     batch = Batch(tmp_path, models, steps)
     made = [key for key, step in batch.steps.items() if not fault_said(step)]
     assert {("images", "fp16"), ("branches", "external")} <= set(made)
     # That build has no operator for a table in blocks.
-    assert len(made) == (2 if backend.target == "wasm@1.31" else 6), batch.stderr
+    assert len(made) == (3 if backend.target == "wasm@1.31" else 7), batch.stderr
 
     results = backend.run({key: (batch.path(*key), models[key[0]].feeds) for key in made})
     for (model, step), result in results.items():

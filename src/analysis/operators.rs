@@ -202,6 +202,8 @@ fn standard_row(name: &str) -> Option<&'static [Property]> {
         "NonMaxSuppression" => &[CoordinatesAt(0)],
         "ThresholdedRelu" => &[FaultyInHalf],
         "Log" => &[InfiniteAtZero(0), Bounds],
+        "Atanh" => &[InfiniteAtOne],
+        "Celu" | "Elu" | "Gelu" | "HardSwish" | "Mish" | "Selu" | "Softplus" => &[Scales(Part)],
         "Atan" => &[Bounds, TakesRatio],
         "GroupNormalization"
         | "HardSigmoid"

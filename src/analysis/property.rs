@@ -44,6 +44,8 @@ pub enum Property {
     CoordinatesAt(usize),
     /// Its input is a ratio, as that of an imaginary part to a real one.
     TakesRatio,
+    /// The result is infinite where its input is 1 or -1.
+    InfiniteAtOne,
     /// The result is infinite where this input is zero.
     InfiniteAtZero(usize),
 

@@ -167,7 +167,12 @@ struct ProductBuilder<'a> {
 
 impl ProductBuilder<'_> {
     fn rows(&mut self, activation: ValueId, product: &MatrixProduct) -> ValueId {
-        let ordered = self.transpose(activation, product.activation_order.as_deref());
+        let mut ordered = self.transpose(activation, product.activation_order.as_deref());
+        // An Einsum broadcasts an axis of size one. A MatMul would refuse it, but a Reshape might mix up the rows.
+        if product.summed.len() > 1 {
+            let sizes = self.ints(&product.summed);
+            ordered = self.emit(Node::new("Expand", [ordered, sizes]), self.element);
+        }
         self.reshape_last_axes(
             ordered,
             product.summed.len(),

@@ -1,23 +1,26 @@
-//! Moves the large constants of subgraphs to the main graph. onnxruntime-web finds external data only there.
+//! Moves the large constants of subgraphs and functions to the main graph. onnxruntime-web finds external data only there.
 
 use std::collections::{BTreeMap, HashMap};
 
 use anyhow::Result;
 use prost::Message;
 
-use super::encoded::{contents, has_nested_attribute};
+use super::encoded::{EncodedModel, contents, has_nested_attribute};
 use super::graph::{Graph, UNLISTED_INITIALIZERS};
 use super::ids::{ScopeId, Slot, ValueId};
 use super::node::{Node, subgraphs_mut};
-use super::proto::{NodeProto, TensorProto};
+use super::proto::{ModelProto, NodeProto, TensorProto};
 use super::schema::number;
+use super::visit::each_tensor;
 
 /// The encoded canonical model with the constants that `is_large` picks moved, or `None` if it has none.
 pub fn hoist_constants(
     model: &[u8],
     is_large: fn(&TensorProto) -> bool,
 ) -> Result<Option<Vec<u8>>> {
-    if !has_subgraphs(model)? {
+    // Decoding inlines functions, which brings their constants into a graph.
+    let has_function_constants = has_function_constants(model, is_large)?;
+    if !has_function_constants && !has_subgraphs(model)? {
         return Ok(None);
     }
     let mut graph = Graph::decode(model)?;
@@ -45,7 +48,7 @@ pub fn hoist_constants(
         }
         moved.insert(value, copy);
     }
-    if moved.is_empty() {
+    if moved.is_empty() && !has_function_constants {
         return Ok(None);
     }
 
@@ -66,6 +69,18 @@ pub fn hoist_constants(
         graph.redirect(slot, copy);
     }
     Ok(Some(graph.encode()?))
+}
+
+fn has_function_constants(model: &[u8], is_large: fn(&TensorProto) -> bool) -> Result<bool> {
+    let functions = ModelProto {
+        functions: EncodedModel::split(model)?.rest.functions,
+        ..ModelProto::default()
+    };
+    let mut has_large = false;
+    each_tensor(&functions.encode_to_vec(), |tensor| {
+        has_large |= is_large(tensor)
+    })?;
+    Ok(has_large)
 }
 
 fn has_subgraphs(model: &[u8]) -> Result<bool> {

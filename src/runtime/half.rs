@@ -24,7 +24,7 @@ pub fn with_rounded_halves(model: &[u8]) -> Result<Option<Vec<u8>>> {
     Ok(Some(graph.encode()?))
 }
 
-/// The runtime removes only the Casts to half that it has added itself. The Identity keeps it from merging ours.
+/// The runtime merges Casts, and widens a lone node between two. It leaves a pair of Identity nodes in half.
 fn round_output(graph: &mut Graph, node: NodeId, index: usize) -> bool {
     let Some(output) = graph[node].output(index) else {
         return false;
@@ -38,10 +38,12 @@ fn round_output(graph: &mut Graph, node: NodeId, index: usize) -> bool {
     graph[unrounded].producer = Some(node);
     graph[node].outputs[index] = Some(unrounded);
 
-    let widen = Node::cast(unrounded, DataType::Float);
-    let widened = graph.emit(scope, widen, &name, DataType::Float);
-    let copy = Node::new("Identity", [widened]);
-    let copied = graph.emit(scope, copy, &name, DataType::Float);
-    graph.add_node(Node::cast(copied, DataType::Float16), [output]);
+    let copy = graph.emit(
+        scope,
+        Node::new("Identity", [unrounded]),
+        &name,
+        DataType::Float16,
+    );
+    graph.add_node(Node::new("Identity", [copy]), [output]);
     true
 }

@@ -58,11 +58,13 @@ impl Hazards {
             discrete: &discrete,
             huge: &huge,
         };
-        let (needs_range, needs_precision) =
-            (search.in_need_of_range(), search.in_need_of_precision());
-        let in_phase = search.in_phase_ratios();
-        let guarded = known
-            .mark(|value| needs_range[value.0] || needs_precision[value.0] || in_phase[value.0]);
+        let reasons = [
+            search.in_need_of_range(),
+            search.in_need_of_precision(),
+            search.in_phase_ratios(),
+            search.near_poles(),
+        ];
+        let guarded = known.mark(|value| reasons.iter().any(|marks| marks[value.0]));
         let mut wide = known.mark(|value| out_of_range[value.0] || guarded[value.0]);
         let Discrete { flags, counts } = discrete;
 

@@ -81,6 +81,44 @@ impl GuardSearch<'_> {
         })
     }
 
+    /// Probabilities and the like on their way to a logarithm. Half precision rounds them to exactly 0 or 1.
+    pub fn near_poles(&self) -> Vec<bool> {
+        let known = self.known;
+        let passes = |unit: &FlowNode| {
+            known
+                .operator(unit)
+                .has_any(&[Property::Moves, Property::Arithmetic])
+        };
+        let mut arguments = Vec::new();
+        for unit in &known.flow.units {
+            if known
+                .operator(unit)
+                .has_any(&[Property::InfiniteAtZero(0), Property::InfiniteAtOne])
+            {
+                arguments.extend(unit.inputs().filter(|input| known.is_float(*input)));
+            }
+        }
+        let is_given =
+            known.mark(|value| known.graph[value].is_input && !known.graph[value].is_constant());
+        let is_share = known.flow.mark_forward(is_given, |unit, is_share| {
+            let mut floats = unit
+                .inputs()
+                .filter(|input| known.is_float(*input) && !known.roles.fixed[input.0]);
+            let has_limits = known
+                .operator(unit)
+                .has_any(&[Property::TakesScores, Property::Saturates])
+                || known.operator(unit).range_rule() == RangeRule::Clip;
+            has_limits
+                || (passes(unit)
+                    && reads_marked(unit, is_share)
+                    && floats.all(|input| is_share[input.0]))
+        });
+        arguments.retain(|argument| is_share[argument.0]);
+        known.flow.mark_backward(arguments, |unit, _, input| {
+            passes(unit) && is_share[input.0] && known.is_float(input)
+        })
+    }
+
     fn strain(&self, value: ValueId) -> Strain {
         if self.known.is_float(value) {
             self.ranges.of(value).strain

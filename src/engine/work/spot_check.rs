@@ -152,6 +152,7 @@ fn describe_damage(measurement: &Measurement, usual_error: f64) -> Option<String
         Some(share) if holds_whole_numbers(worst) => {
             format!("keeps {:.0}% of its values", 100.0 * share)
         }
+        _ if worst.relative_error >= 1000.0 => "is off by orders of magnitude".to_owned(),
         _ => format!("has a relative error of {:.2}", worst.relative_error),
     };
     Some(format!(

@@ -9,7 +9,6 @@ use anyhow::Result;
 use super::marks::{MarkedBias, QdqMarks, ScaleSource};
 use super::options::Int8Static;
 use super::protect::ProtectedValues;
-use super::scopes;
 use crate::analysis::operators::QdqRule;
 use crate::analysis::roles::is_matrix;
 use crate::onnx::{Graph, Node, NodeId, ScopeId, Slot, Type, Uses, ValueId};
@@ -40,10 +39,10 @@ struct QdqMarker<'a> {
 pub fn mark(
     pass: &mut Pass,
     options: &Int8Static,
+    nodes: Vec<NodeId>,
     ranges: BTreeMap<ValueId, ValueRange>,
     protected: ProtectedValues,
 ) -> Result<QdqMarks> {
-    let nodes = scopes::select_nodes(pass, options, &ranges);
     let fragile = FragileLayers::of(pass)?;
     let mut sturdy = Vec::new();
     for node in nodes {

@@ -71,6 +71,9 @@ impl Op for Int8Static {
 
 /// All that follows calibration. It runs no model.
 fn quantize(pass: &mut Pass, options: &Int8Static, ranges: ranges::ActivationRanges) -> Result<()> {
+    let scopes = scopes::SeenScopes::of(&pass.graph, &ranges.extremes);
+    scopes.warn_of_untaken(pass);
+
     // DequantizeLinear has an axis since opset 13.
     let opset = if options.per_channel {
         Opset::V13
@@ -79,9 +82,10 @@ fn quantize(pass: &mut Pass, options: &Int8Static, ranges: ranges::ActivationRan
     };
     pass.graph.require_opset(opset)?;
 
-    let protected = protect::ProtectedValues::find(pass, &ranges.extremes)?;
+    let protected = protect::ProtectedValues::find(pass, &ranges.extremes, &scopes)?;
     protected.warn_of_unbounded(pass);
-    let marks = marker::mark(pass, options, ranges.chosen, protected)?;
+    let nodes = scopes.select_nodes(pass, options);
+    let marks = marker::mark(pass, options, nodes, ranges.chosen, protected)?;
     let weights = constants::store(pass, &marks)?;
     warn_of_crushed_channels(pass, &marks)?;
     let signed = options.activation_scheme().signed;

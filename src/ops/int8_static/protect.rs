@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use anyhow::Result;
 
+use super::scopes::SeenScopes;
 use super::unreliable;
 use crate::analysis::hazards::Hazards;
 use crate::analysis::operators::{Operator, Property};
@@ -28,7 +29,11 @@ pub struct ProtectedValues {
 }
 
 impl ProtectedValues {
-    pub fn find(pass: &Pass, extremes: &BTreeMap<ValueId, Extremes>) -> Result<Self> {
+    pub fn find(
+        pass: &Pass,
+        extremes: &BTreeMap<ValueId, Extremes>,
+        scopes: &SeenScopes,
+    ) -> Result<Self> {
         let graph = &pass.graph;
         let flow = Flow::of(graph);
         let magnitudes = observe::constant_magnitudes(pass)?;
@@ -44,8 +49,16 @@ impl ProtectedValues {
         let needs_nonzero = roles::feeds(graph, &flow, |op, index| {
             Operator::standard(op).has(Property::InfiniteAtZero(index))
         });
-        let is_unseen = unreliable::after_unseen_inputs(graph, &flow, extremes);
-        let is_mixed = unreliable::after_unlike_parts(graph, &flow, extremes);
+        let mut unseen = unreliable::made_from_blank_inputs(graph, &flow, &hazards.roles, extremes);
+        for value in scopes.half_seen_values(graph) {
+            unseen[value.0] = true;
+        }
+        let is_unseen = unreliable::with_followers(graph, &flow, unseen);
+        let is_mixed = unreliable::with_followers(
+            graph,
+            &flow,
+            unreliable::unlike_concats(graph, &flow, extremes),
+        );
 
         let mut protected = Self {
             always: Vec::new(),

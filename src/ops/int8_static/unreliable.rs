@@ -5,58 +5,64 @@
 use std::collections::BTreeMap;
 
 use crate::analysis::operators::{Operator, Property};
+use crate::analysis::roles::Roles;
 use crate::kernels::extremes::Extremes;
-use crate::onnx::{Flow, FlowNode, Graph, ScopeId, Type, ValueId};
+use crate::onnx::{Flow, Graph, ScopeId, Type, ValueId};
 
 /// A part that is this many times smaller than its neighbour would keep only 4 of its 8 bits.
 const UNLIKE: f32 = 16.0;
 
-/// What follows from an input that the samples had only empty or zero, as a decoder's past is at its first step.
-pub fn after_unseen_inputs(
+/// The inputs that the samples had only empty or zero, as a decoder's past is at its first step, and all that is
+/// computed from them and constants alone.
+pub fn made_from_blank_inputs(
     graph: &Graph,
     flow: &Flow,
+    roles: &Roles,
     extremes: &BTreeMap<ValueId, Extremes>,
 ) -> Vec<bool> {
-    let is_zero = |value: ValueId| extremes.get(&value).is_some_and(|seen| seen.reach() == 0.0);
-    let mut is_unseen = vec![false; graph.value_ids().len()];
-    for &input in &graph[ScopeId::MAIN].inputs {
-        is_unseen[input.0] = is_zero(input);
+    let mut is_blank = vec![false; graph.value_ids().len()];
+    for input in &graph[ScopeId::MAIN].inputs {
+        is_blank[input.0] = extremes.get(input).is_some_and(|seen| seen.reach() == 0.0);
     }
-    flow.mark_forward(is_unseen, |unit, is_unseen| {
-        let mut unseen = unit.inputs().filter(|input| is_unseen[input.0]);
-        if Operator::of_unit(graph, unit).has(Property::Bounds) {
-            return false;
-        }
-        unseen.any(|input| is_zero(input) || keeps_proportions(graph, unit))
+    let is_activation = |value: &ValueId| graph[*value].ty == Type::FLOAT && !roles.fixed[value.0];
+    flow.mark_forward(is_blank, |unit, is_blank| {
+        let mut activations = unit.inputs().filter(is_activation).peekable();
+        activations.peek().is_some() && activations.all(|input| is_blank[input.0])
     })
 }
 
-/// A Concat of unlike ranges, such as boxes beside scores, and the values that still hold both parts.
-pub fn after_unlike_parts(
+/// The results of Concats whose parts have unlike ranges, as boxes and scores do.
+pub fn unlike_concats(
     graph: &Graph,
     flow: &Flow,
     extremes: &BTreeMap<ValueId, Extremes>,
 ) -> Vec<bool> {
     let reach = |value: ValueId| extremes.get(&value).map_or(0.0, |seen| seen.reach());
-    flow.mark_forward(vec![false; graph.value_ids().len()], |unit, is_mixed| {
-        if unit.op(graph) == "Concat"
-            && let Some(&joined) = unit.writes.first()
-            && unit
-                .inputs()
-                .any(|part| reach(part) > 0.0 && reach(part) * UNLIKE < reach(joined))
-        {
-            return true;
+    let mut is_unlike = vec![false; graph.value_ids().len()];
+    // For each Concat's result, the reach of its smallest part. That may lie in an earlier Concat.
+    let mut smallest_parts: BTreeMap<ValueId, f32> = BTreeMap::new();
+    for concat in flow.units.iter().filter(|unit| unit.op(graph) == "Concat") {
+        let parts = concat
+            .inputs()
+            .map(|part| smallest_parts.get(&part).copied().unwrap_or(reach(part)));
+        let smallest = parts.filter(|reach| *reach > 0.0).reduce(f32::min);
+        if let (Some(smallest), Some(&joined)) = (smallest, concat.writes.first()) {
+            smallest_parts.insert(joined, smallest);
+            is_unlike[joined.0] = smallest * UNLIKE < reach(joined);
         }
-        // The parts that a Slice or a Split takes have ranges of their own again.
-        let separates = matches!(unit.op(graph), "Slice" | "Split" | "Gather");
-        !separates && keeps_proportions(graph, unit) && unit.inputs().any(|input| is_mixed[input.0])
-    })
+    }
+    is_unlike
 }
 
-fn keeps_proportions(graph: &Graph, unit: &FlowNode) -> bool {
-    Operator::of_unit(graph, unit).has_any(&[Property::Moves, Property::Adjusts])
-        && unit
-            .writes
-            .iter()
-            .any(|output| graph[*output].ty == Type::FLOAT)
+/// Adds the floats that are only moved, shifted, scaled or limited from marked ones.
+pub fn with_followers(graph: &Graph, flow: &Flow, marks: Vec<bool>) -> Vec<bool> {
+    flow.mark_forward(marks, |unit, marks| {
+        let keeps_proportions = Operator::of_unit(graph, unit)
+            .has_any(&[Property::Moves, Property::Adjusts])
+            || unit.op(graph) == "Relu";
+        keeps_proportions
+            && unit
+                .inputs()
+                .any(|input| marks[input.0] && graph[input].ty == Type::FLOAT)
+    })
 }
