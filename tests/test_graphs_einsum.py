@@ -80,7 +80,11 @@ def test_what_is_no_product_of_matrices_stays(batch, equation):
     assert [kept["reason"] for kept in batch.weights(NAMES[equation], "q4")["kept"]] == ["read by Einsum"]
 
 
-def test_an_activation_may_broadcast_along_a_summed_axis(tmp_path):
-    body, io = 'y = Einsum<equation="bhd,hdo->bo">(x, k)', "(float[n,h,8] x) => (float[n,96] y)"
-    built = case(body, io, x=normal(8, 1, 8), k=normal(8, 8, 96))
+@pytest.mark.parametrize(
+    ("equation", "declared", "fed", "kernel"),
+    [("bhd,hdo->bo", "n,h,8", (8, 1, 8), (8, 8, 96)), ("bi,io->bo", "n,1", (8, 1), (64, 96))],
+)
+def test_an_activation_may_broadcast_along_a_summed_axis(tmp_path, equation, declared, fed, kernel):
+    body, io = f'y = Einsum<equation="{equation}">(x, k)', f"(float[{declared}] x) => (float[n,96] y)"
+    built = case(body, io, x=normal(*fed), k=normal(*kernel))
     assert_faithful(built, Batch(tmp_path, {"m": built}, {"q4": STEPS["q4"]}).load("m", "q4"), "q4")

@@ -4,6 +4,7 @@ use super::graph::Graph;
 use super::ids::{NodeId, ScopeId, ValueId};
 use super::node::Node;
 use super::proto::{DataType, TensorProto};
+use super::shape::{Dim, Shapes};
 
 /// Stands for a leading `...` among the letters of a term.
 const ELLIPSIS: u8 = b'.';
@@ -43,6 +44,15 @@ impl Equation {
         };
         let is_plain = operands.iter().all(is_plain) && is_plain(&result);
         is_plain.then_some(Self { operands, result })
+    }
+
+    /// Whether the activation is known to have size one along an axis that it shares with the weight.
+    fn broadcasts(&self, weight_index: usize, activation_shape: &[Dim]) -> bool {
+        let letters = self.operands[1 - weight_index].iter().rev();
+        let mut axes = letters.zip(activation_shape.iter().rev());
+        axes.any(|(letter, size)| {
+            size.fixed() == Some(1) && self.operands[weight_index].contains(letter)
+        })
     }
 
     /// `None` if the weight is a batch of matrices, or an axis is summed on one side alone.
@@ -117,11 +127,11 @@ fn order(from: &[u8], to: &[u8]) -> Option<Option<Vec<i64>>> {
 
 impl Graph {
     /// Returns whether the node is now a MatMul, which keeps its label. It takes a weight of `min_elements` or more.
-    pub fn lower_einsum(&mut self, id: NodeId, min_elements: usize) -> bool {
-        self.try_lower_einsum(id, min_elements).is_some()
+    pub fn lower_einsum(&mut self, id: NodeId, shapes: &Shapes, min_elements: usize) -> bool {
+        self.try_lower_einsum(id, shapes, min_elements).is_some()
     }
 
-    fn try_lower_einsum(&mut self, id: NodeId, min_elements: usize) -> Option<()> {
+    fn try_lower_einsum(&mut self, id: NodeId, shapes: &Shapes, min_elements: usize) -> Option<()> {
         let node = &self[id];
         let equation = Equation::parse(str::from_utf8(node.text("equation")?).ok()?)?;
         let operands = [node.input(0)?, node.input(1)?];
@@ -135,6 +145,11 @@ impl Graph {
             return None;
         }
         let product = equation.as_product(weight_index, &weight.shape(self))?;
+
+        let activation_shape = shapes.of(operands[1 - weight_index]).unwrap_or_default();
+        if equation.broadcasts(weight_index, activation_shape) {
+            return None;
+        }
 
         if self[id].name().is_empty() {
             let label = self.label(id).to_owned();

@@ -336,7 +336,10 @@ fn lower_einsums(graph: &mut Graph, selection: Selection, purpose: FoldFor) -> R
         return Ok(einsums);
     }
     let vetoes = selection.vetoes(graph, &FoldPlan::of(graph).aliases(graph))?;
-    einsums.retain(|node| vetoes[node.0].is_none() && graph.lower_einsum(*node, LARGE_ELEMENTS));
+    let shapes = graph.shapes();
+    einsums.retain(|node| {
+        vetoes[node.0].is_none() && graph.lower_einsum(*node, &shapes, LARGE_ELEMENTS)
+    });
     if !einsums.is_empty() {
         // The analyses expect nodes in the order in which they run.
         *graph = Graph::decode(&std::mem::take(graph).encode()?)?;
