@@ -169,9 +169,10 @@ fn data_files_are_aligned_and_chunked() {
         Ok(())
     })
     .unwrap();
+    // The subgraph's tensor has become an initializer of the main graph, and so comes before the node's.
     assert_eq!(
         places,
-        ["", "data 0 10000", "data 10048 9000", "data_1 0 3000"]
+        ["", "data 0 10000", "data 10048 3000", "data_1 0 9000"]
     );
 
     let [(first_name, first), (second_name, second)] = &others[..] else {
@@ -180,9 +181,9 @@ fn data_files_are_aligned_and_chunked() {
     assert_eq!([first_name, second_name], ["data", "data_1"]);
     assert_eq!(
         content(first),
-        [vec![1; 10_000], vec![0; 48], vec![1; 9000]].concat()
+        [vec![1; 10_000], vec![0; 48], vec![2; 3000]].concat()
     );
-    assert_eq!(content(second), [2; 3000]);
+    assert_eq!(content(second), [1; 9000]);
 }
 
 #[test]

@@ -213,21 +213,22 @@ fn an_activation_that_was_not_finite_stays_in_float_with_a_warning() {
 }
 
 #[test]
-fn excluded_nodes_and_those_in_subgraphs_keep_their_weights() {
-    let mut branch = GraphBuilder::new();
-    branch.node("MatMul", &["x", "w3"], &["inner"]);
-    branch.output("inner", Float, "*");
+fn excluded_nodes_and_those_in_loops_keep_their_weights() {
+    let mut body = GraphBuilder::new();
+    body.input("round", Int64, "").input("go", Bool, "");
+    body.node("Not", &["go"], &["again"]);
+    body.node("MatMul", &["x", "w3"], &["inner"]);
+    body.output("again", Bool, "").output("inner", Float, "*");
     let mut builder = two_layers();
     builder.input("flag", Bool, "").weight("w3", &[128, 64]);
     builder
-        .node("If", &["flag"], &["z"])
-        .subgraph("then_branch", &branch)
-        .subgraph("else_branch", &branch);
+        .node("Loop", &["", "flag"], &["z"])
+        .subgraph("body", &body);
     builder.output("z", Float, "*");
     let trial = quantized(&builder, json!({"exclude": ["second"]}), LAYER_VALUES);
     assert_eq!(marked(&trial), ["b", "x"]);
     assert_eq!(trial.reason("w2"), Some("excluded"));
-    assert!(trial.reason("w3").unwrap().starts_with("in a subgraph"));
+    assert!(trial.reason("w3").unwrap().starts_with("in a loop"));
 }
 
 #[test]
