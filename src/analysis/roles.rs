@@ -21,10 +21,13 @@ pub fn is_layer(graph: &Graph, unit: &FlowNode) -> bool {
     Operator::of_unit(graph, unit).has(Property::Layer)
 }
 
-/// Whether a constant at this input of a layer is multiplied, unlike a bias or a mask, which may be infinite.
-pub fn is_weight_slot(graph: &Graph, unit: &FlowNode, index: usize) -> bool {
+/// Whether a layer multiplies by `value`, which it does not by a bias or a mask. Those may be infinite.
+pub fn reads_as_weight(graph: &Graph, unit: &FlowNode, value: ValueId) -> bool {
     let operator = Operator::of_unit(graph, unit);
-    operator.has(Property::Layer) && (index < 2 || operator.has(Property::WeightAt(index)))
+    let is_weight_slot = |index: usize| index < 2 || operator.has(Property::WeightAt(index));
+    let mut inputs = unit.indexed_inputs();
+    operator.has(Property::Layer)
+        && inputs.any(|(index, input)| input == value && is_weight_slot(index))
 }
 
 /// Whether a tensor is longer than one along two axes or more.

@@ -99,7 +99,7 @@ impl Hazards {
     }
 }
 
-/// What was measured, or is told by a norm's statistics, does not spread: so is that which follows it.
+/// A size that was measured, or that a norm's statistics tell, marks only its own value and does not spread.
 fn find_huge(
     known: &KnownValues,
     ranges: &Ranges,

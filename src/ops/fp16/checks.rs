@@ -4,9 +4,9 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::{Context, Result, bail, ensure};
 
-use crate::analysis::roles::is_weight_slot;
+use crate::analysis::roles::reads_as_weight;
 use crate::kernels::range::Magnitude;
-use crate::onnx::{Flow, FlowNode, Graph, STANDARD, Signature, TensorProto, ValueId};
+use crate::onnx::{Flow, Graph, STANDARD, Signature, TensorProto, ValueId};
 use crate::ops::shared::pass::require_finite;
 use crate::suggest;
 
@@ -61,9 +61,4 @@ pub fn check_constants(
         }
     }
     Ok(())
-}
-
-fn reads_as_weight(graph: &Graph, unit: &FlowNode, constant: ValueId) -> bool {
-    let mut inputs = unit.indexed_inputs();
-    inputs.any(|(index, input)| input == constant && is_weight_slot(graph, unit, index))
 }

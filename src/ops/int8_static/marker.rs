@@ -4,8 +4,6 @@
 
 use std::collections::{BTreeMap, HashSet};
 
-use anyhow::Result;
-
 use super::marks::{MarkedBias, QdqMarks, ScaleSource};
 use super::options::Int8Static;
 use super::protect::ProtectedValues;
@@ -14,7 +12,6 @@ use crate::analysis::roles::is_matrix;
 use crate::onnx::{Graph, Node, NodeId, ScopeId, Slot, Type, Uses, ValueId};
 use crate::ops::shared::codes::{Granularity, Int8Form, ScaleAndZeroPoint};
 use crate::ops::shared::folding::ConstantValues;
-use crate::ops::shared::fragile::FragileLayers;
 use crate::ops::shared::pass::Pass;
 use crate::ops::shared::products;
 use crate::tensors::ValueRange;
@@ -42,12 +39,11 @@ pub fn mark(
     nodes: Vec<NodeId>,
     ranges: BTreeMap<ValueId, ValueRange>,
     protected: ProtectedValues,
-) -> Result<QdqMarks> {
-    let fragile = FragileLayers::of(pass)?;
+) -> QdqMarks {
     let mut sturdy = Vec::new();
     for node in nodes {
         let output = pass.graph[node].output(0);
-        match output.and_then(|output| fragile.reason_to_leave(output)) {
+        match output.and_then(|output| protected.layers.reason_to_leave(output)) {
             Some(reason) => pass.leave_node(node, reason),
             None => sturdy.push(node),
         }
@@ -67,7 +63,7 @@ pub fn mark(
     for node in sturdy {
         marker.marks.is_quantized[node.0] = marker.mark_node(node);
     }
-    Ok(marker.marks)
+    marker.marks
 }
 
 impl QdqMarker<'_> {

@@ -85,7 +85,7 @@ fn quantize(pass: &mut Pass, options: &Int8Static, ranges: ranges::ActivationRan
     let protected = protect::ProtectedValues::find(pass, &ranges.extremes, &scopes)?;
     protected.warn_of_unbounded(pass);
     let nodes = scopes.select_nodes(pass, options);
-    let marks = marker::mark(pass, options, nodes, ranges.chosen, protected)?;
+    let marks = marker::mark(pass, options, nodes, ranges.chosen, protected);
     let weights = constants::store(pass, &marks)?;
     warn_of_crushed_channels(pass, &marks)?;
     let signed = options.activation_scheme().signed;

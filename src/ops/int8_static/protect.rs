@@ -11,7 +11,8 @@ use crate::analysis::operators::{Operator, Property};
 use crate::analysis::roles;
 use crate::kernels::extremes::Extremes;
 use crate::kernels::range::Magnitude;
-use crate::onnx::{Flow, FlowNode, Graph, ValueId};
+use crate::onnx::{Flow, Graph, ValueId};
+use crate::ops::shared::fragile::FragileLayers;
 use crate::ops::shared::observe;
 use crate::ops::shared::pass::Pass;
 
@@ -24,6 +25,7 @@ pub struct ProtectedValues {
     pub always: Vec<bool>,
     /// Made from whole numbers or flags. Quantized only as the data of a layer, as pixels are.
     pub discrete: Vec<bool>,
+    pub layers: FragileLayers,
     /// Activations that were infinite or NaN on the samples, though they are no masks.
     unbounded: Vec<ValueId>,
 }
@@ -49,20 +51,12 @@ impl ProtectedValues {
         let needs_nonzero = roles::feeds(graph, &flow, |op, index| {
             Operator::standard(op).has(Property::InfiniteAtZero(index))
         });
-        let mut unseen = unreliable::made_from_blank_inputs(graph, &flow, &hazards.roles, extremes);
-        for value in scopes.half_seen_values(graph) {
-            unseen[value.0] = true;
-        }
-        let is_unseen = unreliable::with_followers(graph, &flow, unseen);
-        let is_mixed = unreliable::with_followers(
-            graph,
-            &flow,
-            unreliable::unlike_concats(graph, &flow, extremes),
-        );
+        let is_unreliable = unreliable::find(graph, &flow, &hazards.roles, extremes, scopes);
 
         let mut protected = Self {
             always: Vec::new(),
             discrete: Vec::new(),
+            layers: FragileLayers::find(pass, &flow, &hazards.roles)?,
             unbounded: Vec::new(),
         };
         for value in graph.value_ids() {
@@ -71,8 +65,9 @@ impl ProtectedValues {
             // A broken weight is left for the quantizer to name.
             let by_range = (hazards.guarded[value.0] || sizes.reaches(value, SENTINEL))
                 && !is_layer_weight(graph, &flow, value);
-            let is_unreliable = is_unseen[value.0] || is_mixed[value.0];
-            protected.always.push(by_role || by_range || is_unreliable);
+            protected
+                .always
+                .push(by_role || by_range || is_unreliable[value.0]);
 
             let is_discrete = hazards.counts[value.0] || hazards.flags[value.0];
             protected.discrete.push(is_discrete);
@@ -134,10 +129,7 @@ fn find_masked_scores(flow: &Flow, hazards: &Hazards, sizes: &MeasuredSizes) -> 
 }
 
 fn is_layer_weight(graph: &Graph, flow: &Flow, value: ValueId) -> bool {
-    let reads_as_weight = |unit: &FlowNode| {
-        let mut inputs = unit.indexed_inputs();
-        inputs.any(|(index, input)| input == value && roles::is_weight_slot(graph, unit, index))
-    };
     let mut readers = flow.readers(value).iter();
-    graph.weight(value).is_some() && readers.any(|unit| reads_as_weight(&flow.units[*unit]))
+    graph.weight(value).is_some()
+        && readers.any(|unit| roles::reads_as_weight(graph, &flow.units[*unit], value))
 }

@@ -4,6 +4,7 @@
 
 use std::collections::BTreeMap;
 
+use super::scopes::SeenScopes;
 use crate::analysis::operators::{Operator, Property};
 use crate::analysis::roles::Roles;
 use crate::kernels::extremes::Extremes;
@@ -12,9 +13,26 @@ use crate::onnx::{Flow, Graph, ScopeId, Type, ValueId};
 /// A part that is this many times smaller than its neighbour would keep only 4 of its 8 bits.
 const UNLIKE: f32 = 16.0;
 
+pub fn find(
+    graph: &Graph,
+    flow: &Flow,
+    roles: &Roles,
+    extremes: &BTreeMap<ValueId, Extremes>,
+    scopes: &SeenScopes,
+) -> Vec<bool> {
+    let mut marks = made_from_blank_inputs(graph, flow, roles, extremes);
+    for value in scopes
+        .half_seen_values(graph)
+        .chain(unlike_concats(graph, flow, extremes))
+    {
+        marks[value.0] = true;
+    }
+    with_followers(graph, flow, marks)
+}
+
 /// The inputs that the samples had only empty or zero, as a decoder's past is at its first step, and all that is
 /// computed from them and constants alone.
-pub fn made_from_blank_inputs(
+fn made_from_blank_inputs(
     graph: &Graph,
     flow: &Flow,
     roles: &Roles,
@@ -32,13 +50,13 @@ pub fn made_from_blank_inputs(
 }
 
 /// The results of Concats whose parts have unlike ranges, as boxes and scores do.
-pub fn unlike_concats(
+fn unlike_concats(
     graph: &Graph,
     flow: &Flow,
     extremes: &BTreeMap<ValueId, Extremes>,
-) -> Vec<bool> {
+) -> Vec<ValueId> {
     let reach = |value: ValueId| extremes.get(&value).map_or(0.0, |seen| seen.reach());
-    let mut is_unlike = vec![false; graph.value_ids().len()];
+    let mut unlike = Vec::new();
     // For each Concat's result, the reach of its smallest part. That may lie in an earlier Concat.
     let mut smallest_parts: BTreeMap<ValueId, f32> = BTreeMap::new();
     for concat in flow.units.iter().filter(|unit| unit.op(graph) == "Concat") {
@@ -48,14 +66,16 @@ pub fn unlike_concats(
         let smallest = parts.filter(|reach| *reach > 0.0).reduce(f32::min);
         if let (Some(smallest), Some(&joined)) = (smallest, concat.writes.first()) {
             smallest_parts.insert(joined, smallest);
-            is_unlike[joined.0] = smallest * UNLIKE < reach(joined);
+            if smallest * UNLIKE < reach(joined) {
+                unlike.push(joined);
+            }
         }
     }
-    is_unlike
+    unlike
 }
 
 /// Adds the floats that are only moved, shifted, scaled or limited from marked ones.
-pub fn with_followers(graph: &Graph, flow: &Flow, marks: Vec<bool>) -> Vec<bool> {
+fn with_followers(graph: &Graph, flow: &Flow, marks: Vec<bool>) -> Vec<bool> {
     flow.mark_forward(marks, |unit, marks| {
         let keeps_proportions = Operator::of_unit(graph, unit)
             .has_any(&[Property::Moves, Property::Adjusts])
