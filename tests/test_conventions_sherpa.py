@@ -213,3 +213,21 @@ def test_half_inputs_are_refused(project):
     step = 'op = "fp16", models = ["decoder"], keep_io_types = false, output = "decoder.half.onnx"'
     append_to_recipe(project, f"[steps]\nhalf = {{ {step} }}")
     assert "would not run decoder:half: `h` is float16, and must stay float32" in refusal(project)
+
+
+def test_sherpa_onnx_cannot_run_half_inputs(project):
+    project.build()
+    project.recipe("""
+        [models]
+        decoder = "decoder.onnx"
+        [steps.half]
+        op = "fp16"
+        keep_io_types = false
+        output = "decoder.half.onnx"
+    """)
+    built = files(project.out)
+    project.build()
+    for name in ("encoder.fp16.onnx", "joiner.fp16.onnx", "tokens.txt"):
+        (project.out / name.replace("fp16", "half")).write_bytes(built[name])
+    done = subprocess.run([sys.executable, "-c", DECODE, "half"], cwd=project.out, capture_output=True, text=True)
+    assert done.returncode != 0 and "expected: (tensor(float16))" in done.stderr
