@@ -109,10 +109,13 @@ pub fn samples(bytes: &[u8]) {
             .into_iter()
             .flat_map(|rows| header.read_rows(&mut { data }, rows))
         {
-            arrays
-                .iter()
-                .flat_map(|array| array.numbers())
-                .for_each(|number| _ = number.whole::<i32>());
+            for array in &arrays {
+                if array.dtype.is_string() {
+                    _ = array.strings();
+                } else {
+                    array.numbers().for_each(|number| _ = number.whole::<i32>());
+                }
+            }
         }
     }
     let entries = [

@@ -28,6 +28,8 @@ mod recipe;
 
 mod ops;
 
+mod decoding;
+
 mod analysis;
 mod runtime;
 mod targets;

@@ -56,6 +56,9 @@ pub enum CliCommand {
     /// Rank the nodes of a step by the error that converting each one adds
     #[command(after_help = "Example:\n  qbuild rank recipe.toml int8 --data samples.npz")]
     Rank(RankArgs),
+    /// Write the feeds that a step's model gets from its sample data, as .npz files
+    #[command(after_help = "Example:\n  qbuild samples recipe.toml int8 -o feeds")]
+    Samples(SamplesArgs),
     /// Pin a recipe's git includes and hub files, in a lock file beside it
     #[command(after_help = "Examples:\n  qbuild lock recipe.toml\n  qbuild lock --update recipes/")]
     Lock(LockArgs),
@@ -250,7 +253,7 @@ pub struct RankArgs {
     pub recipe: PathBuf,
     /// STEP or MODEL:STEP
     pub target: String,
-    /// A .npz file or a folder of them [default: the step's verify.data, or else its calibration]
+    /// A .npz or .npy file, or a folder of them [default: the step's verify.data, or else its calibration]
     #[arg(long, value_name = "PATH")]
     pub data: Option<PathBuf>,
     /// The array of --data that feeds an input of another name
@@ -262,6 +265,27 @@ pub struct RankArgs {
     /// How many nodes to print `exclude` lines for
     #[arg(long, value_name = "N", default_value_t = 3)]
     pub top: usize,
+    #[command(flatten)]
+    pub load: LoadArgs,
+    #[command(flatten)]
+    pub run: RunArgs,
+}
+
+#[derive(Args)]
+pub struct SamplesArgs {
+    /// The recipe
+    pub recipe: PathBuf,
+    /// STEP or MODEL:STEP
+    pub target: String,
+    /// The folder to write to. A step that runs for several models gets a subfolder for each
+    #[arg(short, long, value_name = "DIR")]
+    pub out: PathBuf,
+    /// Write the data of the step's gate [default: its calibration, or else that]
+    #[arg(long)]
+    pub held_out: bool,
+    /// Write at most this many samples
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
+    pub samples: Option<u32>,
     #[command(flatten)]
     pub load: LoadArgs,
     #[command(flatten)]

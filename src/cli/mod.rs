@@ -19,6 +19,7 @@ mod quantize;
 mod rank;
 mod report;
 mod requests;
+mod samples;
 mod summary;
 mod table;
 mod terminal;
@@ -58,6 +59,7 @@ fn run_command(cli: Cli) -> Result<u8> {
         CliCommand::Graph(args) => graph::run(&args),
         CliCommand::Quantize(args) => Ok(quantize::run(&args)),
         CliCommand::Rank(args) => rank::run(args),
+        CliCommand::Samples(args) => samples::run(args),
         CliCommand::Lock(args) => lock::run(&args),
         CliCommand::Check(args) => check::run(&args),
         CliCommand::Cache(args) => cache::run(&args),

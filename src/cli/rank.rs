@@ -30,11 +30,8 @@ pub fn run(args: RankArgs) -> Result<u8> {
     let mut recipe = Recipe::load(&args.recipe, &load_options)?;
     if let Some(path) = args.data {
         let data = Samples {
-            location: Location::Local(path),
-            text: None,
             inputs: args.input.into_iter().collect(),
-            span: None,
-            tokenizer_span: None,
+            ..Samples::arrays(Location::Local(path))
         };
         for step in &mut recipe.steps {
             step.verify.get_or_insert_default().data = Some(data.clone());

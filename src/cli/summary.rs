@@ -17,6 +17,9 @@ pub fn print(reports: &[Report], is_dry_run: bool, elapsed: Duration) {
     print_table(&variants, &outputs, is_dry_run);
     print_removed(reports, is_dry_run);
     print_element_types(&variants);
+    for report in variants.iter().filter_map(Variant::program_report) {
+        to_stdout(&printable(&report));
+    }
     print_sums(&outputs);
     print_budget_choices(&steps);
     to_stdout(&closing_line(&steps, is_dry_run, elapsed));

@@ -6,11 +6,11 @@ use anyhow::Result;
 
 use super::context::{ActionContext, Run};
 use super::events::Observer;
-use super::graph::ActionKind;
+use super::graph::{ActionGraph, ActionKind};
 use super::inputs::{self, PinUpdate};
-use super::options::{BuildRequest, Options};
+use super::options::{BuildRequest, Options, SampleExport};
 use super::outline::{RunOutline, outline_nodes};
-use super::report::{OutputOrigin, OutputReport, Ranking, Report, StepReport};
+use super::report::{OutputOrigin, OutputReport, Ranking, Report, StepReport, WrittenSamples};
 use super::session::Session;
 use super::state::Product;
 use super::{actions, plan, run};
@@ -81,24 +81,64 @@ pub fn rank(
     samples: usize,
     observer: &dyn Observer,
 ) -> Result<Vec<Ranking>> {
-    let requests = std::slice::from_ref(request);
-    let selected = plan::select_requests(requests, &options.targets)?;
+    plan::select_requests(std::slice::from_ref(request), &options.targets)?;
     let graph = plan::plan_ranking(&request.recipe, &options.targets, samples);
+    run_for_products(
+        request,
+        options,
+        &graph,
+        observer,
+        |product| match product {
+            Product::Ranking(ranking) => Some(ranking.clone()),
+            _ => None,
+        },
+    )
+}
+
+/// Writes the feeds that each target's model gets.
+pub fn write_samples(
+    request: &BuildRequest,
+    options: &Options,
+    export: &SampleExport,
+    observer: &dyn Observer,
+) -> Result<Vec<WrittenSamples>> {
+    plan::select_requests(std::slice::from_ref(request), &options.targets)?;
+    let graph = plan::plan_sample_export(&request.recipe, &options.targets, export)?;
+    run_for_products(
+        request,
+        options,
+        &graph,
+        observer,
+        |product| match product {
+            Product::WrittenSamples(written) => Some(written.clone()),
+            _ => None,
+        },
+    )
+}
+
+/// Runs a graph that publishes nothing, and fails with its first error.
+fn run_for_products<T>(
+    request: &BuildRequest,
+    options: &Options,
+    graph: &ActionGraph,
+    observer: &dyn Observer,
+    pick: impl Fn(&Product) -> Option<T>,
+) -> Result<Vec<T>> {
     let session = Session::new(options, observer)?;
-    let run = Run::new(&session, &graph, requests, &selected);
+    let run = Run::new(&session, graph, std::slice::from_ref(request), &[request]);
     run::run_all(&run);
-    let mut rankings = Vec::new();
+    let mut picked = Vec::new();
     for id in graph.ids() {
         if let Some(error) = run.state(id).errors.pop() {
             return Err(error);
         }
-        if let Some(produced) = run.at(id).produced()
-            && let Product::Ranking(ranking) = &produced.product
-        {
-            rankings.push(ranking.clone());
-        }
+        picked.extend(
+            run.at(id)
+                .produced()
+                .and_then(|produced| pick(&produced.product)),
+        );
     }
-    Ok(rankings)
+    Ok(picked)
 }
 
 /// Pins all that a recipe can read, and drops what it no longer does. It runs no step. Returns the changes.

@@ -145,9 +145,10 @@ impl<'a> ActionContext<'a> {
 impl<'a> ActionContext<'a> {
     pub fn step_index(self) -> Option<usize> {
         match self.kind {
-            ActionKind::Convert(step) | ActionKind::Gate(step) | ActionKind::Rank { step, .. } => {
-                Some(*step)
-            }
+            ActionKind::Convert(step)
+            | ActionKind::Gate(step)
+            | ActionKind::Rank { step, .. }
+            | ActionKind::WriteSamples { step, .. } => Some(*step),
             _ => None,
         }
     }
@@ -248,7 +249,7 @@ impl ActionContext<'_> {
         }
     }
 
-    fn samples(self) -> Option<SampleSet> {
+    pub fn samples(self) -> Option<SampleSet> {
         match &self.last_produced()?.product {
             Product::Samples(samples) => Some(samples.clone()),
             _ => None,

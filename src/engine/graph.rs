@@ -1,10 +1,12 @@
 //! The graph of all that a run does. An edge leads from an action to one that waits for it.
 
+use std::path::PathBuf;
+
 use petgraph::Direction::Incoming;
 use petgraph::graph::{DiGraph, NodeIndex};
 use petgraph::visit::{Dfs, Reversed, Walker};
 
-use crate::recipe::{NamedSource, Samples};
+use crate::recipe::{NamedSource, SamplePurpose, Samples};
 
 pub type ActionId = NodeIndex;
 
@@ -21,7 +23,12 @@ pub enum ActionKind {
     /// Fetches and hashes an entry of `[files]`.
     ReadFile(usize),
     ReadCompanions,
-    ReadSamples(Samples),
+    ReadSamples(Box<Samples>),
+    /// Adds to a step's samples the models that decode them.
+    FindParts {
+        step: usize,
+        purpose: SamplePurpose,
+    },
     /// Fetches and hashes a file or folder that a command gets.
     ReadCommandInput(NamedSource),
     /// Runs a command with `outputs`.
@@ -49,6 +56,12 @@ pub enum ActionKind {
         step: usize,
         samples: usize,
     },
+    /// Writes at most `limit` feeds of a step's model into a folder.
+    WriteSamples {
+        step: usize,
+        folder: PathBuf,
+        limit: usize,
+    },
 }
 
 /// What an action's input is to it.
@@ -61,6 +74,10 @@ pub enum Role {
     Calibration,
     /// A gate's samples.
     HeldOut,
+    /// Samples that are still to be decoded.
+    Samples,
+    /// The same step's result for another part of the model.
+    OtherPart,
     /// What goes under this name in a command's folder.
     CommandInput(String),
     /// A step whose files a `step://` location names.
@@ -110,6 +127,7 @@ impl ActionKind {
                 | Self::ReadFile(_)
                 | Self::ReadCompanions
                 | Self::ReadSamples(_)
+                | Self::FindParts { .. }
                 | Self::ReadCommandInput(_)
         )
     }

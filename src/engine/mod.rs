@@ -29,10 +29,12 @@ mod state;
 mod tests;
 mod work;
 
-pub use build::{build, lock, outline, rank};
+pub use build::{build, lock, outline, rank, write_samples};
 pub use events::{Event, Observer};
 pub use executors::{Unreachable, run_job};
 pub use inspect::{Facts, Inspected, Tally};
-pub use options::{BuildRequest, Options, SlurmOptions};
+pub use options::{BuildRequest, Options, SampleExport, SlurmOptions};
 pub use outline::OutlineNode;
-pub use report::{LimitCheck, OutputReport, RankedNode, Ranking, Report, Status, StepReport};
+pub use report::{
+    LimitCheck, OutputReport, RankedNode, Ranking, Report, Status, StepReport, WrittenSamples,
+};

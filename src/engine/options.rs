@@ -65,3 +65,12 @@ impl Options {
         std::thread::available_parallelism().map_or(1, usize::from)
     }
 }
+
+/// Where `qbuild samples` writes, and what.
+pub struct SampleExport {
+    pub folder: PathBuf,
+    /// Whether a gate's data is wanted, although the step has calibration data.
+    pub is_held_out: bool,
+    /// The most samples for each model.
+    pub limit: Option<usize>,
+}

@@ -46,7 +46,7 @@ pub(super) fn outline_nodes(run: &Run) -> Vec<OutlineNode> {
     nodes
 }
 
-/// What a user would say that the action reads. A gate's samples count as its step's.
+/// What a user would say that the action reads. A gate's samples and files count as its step's.
 fn data_inputs(action: ActionContext) -> Vec<ActionId> {
     let has_from = action.input(Role::From).is_some();
     let mut inputs = Vec::new();
@@ -55,8 +55,12 @@ fn data_inputs(action: ActionContext) -> Vec<ActionId> {
             inputs.push(input.action);
         }
     }
-    if let Some(held_out) = action.gate().and_then(|gate| gate.input(Role::HeldOut)) {
-        inputs.push(held_out.id);
+    if let (ActionKind::Convert(_), Some(gate)) = (action.kind, action.gate()) {
+        for input in action.run.graph.inputs(gate.id) {
+            if let Role::HeldOut | Role::CommandInput(_) = input.role {
+                inputs.push(input.action);
+            }
+        }
     }
     inputs
 }

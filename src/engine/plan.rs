@@ -3,10 +3,13 @@
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 
 use super::graph::{Action, ActionGraph, ActionId, ActionKind, Input, Role};
-use super::options::{BuildRequest, Options};
+use super::options::{BuildRequest, Options, SampleExport};
 use crate::consumers::consumer_of;
 use crate::ops::Goal;
-use crate::recipe::{CommandSetup, Producer, Recipe, RecipeError, Samples};
+use crate::recipe::{
+    CommandSetup, Producer, Recipe, RecipeError, SamplePurpose, Samples, SideFileSearch,
+};
+use crate::samples::{FileKind, Picking, SideFile};
 use crate::source::Location;
 use crate::suggest;
 
@@ -86,7 +89,7 @@ pub fn plan_ranking(recipe: &Recipe, targets: &[String], samples: usize) -> Acti
     let mut previous = None;
     for step in wanted_steps(recipe, targets) {
         let mut inputs = planner.conversion_inputs(step);
-        if let Some(held_out) = planner.held_out(step) {
+        if let Some(held_out) = planner.samples(step, SamplePurpose::HeldOut) {
             inputs.push(Input::required(Role::HeldOut, held_out));
         }
         // Each holds two whole models in memory, so they take turns.
@@ -96,6 +99,75 @@ pub fn plan_ranking(recipe: &Recipe, targets: &[String], samples: usize) -> Acti
         previous = Some(planner.add(ActionKind::Rank { step, samples }, inputs));
     }
     graph
+}
+
+/// Writing samples converts nothing, unless a step makes them.
+pub fn plan_sample_export(
+    recipe: &Recipe,
+    targets: &[String],
+    export: &SampleExport,
+) -> Result<ActionGraph, RecipeError> {
+    let mut graph = ActionGraph::default();
+    let mut planner = RecipePlanner::new(&mut graph, 0, recipe);
+    let wanted = wanted_steps(recipe, targets);
+    for target in &wanted {
+        let Some((step, purpose)) = samples_to_export(recipe, *target, export.is_held_out) else {
+            continue;
+        };
+        let model = recipe.steps[step].model;
+        let mut inputs = vec![Input::required(Role::Model, planner.model(model))];
+        let role = match purpose {
+            SamplePurpose::Calibration => Role::Calibration,
+            SamplePurpose::HeldOut => Role::HeldOut,
+        };
+        inputs.extend(
+            planner
+                .samples(step, purpose)
+                .map(|id| Input::required(role, id)),
+        );
+        let mut folder = export.folder.clone();
+        if wanted.len() > 1 {
+            folder.push(&recipe.models[model].name);
+        }
+        let limit = export.limit.unwrap_or(usize::MAX);
+        planner.add(
+            ActionKind::WriteSamples {
+                step,
+                folder,
+                limit,
+            },
+            inputs,
+        );
+    }
+    if graph.ids().len() == 0 {
+        let lacking = if export.is_held_out {
+            "`verify` with `data`"
+        } else {
+            "sample data"
+        };
+        return Err(RecipeError::plain(format!(
+            "`{}` has no {lacking}",
+            targets.join(", ")
+        )));
+    }
+    Ok(graph)
+}
+
+/// The calibration of a step or of one that it starts from, or else its gate's data.
+fn samples_to_export(
+    recipe: &Recipe,
+    target: usize,
+    is_held_out: bool,
+) -> Option<(usize, SamplePurpose)> {
+    let mut choices = Vec::new();
+    if !is_held_out {
+        let chain = std::iter::successors(Some(target), |step| recipe.steps[*step].from);
+        choices.extend(chain.map(|step| (step, SamplePurpose::Calibration)));
+    }
+    choices.push((target, SamplePurpose::HeldOut));
+    choices
+        .into_iter()
+        .find(|(step, purpose)| recipe.steps[*step].samples_for(*purpose).is_some())
 }
 
 /// No recipe publishes before the guard has seen all that any of them reads.
@@ -145,10 +217,34 @@ struct RecipePlanner<'a> {
     exports: HashMap<usize, ActionId>,
     conversions: BTreeMap<usize, ActionId>,
     gates: BTreeMap<usize, ActionId>,
-    samples: HashMap<Vec<Location>, ActionId>,
+    sample_files: HashMap<SampleSearch, ActionId>,
+    decoded_samples: HashMap<(usize, SamplePurpose), ActionId>,
     command_inputs: HashMap<Location, ActionId>,
     /// The conversions, and all that waits for one.
     after_conversions: HashSet<ActionId>,
+}
+
+/// All that decides which files some sample data has.
+#[derive(PartialEq, Eq, Hash)]
+struct SampleSearch {
+    locations: Vec<Location>,
+    kind: FileKind,
+    side_kinds: Vec<SideFile>,
+    side_searches: Vec<SideFileSearch>,
+    picking: Option<Picking>,
+}
+
+impl SampleSearch {
+    fn of(samples: &Samples) -> Self {
+        let kind = samples.form.file_kind();
+        Self {
+            locations: samples.files(),
+            kind,
+            side_kinds: samples.side_files.iter().map(|file| file.kind).collect(),
+            side_searches: samples.side_searches.clone(),
+            picking: kind.is_media().then_some(samples.picking),
+        }
+    }
 }
 
 impl<'a> RecipePlanner<'a> {
@@ -162,7 +258,8 @@ impl<'a> RecipePlanner<'a> {
             exports: HashMap::new(),
             conversions: BTreeMap::new(),
             gates: BTreeMap::new(),
-            samples: HashMap::new(),
+            sample_files: HashMap::new(),
+            decoded_samples: HashMap::new(),
             command_inputs: HashMap::new(),
             after_conversions: HashSet::new(),
         }
@@ -246,20 +343,51 @@ impl<'a> RecipePlanner<'a> {
         id
     }
 
-    fn samples(&mut self, samples: &Samples) -> ActionId {
-        let files = samples.files();
-        if let Some(id) = self.samples.get(&files) {
-            return *id;
+    /// `None` if the step has no such samples.
+    fn samples(&mut self, step: usize, purpose: SamplePurpose) -> Option<ActionId> {
+        let recipe = self.recipe;
+        let samples = recipe.steps[step].samples_for(purpose)?;
+        let Some(parts) = &samples.parts else {
+            return Some(self.sample_files(samples, recipe.steps[step].model));
+        };
+        if let Some(id) = self.decoded_samples.get(&(step, purpose)) {
+            return Some(*id);
         }
-        let inputs = files.iter().flat_map(|file| self.producers(file)).collect();
-        let id = self.add(ActionKind::ReadSamples(samples.clone()), inputs);
-        self.samples.insert(files, id);
-        id
+        let mut inputs = vec![Input::required(
+            Role::Samples,
+            self.sample_files(samples, parts.encoder),
+        )];
+        for model in parts.models() {
+            inputs.push(Input::required(Role::Model, self.model(model)));
+        }
+        let id = self.add(ActionKind::FindParts { step, purpose }, inputs);
+        self.decoded_samples.insert((step, purpose), id);
+        Some(id)
     }
 
-    fn held_out(&mut self, step: usize) -> Option<ActionId> {
-        let samples = self.recipe.steps[step].verify.as_ref()?.data.as_ref()?;
-        Some(self.samples(samples))
+    /// `model` is the one that the files feed.
+    fn sample_files(&mut self, samples: &Samples, model: usize) -> ActionId {
+        let search = SampleSearch::of(samples);
+        if let Some(id) = self.sample_files.get(&search) {
+            return *id;
+        }
+        let mut inputs: Vec<Input> = search
+            .locations
+            .iter()
+            .flat_map(|file| self.producers(file))
+            .collect();
+        if !samples.side_searches.is_empty() {
+            // Reading the model settles which commit of a hub repository the files beside it come from.
+            inputs.push(Input::optional(Role::Order, self.model(model)));
+        }
+        for location in samples.searched_locations() {
+            if let Some(Producer::Export(_)) = self.recipe.producer_of(location) {
+                inputs.extend(self.producers(location));
+            }
+        }
+        let id = self.add(ActionKind::ReadSamples(Box::new(samples.clone())), inputs);
+        self.sample_files.insert(search, id);
+        id
     }
 
     fn command_inputs(&mut self, setup: &CommandSetup) -> Vec<Input> {
@@ -317,13 +445,17 @@ impl<'a> RecipePlanner<'a> {
             .take_while(|step| !self.conversions.contains_key(step))
             .collect();
         for step in missing.into_iter().rev() {
+            // The gate of an earlier one may have added it.
+            if self.conversions.contains_key(&step) {
+                continue;
+            }
             let inputs = self.conversion_inputs(step);
             let is_gated = self.runs_gates && self.has_something_to_judge(step);
-            let held_out = if is_gated { self.held_out(step) } else { None };
+            let gate_inputs = is_gated.then(|| self.gate_inputs(step));
             let id = self.add(ActionKind::Convert(step), inputs);
             self.conversions.insert(step, id);
-            if is_gated {
-                self.add_gate(step, id, held_out);
+            if let Some(gate_inputs) = gate_inputs {
+                self.add_gate(step, id, gate_inputs);
             }
         }
         self.conversions[&step]
@@ -343,11 +475,11 @@ impl<'a> RecipePlanner<'a> {
             inputs.extend(self.gated_result(Role::From, from));
         }
         inputs.push(Input::required(Role::Model, self.model(step.model)));
-        if let Some(samples) = &step.calibration {
-            inputs.push(Input::required(Role::Calibration, self.samples(samples)));
+        if let Some(samples) = self.samples(index, SamplePurpose::Calibration) {
+            inputs.push(Input::required(Role::Calibration, samples));
         }
         if step.op.op.goal() == Some(Goal::Gate)
-            && let Some(held_out) = self.held_out(index)
+            && let Some(held_out) = self.samples(index, SamplePurpose::HeldOut)
         {
             inputs.push(Input::required(Role::HeldOut, held_out));
         }
@@ -355,11 +487,22 @@ impl<'a> RecipePlanner<'a> {
         inputs
     }
 
-    fn add_gate(&mut self, step: usize, conversion: ActionId, held_out: Option<ActionId>) {
-        let mut inputs = vec![Input::required(Role::Result, conversion)];
-        // A dry run goes past a gate whose samples are not here yet.
-        if let Some(held_out) = held_out {
-            inputs.push(Input::optional(Role::HeldOut, held_out));
+    /// They are optional, so that a dry run goes past a gate whose files are not here yet.
+    fn gate_inputs(&mut self, step: usize) -> Vec<Input> {
+        let held_out = self.samples(step, SamplePurpose::HeldOut);
+        let mut inputs = Vec::from_iter(held_out.map(|id| Input::optional(Role::HeldOut, id)));
+        let gate = self.recipe.steps[step].verify.as_ref();
+        if let Some(program) = gate.and_then(|gate| gate.program.as_ref()) {
+            let files = self.command_inputs(&program.setup).into_iter();
+            inputs.extend(files.map(|file| Input::optional(file.role, file.action)));
+        }
+        inputs
+    }
+
+    fn add_gate(&mut self, step: usize, conversion: ActionId, mut inputs: Vec<Input>) {
+        inputs.push(Input::required(Role::Result, conversion));
+        for other in self.recipe.steps_judged_with(&self.recipe.steps[step]) {
+            inputs.push(Input::optional(Role::OtherPart, self.conversion(other)));
         }
         let id = self.add(ActionKind::Gate(step), inputs);
         self.gates.insert(step, id);

@@ -2,9 +2,11 @@
 
 use std::path::{Path, PathBuf};
 
-use serde::{Serialize, Serializer};
+use serde::{Deserialize, Serialize, Serializer};
+use serde_json::{Map, Value};
 
-use crate::onnx::Interface;
+use crate::decoding::WordErrors;
+use crate::onnx::{Interface, Port};
 use crate::ops::Coverage;
 use crate::publish::Findings;
 use crate::recipe::Recipe;
@@ -95,13 +97,63 @@ pub struct Verdict {
     pub passed: bool,
     /// Whether the figures came from the cache, with no model run.
     pub cached: bool,
-    pub runtime: String,
+    /// Absent if only the user's program judged.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub runtime: Option<String>,
     #[serde(flatten)]
     pub measurement: Measurement,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub word_errors: Option<WordErrors>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub spectral_distance: Option<SpectralDistance>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub run: Option<ProgramVerdict>,
     pub checks: Vec<LimitCheck>,
     /// Present if the gate limits it. The step's report shows it.
     #[serde(skip)]
     pub latency: Option<Latency>,
+}
+
+/// That of a gate which has looked at nothing yet.
+impl Default for Verdict {
+    fn default() -> Self {
+        Self {
+            passed: true,
+            cached: true,
+            runtime: None,
+            measurement: Measurement::default(),
+            word_errors: None,
+            spectral_distance: None,
+            run: None,
+            checks: Vec::new(),
+            latency: None,
+        }
+    }
+}
+
+/// In decibels.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct SpectralDistance {
+    pub output: String,
+    /// Beyond `noise`.
+    pub distance: f64,
+    /// Between two runs of the fp32 model.
+    pub noise: f64,
+    pub samples: usize,
+    pub in_true_half_precision: bool,
+}
+
+/// What a gate's `run` said.
+#[derive(Clone, Serialize)]
+pub struct ProgramVerdict {
+    pub passed: bool,
+    /// The JSON that it printed.
+    pub report: Option<Map<String, Value>>,
+    /// Its exit status and its last lines.
+    #[serde(skip)]
+    pub ending: String,
+    #[serde(skip)]
+    pub is_cached: bool,
 }
 
 #[derive(Clone, Serialize)]
@@ -159,4 +211,23 @@ pub struct RankedNode {
     /// Of the output that suffers most when only this node is converted.
     pub relative_error: f64,
     pub cosine: f64,
+}
+
+/// The feeds of one model, as `qbuild samples` wrote them.
+#[derive(Clone, Serialize)]
+pub struct WrittenSamples {
+    pub model: String,
+    pub step: String,
+    #[serde(serialize_with = "lossy")]
+    pub folder: PathBuf,
+    /// Those of the first sample, with their shapes in it.
+    pub inputs: Vec<Port>,
+    pub samples: Vec<WrittenSample>,
+}
+
+#[derive(Clone, Serialize)]
+pub struct WrittenSample {
+    pub file: String,
+    /// What it was made from.
+    pub origin: String,
 }

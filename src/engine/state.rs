@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use super::inputs::{Artifact, PublishedSource, SampleSet};
-use super::report::{Ranking, StepReport};
+use super::report::{Ranking, StepReport, WrittenSamples};
 use crate::digest::Digest;
 
 #[derive(Default)]
@@ -49,6 +49,7 @@ pub enum Product {
     PublishedSources(Vec<PublishedSource>),
     Samples(SampleSet),
     Ranking(Ranking),
+    WrittenSamples(WrittenSamples),
     /// A check that passed, or files that are in place.
     Nothing,
 }
@@ -76,8 +77,8 @@ impl Product {
             Self::Model(model) => vec![model],
             Self::Files(files) => files.values().collect(),
             Self::PublishedSources(files) => files.iter().map(|file| &file.artifact).collect(),
-            Self::Samples(samples) => samples.files.iter().collect(),
-            Self::Ranking(_) | Self::Nothing => Vec::new(),
+            Self::Samples(samples) => samples.all_files().chain(samples.models()).collect(),
+            Self::Ranking(_) | Self::WrittenSamples(_) | Self::Nothing => Vec::new(),
         }
     }
 }

@@ -1,6 +1,7 @@
 //! The arithmetic: slices in, slices out. Every kernel gives the same bytes on every CPU, except the
-//! matrix products of `moments` and `gptq`, which give the same on one kind of CPU.
+//! matrix products of `moments` and `gptq` and the transforms of `mel`, which give the same on one kind of CPU.
 
+pub mod alignment;
 mod block_format;
 pub mod bnb4;
 pub mod distance;
@@ -10,6 +11,7 @@ pub mod gptq;
 mod grid;
 pub mod histogram;
 pub mod int8;
+pub mod mel;
 pub mod moments;
 pub mod nbits;
 pub mod range;

@@ -28,6 +28,13 @@ pub struct Port {
 }
 
 impl Port {
+    pub fn with_shape(name: &str, element: DataType, shape: &[usize]) -> Self {
+        Self {
+            name: name.to_owned(),
+            ty: format!("{}{shape:?}", element.label()),
+        }
+    }
+
     /// Such as `float32`.
     pub fn element_type(&self) -> &str {
         self.ty.split('[').next().unwrap_or_default()
@@ -72,19 +79,56 @@ impl Interface {
         let Some(graph) = &outline.graph else {
             return Ok(Self::default());
         };
-        let mut required: HashSet<&str> = graph.input.iter().map(ValueInfoProto::name).collect();
-        for name in initializer_names(encoded) {
-            required.remove(name);
-        }
-        let inputs = graph
-            .input
-            .iter()
-            .filter(|input| required.contains(input.name()));
+        let inputs = required_inputs(&graph.input, encoded);
         Ok(Self {
             inputs: inputs.map(Port::of).collect(),
             outputs: graph.output.iter().map(Port::of).collect(),
         })
     }
+}
+
+pub struct DeclaredTensor {
+    pub name: String,
+    /// `Undefined` for what is no tensor.
+    pub element: DataType,
+    /// Negative where any size will do.
+    pub shape: Vec<i64>,
+}
+
+/// The inputs of an encoded canonical model that have no default.
+pub fn declared_inputs(encoded: &[u8]) -> Result<Vec<DeclaredTensor>> {
+    let graph = read_encoded_outline(encoded)?.graph.unwrap_or_default();
+    let mut inputs = Vec::new();
+    for value in required_inputs(&graph.input, encoded) {
+        let mut input = DeclaredTensor {
+            name: value.name().to_owned(),
+            element: DataType::Undefined,
+            shape: Vec::new(),
+        };
+        if let Some(Declared::TensorType(tensor)) =
+            value.r#type.as_ref().and_then(|ty| ty.value.as_ref())
+        {
+            input.element = DataType::try_from(tensor.elem_type()).unwrap_or(DataType::Undefined);
+            let rank = tensor.shape.as_ref().map_or(0, |shape| shape.dim.len());
+            let sizes = (0..rank).map(|axis| fixed_size(value, axis as isize).unwrap_or(-1));
+            input.shape = sizes.collect();
+        }
+        inputs.push(input);
+    }
+    Ok(inputs)
+}
+
+fn required_inputs<'a>(
+    inputs: &'a [ValueInfoProto],
+    encoded: &[u8],
+) -> impl Iterator<Item = &'a ValueInfoProto> {
+    let mut required: HashSet<&str> = inputs.iter().map(ValueInfoProto::name).collect();
+    for name in initializer_names(encoded) {
+        required.remove(name);
+    }
+    inputs
+        .iter()
+        .filter(move |input| required.contains(input.name()))
 }
 
 /// The size of one axis of an input or output, if it is a number. A negative `axis` counts from the end.

@@ -51,7 +51,7 @@ pub use expose::{Owners, Visibility};
 pub use flow::{Flow, FlowNode};
 pub use graph::Graph;
 pub use ids::{NodeId, ScopeId, Slot, ValueId};
-pub use interface::{Interface, Port, fixed_size};
+pub use interface::{Interface, Port, declared_inputs, fixed_size};
 pub use locate::Extent;
 pub use node::{MICROSOFT, Node, STANDARD};
 pub use opset::Opset;

@@ -194,6 +194,10 @@ impl Node {
         self.set(name, AttributeType::Int).i = Some(value);
     }
 
+    pub fn set_float(&mut self, name: &str, value: f32) {
+        self.set(name, AttributeType::Float).f = Some(value);
+    }
+
     pub fn set_text(&mut self, name: &str, value: &str) {
         self.set(name, AttributeType::String).s = Some(value.into());
     }

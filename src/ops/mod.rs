@@ -25,7 +25,7 @@ pub use coverage::Coverage;
 pub use op::{Advice, Calibration, Context, Converted, Goal};
 pub use options::{OptionError, schema_of};
 pub use printed::end_of_log;
-pub use program::Command;
+pub use program::{Command, ProgramEnding};
 pub use registry::{ConfiguredOp, OP_KINDS, OpKind};
 pub use runner::{Measure, ModelRunner, SampleRuns, VisitOutputs};
 pub use shared::candidates::candidates;

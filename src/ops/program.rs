@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
+use std::process::ExitStatus;
 
 use anyhow::{Context as _, Result, ensure};
 use schemars::JsonSchema;
@@ -36,9 +37,24 @@ pub struct Command {
     pub(super) pass_env: BTreeSet<String>,
 }
 
+pub struct ProgramEnding {
+    pub status: ExitStatus,
+    /// The status, and the last lines that it printed.
+    pub description: String,
+    /// Its end, with secrets masked.
+    pub stdout: String,
+}
+
 impl Command {
-    /// Runs in `folder`. If the program runs long, `show` gets its lines as it prints them.
+    /// Runs in `folder`, and fails if the program does. If it runs long, `show` gets its lines as it prints them.
     pub fn run_in(&self, folder: &Path, show: ShowLines) -> Result<()> {
+        let ending = self.attempt_in(folder, show)?;
+        ensure!(ending.status.success(), ending.description);
+        Ok(())
+    }
+
+    /// As `run_in`, but fails only if the program cannot start.
+    pub fn attempt_in(&self, folder: &Path, show: ShowLines) -> Result<ProgramEnding> {
         let folder = std::path::absolute(folder)?;
         let name = &self.run[0];
         let mut program = std::process::Command::new(prepare_program(name, &folder)?);
@@ -57,9 +73,13 @@ impl Command {
                 "cannot run `{name}`, which must be on the PATH, an absolute path, or among the step's `inputs`"
             )
         })?;
+        let stdout = secrets.hide(&transcript.take_stdout());
         let last_lines = transcript.finish();
-        ensure!(status.success(), "`{name}` ended with {status}{last_lines}");
-        Ok(())
+        Ok(ProgramEnding {
+            status,
+            description: format!("`{name}` ended with {status}{last_lines}"),
+            stdout: String::from_utf8_lossy(&stdout).into_owned(),
+        })
     }
 
     fn inherited_variables(&self) -> Vec<(&str, OsString)> {

@@ -12,6 +12,7 @@ use super::item::{Item, TomlEntry, TomlTable};
 use super::models::{ModelGlob, read_models};
 use super::named_source::NamedSource;
 use super::publish::companion_locations;
+use super::samples::Samples;
 use super::variables::Variables;
 use crate::onnx::data_locations;
 use crate::paths::{PathResolver, has_extension, is_model_name, real_folder};
@@ -20,7 +21,6 @@ use crate::source::Location;
 /// What is read of a folder.
 const NO_FILES: &[&str] = &[];
 const ALL_FILES: &[&str] = &["**", "*"];
-const SAMPLE_FILES: &[&str] = &["*.npz"];
 
 pub struct FileAccess<'a> {
     includes: &'a [GitInclude],
@@ -101,14 +101,7 @@ impl<'a> FileAccess<'a> {
             }
         }
         for samples in recipe.steps.iter().flat_map(|step| step.samples()) {
-            if let Some(span) = &samples.span
-                && !self.is_in_sample_folder(&samples.location)
-            {
-                self.check_source(&samples.location, SAMPLE_FILES, span)?;
-            }
-            if let (Some((tokenizer, _)), Some(span)) = (&samples.text, &samples.tokenizer_span) {
-                self.check_source(tokenizer, NO_FILES, span)?;
-            }
+            self.check_samples(samples)?;
         }
         if let Some(model) = recipe.models.first() {
             let publish = &recipe.publish;
@@ -116,6 +109,27 @@ impl<'a> FileAccess<'a> {
                 if !recipe.files.iter().any(|file| file.name == *name) {
                     self.check_companion(model, name, span)?;
                 }
+            }
+        }
+        Ok(())
+    }
+
+    fn check_samples(&self, samples: &Samples) -> Result<()> {
+        let Some(span) = &samples.span else {
+            return Ok(());
+        };
+        if !self.is_in_sample_folder(&samples.location) {
+            let glob = samples.form.file_kind().glob().into_iter();
+            let below = Vec::from_iter(glob.flat_map(|glob| glob.split('/')));
+            self.check_source(&samples.location, &below, span)?;
+        }
+        for file in &samples.side_files {
+            self.check_source(&file.location, NO_FILES, &file.span)?;
+        }
+        // These have fixed names, beside a file that was checked. A link among them must not lead out of a repository.
+        for path in samples.searched_locations().filter_map(Location::local) {
+            for include in self.includes {
+                include.provide(path, NO_FILES, span)?;
             }
         }
         Ok(())
@@ -275,11 +289,11 @@ impl<'a> FileAccess<'a> {
         None
     }
 
-    /// Whether it is `NAME.npz` in a folder that the user names. An include could have all of those read anyway.
+    /// Whether it is `NAME.npz` or `NAME.npy` in a folder that the user names. An include could have all of those read anyway.
     fn is_in_sample_folder(&self, location: &Location) -> bool {
         location.local().is_some_and(|path| {
             is_visible(path)
-                && has_extension(path, ".npz")
+                && (has_extension(path, ".npz") || has_extension(path, ".npy"))
                 && !path.is_dir()
                 && self.named_folders.contains(&real_folder_of(path))
         })

@@ -1,6 +1,6 @@
 //! The keys that only `command` steps have, and the commands with `outputs`.
 
-use super::error::Result;
+use super::error::{Result, Span};
 use super::file_names;
 use super::item::{Item, TomlEntry, TomlTable};
 use super::named_source::NamedSource;
@@ -12,8 +12,13 @@ pub const INPUTS_KEY: &str = "inputs";
 /// The names in the scratch folder of a command that runs for each model.
 pub const MODEL_IN: &str = "input.onnx";
 pub const MODEL_OUT: &str = "output.onnx";
+/// The names in the scratch folder of a gate's program.
+pub const GATE_SOURCE: &str = "fp32.onnx";
+pub const GATE_RESULT: &str = "result.onnx";
+/// The keys that decide what runs.
+pub const PROGRAM_KEYS: [&str; 4] = ["run", "env", "pass_env", INPUTS_KEY];
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct CommandSetup {
     /// Files and folders, by their names in the scratch folder.
     pub inputs: Vec<NamedSource>,
@@ -29,14 +34,55 @@ pub struct Export {
     pub setup: CommandSetup,
 }
 
+/// A gate's `run`: the user's own judge of a result.
+#[derive(Clone)]
+pub struct GateProgram {
+    pub op: ConfiguredOp,
+    pub setup: CommandSetup,
+}
+
+impl GateProgram {
+    /// Takes its keys out of a gate's table. `None` if that has no `run`.
+    pub(super) fn take(
+        gate: &mut TomlTable,
+        span: &Span,
+        include: Option<String>,
+    ) -> Result<Option<Self>> {
+        let mut table = TomlTable::default();
+        for TomlEntry { key, value } in gate.entries() {
+            let name = key.text()?;
+            if PROGRAM_KEYS.contains(&name) {
+                if !gate.contains("run") {
+                    return Err(key.error(format!(
+                        "a gate's `{name}` is for the program that its `run` names"
+                    )));
+                }
+                table.insert(key.clone(), value.clone())?;
+            }
+        }
+        if !gate.contains("run") {
+            return Ok(None);
+        }
+        for key in PROGRAM_KEYS {
+            gate.remove(key);
+        }
+        let setup = CommandSetup::take(&mut table, &[GATE_SOURCE, GATE_RESULT], include)?;
+        let options = Item::from_table(table, span);
+        let kind = OpKind::named(COMMAND_OP).expect("the op is registered");
+        let op = kind
+            .configure(options.to_json())
+            .map_err(|error| options.locate(error))?;
+        Ok(Some(Self { op, setup }))
+    }
+}
+
 impl CommandSetup {
-    /// Takes `inputs` out of a step's table.
-    pub(super) fn take(table: &mut TomlTable, include: Option<String>) -> Result<Self> {
-        let reserved_names: &[&str] = if table.contains("outputs") {
-            &[]
-        } else {
-            &[MODEL_IN, MODEL_OUT]
-        };
+    /// Takes `inputs` out of a table. qbuild itself fills the files with `reserved_names`.
+    pub(super) fn take(
+        table: &mut TomlTable,
+        reserved_names: &[&str],
+        include: Option<String>,
+    ) -> Result<Self> {
         let mut inputs: Vec<NamedSource> = Vec::new();
         for TomlEntry { key, value } in table.table(INPUTS_KEY)?.entries() {
             let name = file_names::in_command_folder(key)?;
@@ -71,7 +117,7 @@ impl Export {
         if let Some(outputs) = table.get("outputs") {
             check_outputs(outputs)?;
         }
-        let setup = CommandSetup::take(&mut table, step.include)?;
+        let setup = CommandSetup::take(&mut table, &[], step.include)?;
 
         let options = Item::from_table(table, &step.item.span);
         let op = kind
@@ -90,9 +136,9 @@ impl Export {
 pub fn differ_in_what_runs(first: &Item, second: &Item) -> bool {
     let first = first.to_json();
     let second = second.to_json();
-    ["run", "env", "pass_env", INPUTS_KEY]
+    PROGRAM_KEYS
         .iter()
-        .any(|key| first[key] != second[key])
+        .any(|key| first[key] != second[key] || first["verify"][key] != second["verify"][key])
 }
 
 fn is_at_or_under(path: &str, folder: &str) -> bool {

@@ -74,10 +74,14 @@ impl Recipe {
         locations
     }
 
-    /// The `inputs` of the exports, then those of the commands that run for each model.
+    /// The `inputs` of the exports, then those of the commands and gates that run for each model.
     pub(super) fn command_inputs(&self) -> impl Iterator<Item = &NamedSource> {
         let of_exports = self.exports.iter().flat_map(|export| &export.setup.inputs);
-        let of_steps = self.steps.iter().flat_map(|step| &step.setup.inputs);
+        let of_steps = self
+            .steps
+            .iter()
+            .flat_map(RecipeStep::setups)
+            .flat_map(|setup| &setup.inputs);
         of_exports.chain(of_steps)
     }
 
@@ -115,6 +119,20 @@ impl Recipe {
             .into_iter()
             .find(|step| self.model_name(*step) == model)
             .map(Producer::Step)
+    }
+
+    /// The same step for the other parts of its model, whose results its gate transcribes with.
+    pub fn steps_judged_with(&self, step: &RecipeStep) -> Vec<usize> {
+        let gate = step.verify.as_ref().filter(|gate| gate.max_wer.is_some());
+        let Some(parts) = gate.and_then(|gate| gate.data.as_ref()?.parts.as_ref()) else {
+            return Vec::new();
+        };
+        let mut steps = self.steps_named(&step.name);
+        steps.retain(|other| {
+            let model = self.steps[*other].model;
+            model != step.model && parts.models().any(|part| part == model)
+        });
+        steps
     }
 
     /// The indices of one step of the `[steps]` table: one for each model that it runs for.

@@ -4,9 +4,12 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::Value as Json;
 
+use super::commands::{GateProgram, PROGRAM_KEYS};
 use super::error::Result;
 use super::item::{Item, TomlEntry, TomlTable};
-use super::samples::Samples;
+use super::model_parts::StepModel;
+use super::samples::{SampleNeeds, Samples};
+use crate::samples::{FOLDER_LABELS, SampleForm};
 
 /// Compares a step's result with its fp32 model. With no data, it only loads the result.
 #[derive(Clone, Default, Serialize, Deserialize, JsonSchema)]
@@ -14,7 +17,9 @@ use super::samples::Samples;
 pub struct Gate {
     #[serde(skip)]
     pub data: Option<Samples>,
-    /// The array with each sample's class. Adds the accuracy before and after.
+    #[serde(skip)]
+    pub program: Option<GateProgram>,
+    /// The array or the column with each sample's class, or "folders" for images and audio. Adds the accuracy before and after.
     pub labels: Option<String>,
     /// The outputs that limits apply to. The default is all for distances, and the first for figures about classes.
     pub outputs: Vec<String>,
@@ -27,6 +32,12 @@ pub struct Gate {
     /// The result's time on the first sample, as a ratio to the fp32 model's. Both run on one CPU thread.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub max_latency: Option<f64>,
+    /// The word error rate against the fp32 model's transcripts, with this step's results for all parts of the model.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub max_wer: Option<f64>,
+    /// How unlike the fp32 model's a waveform sounds, in decibels beyond what the model's own noise makes.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub max_spectral_distance: Option<f64>,
 }
 
 /// The values that make sense for a limit.
@@ -36,7 +47,7 @@ enum LimitRange {
     NotNegative,
 }
 
-const LIMITS: [(&str, LimitRange); 7] = [
+const LIMITS: [(&str, LimitRange); 9] = [
     ("min_cosine", LimitRange::ZeroToOne),
     ("max_relative_error", LimitRange::NotNegative),
     ("max_abs_diff", LimitRange::NotNegative),
@@ -44,27 +55,44 @@ const LIMITS: [(&str, LimitRange); 7] = [
     ("min_top1_agreement", LimitRange::ZeroToOne),
     ("max_accuracy_drop", LimitRange::ZeroToOne),
     ("max_latency", LimitRange::NotNegative),
+    ("max_wer", LimitRange::NotNegative),
+    ("max_spectral_distance", LimitRange::NotNegative),
 ];
 
 impl Gate {
     /// `true` is a gate with no data, and `false` turns off one that was inherited.
-    pub(super) fn read(item: &Item) -> Result<Option<Self>> {
+    pub(super) fn read(
+        item: &Item,
+        model: StepModel,
+        include: Option<String>,
+    ) -> Result<Option<Self>> {
         match item.to_json() {
             Json::Bool(true) => return Ok(Some(Self::default())),
             Json::Bool(false) => return Ok(None),
             _ => {}
         }
-        let table = item.table()?;
+        let mut table = item.table()?.clone();
         let mut keys = vec!["data", "labels", "outputs"];
         keys.extend(LIMITS.map(|(key, _)| key));
+        keys.extend(PROGRAM_KEYS);
         table.reject_unknown(&keys, "`verify`")?;
 
-        let data = table.get("data").map(Samples::read).transpose()?;
-        let gate = Self {
-            data,
+        let mut gate = Self {
+            program: GateProgram::take(&mut table, &item.span, include)?,
             ..item.deserialize()?
         };
-        gate.check_keys_agree(table)?;
+        if let Some(data) = table.get("data") {
+            let needs = SampleNeeds {
+                transcripts: gate.max_wer.is_some(),
+                labels: gate.labels.is_some() || gate.max_accuracy_drop.is_some(),
+            };
+            let data = Samples::read(data, model, needs)?;
+            if needs.labels && data.form.file_kind().is_media() {
+                gate.labels.get_or_insert_with(|| FOLDER_LABELS.to_owned());
+            }
+            gate.data = Some(data);
+        }
+        gate.check_keys_agree(&table, model)?;
         for (key, range) in LIMITS {
             if let Some(limit) = table.get(key) {
                 range.check(limit)?;
@@ -73,7 +101,7 @@ impl Gate {
         Ok(Some(gate))
     }
 
-    fn check_keys_agree(&self, table: &TomlTable) -> Result<()> {
+    fn check_keys_agree(&self, table: &TomlTable, model: StepModel) -> Result<()> {
         let Some(data) = &self.data else {
             if let Some(TomlEntry { key, .. }) = table.entries().next() {
                 return Err(key.error(format!("`{}` needs `data` to measure on", key.text()?)));
@@ -81,10 +109,28 @@ impl Gate {
             return Ok(());
         };
         if let Some(labels) = table.get("labels")
-            && data.text.is_some()
+            && matches!(data.form, SampleForm::Text(_))
         {
             let error = labels.error("text has no `labels`");
             return Err(error.help("limit `max_kl` or `min_top1_agreement`"));
+        }
+        if let Some(labels) = table.get("labels")
+            && data.form.file_kind().is_media()
+            && labels.text()? != FOLDER_LABELS
+        {
+            return Err(labels.expected(&format!(
+                "\"{FOLDER_LABELS}\", since only subfolders label such files"
+            )));
+        }
+        if let Some(labels) = table.get("labels").or(table.get("max_accuracy_drop"))
+            && data
+                .parts
+                .as_ref()
+                .is_some_and(|parts| parts.encoder != model.index)
+        {
+            return Err(labels
+                .error("a decoder's steps have no labels")
+                .help("limit `max_wer`"));
         }
         if let Some(limit) = table.get("max_accuracy_drop")
             && self.labels.is_none()
@@ -94,7 +140,27 @@ impl Gate {
         Ok(())
     }
 
+    /// Whether a limit or a program judges the result's quality.
+    pub fn judges_quality(&self) -> bool {
+        self.limits_errors() || self.program.is_some()
+    }
+
     pub fn limits_errors(&self) -> bool {
+        self.limits_outputs() || self.limits_task()
+    }
+
+    /// A gate that only judges the task does not: a voice's waveforms never match, and a decoder has many steps.
+    pub fn compares_outputs(&self) -> bool {
+        !self.limits_task() || self.limits_outputs() || self.labels.is_some()
+    }
+
+    /// Whether it limits what the model is for: its words or its sound.
+    fn limits_task(&self) -> bool {
+        self.max_wer.is_some() || self.max_spectral_distance.is_some()
+    }
+
+    /// Whether it limits the outputs' numbers, sample by sample.
+    fn limits_outputs(&self) -> bool {
         let limits = [
             self.min_cosine,
             self.max_relative_error,

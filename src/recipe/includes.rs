@@ -16,7 +16,7 @@ const FORMAT_VERSION: i64 = 1;
 const MAX_FILE_BYTES: u64 = 16 << 20;
 const MAX_INCLUDES: usize = 256;
 const TOP_LEVEL_KEYS: &[&str] = &[
-    "version", "include", "vars", "models", "files", "steps", "publish",
+    "version", "include", "vars", "models", "files", "steps", "publish", "when",
 ];
 
 /// A recipe inside the binary, which is included as `std:NAME`.

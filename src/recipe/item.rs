@@ -15,13 +15,15 @@ use crate::source::Location;
 use crate::suggest;
 
 /// serde describes types in Rust's words. These are the recipe's words for them.
-const RECIPE_WORDS: [(&str, &str); 8] = [
+const RECIPE_WORDS: [(&str, &str); 10] = [
     ("a sequence", "a list"),
     ("a map", "a table"),
     ("variant", "value"),
     ("field", "key"),
     ("expected usize", "expected a whole number"),
     ("expected u8", "expected a whole number"),
+    ("expected u32", "expected a whole number"),
+    ("expected f32", "expected a number"),
     ("expected u64", "expected a whole number"),
     ("expected f64", "expected a number"),
 ];

@@ -12,7 +12,7 @@ use super::named_source::NamedSource;
 use super::publish::Publish;
 use super::steps::{StepList, read_steps};
 use super::variables::{self, Variables};
-use super::{file_names, references};
+use super::{conditions, file_names, references};
 
 /// A file to load along with others.
 pub struct RecipePath {
@@ -63,9 +63,10 @@ fn override_applies(name: &str, own_variables: &TomlTable, all_variables: &[Toml
     !is_known || variables::defines(own_variables, name)
 }
 
-fn read_recipe(merged: MergedRecipe, options: &LoadOptions) -> Result<Recipe> {
+fn read_recipe(mut merged: MergedRecipe, options: &LoadOptions) -> Result<Recipe> {
+    let variables = Variables::new(merged.root.table("vars")?, &options.overrides)?;
+    conditions::apply(&mut merged.root, &variables)?;
     let root = &merged.root;
-    let variables = Variables::new(root.table("vars")?, &options.overrides)?;
     let model_table = root.table("models")?;
     let mut access = FileAccess::new(&merged.git_includes, options);
     access.check_before_search(&model_table, &variables)?;

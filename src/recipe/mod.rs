@@ -5,6 +5,7 @@
 
 mod access;
 mod commands;
+mod conditions;
 mod cycles;
 mod description;
 mod error;
@@ -14,6 +15,7 @@ mod git_include;
 mod includes;
 mod item;
 mod load;
+mod model_parts;
 mod models;
 mod named_source;
 mod output;
@@ -28,7 +30,9 @@ mod steps;
 mod tests;
 mod variables;
 
-pub use commands::{CommandSetup, Export, MODEL_IN, MODEL_OUT};
+pub use commands::{
+    CommandSetup, Export, GATE_RESULT, GATE_SOURCE, GateProgram, MODEL_IN, MODEL_OUT,
+};
 pub use description::{Producer, Recipe};
 pub use error::{RecipeError, Span};
 pub use gate::Gate;
@@ -37,6 +41,6 @@ pub use load::RecipePath;
 pub use named_source::NamedSource;
 pub use output::StepOutput;
 pub use publish::{ConsumerName, companion_locations};
-pub use samples::Samples;
+pub use samples::{Samples, SideFileSearch};
 pub use schema::schema;
-pub use step::RecipeStep;
+pub use step::{RecipeStep, SamplePurpose};

@@ -155,7 +155,12 @@ impl<'a> WaitGraph<'a> {
             graph.waits.push(waits);
         }
         for step in &recipe.steps {
-            graph.waits.push(graph.waits_of_step(step));
+            let mut waits = graph.waits_of_step(step);
+            // Its gate needs their results, though not their gates.
+            for other in recipe.steps_judged_with(step) {
+                waits.extend(graph.waits_of_step(&recipe.steps[other]));
+            }
+            graph.waits.push(waits);
         }
         graph
     }
@@ -173,12 +178,19 @@ impl<'a> WaitGraph<'a> {
             let help = "a step runs for every model unless its `models` names some";
             waits.extend(self.waits_to_read(&model.location, &model.span, Some(help)));
         }
-        for input in &step.setup.inputs {
+        for input in step.setups().flat_map(|setup| &setup.inputs) {
             waits.extend(self.waits_to_read(&input.location, &input.span, None));
         }
         for (location, span) in sample_files(step) {
             let help = "a step's result can be read only after its calibration and its gate";
             waits.extend(self.waits_to_read(&location, span, Some(help)));
+        }
+        for parts in step.samples().filter_map(|samples| samples.parts.as_ref()) {
+            for model in parts.models() {
+                let help = "`parts` lists the models that go with the encoder";
+                let location = &self.recipe.models[model].location;
+                waits.extend(self.waits_to_read(location, &parts.span, Some(help)));
+            }
         }
         waits
     }

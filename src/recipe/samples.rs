@@ -4,87 +4,287 @@ use std::collections::BTreeMap;
 
 use super::error::{Result, Span};
 use super::item::{Item, TomlTable, TomlValue};
-use crate::samples::TextRows;
+use super::model_parts::{DECODING_KEYS, ModelParts, StepModel};
+use super::publish::companion_locations;
+use crate::samples::{
+    AudioOptions, ConstantValue, FileKind, LineOptions, Picking, SampleForm, SideFile, TextRows,
+};
 use crate::source::Location;
 
 const DEFAULT_TEXT_LENGTH: usize = 256;
 const DEFAULT_TEXT_SAMPLES: usize = 32;
-const MAX_TEXT_NUMBER: u64 = 1 << 20;
+const MAX_COUNT: u64 = 1 << 20;
+
+/// The key that names a form's data, and the form's other keys.
+const FORM_KEYS: [(&str, &[&str]); 5] = [
+    ("file", &[]),
+    ("text", &["tokenizer", "length", "samples"]),
+    (
+        "lines",
+        &["tokenizer", "column", "length", "samples", "split"],
+    ),
+    (
+        "images",
+        &[
+            "preprocessor",
+            "tokenizer",
+            "samples",
+            "split",
+            "size",
+            "resize",
+            "scale",
+            "mean",
+            "std",
+            "channels",
+            "layout",
+        ],
+    ),
+    (
+        "audio",
+        &[
+            "preprocessor",
+            "tokenizer",
+            "samples",
+            "split",
+            "features",
+            "sample_rate",
+            "mel_bins",
+            "normalize",
+            "seconds",
+            "scale",
+            "snip_edges",
+            "high_freq",
+        ],
+    ),
+];
 
 #[derive(Clone)]
 pub struct Samples {
-    /// A `.npz` file, a folder of them, or a text file.
+    /// A file or a folder.
     pub location: Location,
-    /// For text: the tokenizer, and how to cut the text.
-    pub text: Option<(Location, TextRows)>,
-    /// The array for each input that has another name.
-    pub inputs: BTreeMap<String, String>,
     /// `None` for data from the command line.
     pub span: Option<Span>,
-    pub tokenizer_span: Option<Span>,
+    /// For arrays this is `Stacked`, until their files are found.
+    pub form: SampleForm,
+    pub side_files: Vec<NamedSideFile>,
+    pub side_searches: Vec<SideFileSearch>,
+    /// The array or the role for each input that has another name.
+    pub inputs: BTreeMap<String, String>,
+    pub values: BTreeMap<String, ConstantValue>,
+    pub picking: Picking,
+    /// Present if the samples are decoded.
+    pub parts: Option<ModelParts>,
+}
+
+#[derive(Clone)]
+pub struct NamedSideFile {
+    pub kind: SideFile,
+    pub location: Location,
+    pub span: Span,
+}
+
+/// A file that the recipe need not name, because exporters put it beside the model.
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub struct SideFileSearch {
+    pub kind: SideFile,
+    /// The first that exists is read.
+    pub locations: Vec<Location>,
+}
+
+/// What a gate wants of its samples besides feeds.
+#[derive(Clone, Copy, Default)]
+pub(super) struct SampleNeeds {
+    pub transcripts: bool,
+    pub labels: bool,
 }
 
 impl Samples {
-    pub(super) fn read(item: &Item) -> Result<Self> {
-        let TomlValue::Table(table) = &item.value else {
-            return Ok(Self {
-                location: item.location()?,
-                text: None,
-                inputs: BTreeMap::new(),
-                span: Some(item.span.clone()),
-                tokenizer_span: None,
-            });
-        };
-        let file;
-        let mut text = None;
-        if table.contains("text") || table.contains("tokenizer") {
-            let keys = ["text", "tokenizer", "length", "samples", "inputs"];
-            table.reject_unknown(&keys, "sample data")?;
-            file = required(item, "text")?;
-            let rows = TextRows {
-                length: read_count(table, "length", DEFAULT_TEXT_LENGTH)?,
-                count: read_count(table, "samples", DEFAULT_TEXT_SAMPLES)?,
-            };
-            text = Some((required(item, "tokenizer")?.location()?, rows));
-        } else {
-            // `text` is listed so that the hint for a misspelt key can name it.
-            table.reject_unknown(&["file", "inputs", "text"], "sample data")?;
-            file = required(item, "file")?;
+    /// A `.npz` or `.npy` file, or a folder of them.
+    pub fn arrays(location: Location) -> Self {
+        Self {
+            location,
+            span: None,
+            form: SampleForm::Stacked,
+            side_files: Vec::new(),
+            side_searches: Vec::new(),
+            inputs: BTreeMap::new(),
+            values: BTreeMap::new(),
+            picking: Picking::default(),
+            parts: None,
         }
-        let inputs = match table.get("inputs") {
-            Some(inputs) => inputs.deserialize()?,
-            None => BTreeMap::new(),
+    }
+
+    pub(super) fn read(item: &Item, model: StepModel, needs: SampleNeeds) -> Result<Self> {
+        let no_keys = TomlTable::default();
+        let (table, mut samples) = match &item.value {
+            TomlValue::Table(table) => (table, Self::from_table(item, table)?),
+            _ => (&no_keys, Self::at(item)?),
         };
+        samples.parts = ModelParts::read(table, model, needs.transcripts)?;
+
+        if let Some(parts) = &samples.parts {
+            let encoder = &model.all[parts.encoder].location;
+            samples.search_for(
+                SideFile::Generation,
+                &["generation_config.json", "config.json"],
+                encoder,
+            );
+            if !table.contains("tokenizer") {
+                let names = ["tokenizer.json", "tokens.txt", "vocab.json", "vocab.txt"];
+                samples.search_for(SideFile::Vocabulary, &names, encoder);
+            }
+        }
+        if needs.labels && samples.form.file_kind().is_media() {
+            samples.search_for(
+                SideFile::ModelConfig,
+                &["config.json"],
+                &model.all[model.index].location,
+            );
+        }
+        Ok(samples)
+    }
+
+    /// The data's own location, then those of the files that the recipe names with it.
+    pub fn files(&self) -> Vec<Location> {
+        let side_files = self.side_files.iter().map(|file| &file.location);
+        [&self.location]
+            .into_iter()
+            .chain(side_files)
+            .cloned()
+            .collect()
+    }
+
+    /// Where files are looked for that the recipe does not name.
+    pub fn searched_locations(&self) -> impl Iterator<Item = &Location> {
+        self.side_searches
+            .iter()
+            .flat_map(|search| &search.locations)
+    }
+
+    fn at(source: &Item) -> Result<Self> {
         Ok(Self {
-            location: file.location()?,
-            text,
-            inputs,
-            span: Some(file.span.clone()),
-            tokenizer_span: table.get("tokenizer").map(|item| item.span.clone()),
+            span: Some(source.span.clone()),
+            ..Self::arrays(source.location()?)
         })
     }
 
-    /// The data's own location, then that of its tokenizer.
-    pub fn files(&self) -> Vec<Location> {
-        let mut files = vec![self.location.clone()];
-        if let Some((tokenizer, _)) = &self.text {
-            files.push(tokenizer.clone());
+    fn from_table(item: &Item, table: &TomlTable) -> Result<Self> {
+        let (form_key, source) = find_form(item, table)?;
+        let mut samples = Self::at(source)?;
+        samples.form = read_form(form_key, item, table)?;
+        let kind = samples.form.file_kind();
+        let tokenizer_kind = if kind == FileKind::Text {
+            SideFile::Tokenizer
+        } else {
+            SideFile::Vocabulary
+        };
+        for (key, kind) in [
+            ("tokenizer", tokenizer_kind),
+            ("preprocessor", SideFile::Preprocessor),
+        ] {
+            if let Some(file) = table.get(key) {
+                samples.side_files.push(NamedSideFile {
+                    kind,
+                    location: file.location()?,
+                    span: file.span.clone(),
+                });
+            }
         }
-        files
+        if let Some(inputs) = table.get("inputs") {
+            samples.inputs = inputs.deserialize()?;
+        }
+        if let Some(values) = table.get("values") {
+            samples.values = values.deserialize()?;
+        }
+        if form_key != "text" {
+            samples.picking = Picking {
+                split: table.get("split").map(Item::deserialize).transpose()?,
+                count: read_count(table, "samples")?,
+            };
+        }
+        Ok(samples)
+    }
+
+    /// Beside the model first, and then beside the files that the recipe names.
+    fn search_for(&mut self, kind: SideFile, names: &[&str], model: &Location) {
+        let mut locations = Vec::new();
+        for name in names {
+            locations.extend(companion_locations(model, name));
+        }
+        for file in &self.side_files {
+            for name in names {
+                let location = file.location.sibling(name);
+                if !locations.contains(&location) {
+                    locations.push(location);
+                }
+            }
+        }
+        self.side_searches.push(SideFileSearch { kind, locations });
     }
 }
 
-fn required<'a>(samples: &'a Item, key: &str) -> Result<&'a Item> {
-    let value = samples.table()?.get(key);
-    value.ok_or_else(|| samples.error(format!("sample data needs a `{key}`")))
+/// The key that names the data, with its value. Refuses the keys that do not go with it.
+fn find_form<'a>(item: &Item, table: &'a TomlTable) -> Result<(&'static str, &'a Item)> {
+    let mut known = [&["inputs", "values"], &DECODING_KEYS[..]].concat();
+    for (form_key, keys) in FORM_KEYS {
+        if let Some(source) = table.get(form_key) {
+            known.push(form_key);
+            known.extend(keys);
+            table.reject_unknown(&known, "sample data")?;
+            return Ok((form_key, source));
+        }
+    }
+    // The key may only be misspelt, and then that is the better error.
+    for (form_key, keys) in FORM_KEYS {
+        known.push(form_key);
+        known.extend(keys);
+    }
+    known.sort_unstable();
+    known.dedup();
+    table.reject_unknown(&known, "sample data")?;
+    Err(item.error("sample data needs a `file`, `text`, `lines`, `images` or `audio`"))
 }
 
-fn read_count(table: &TomlTable, key: &str, default: usize) -> Result<usize> {
+fn read_form(form_key: &str, item: &Item, table: &TomlTable) -> Result<SampleForm> {
+    Ok(match form_key {
+        "text" if !table.contains("tokenizer") => {
+            return Err(item.error("sample data needs a `tokenizer`"));
+        }
+        "text" => SampleForm::Text(TextRows {
+            length: read_count(table, "length")?.unwrap_or(DEFAULT_TEXT_LENGTH),
+            count: read_count(table, "samples")?.unwrap_or(DEFAULT_TEXT_SAMPLES),
+        }),
+        "lines" => SampleForm::Lines(LineOptions {
+            length: read_count(table, "length")?,
+            ..item.deserialize()?
+        }),
+        "images" => SampleForm::Images(item.deserialize()?),
+        "audio" => SampleForm::Audio(read_audio_options(item, table)?),
+        _ => SampleForm::Stacked,
+    })
+}
+
+fn read_audio_options(item: &Item, table: &TomlTable) -> Result<AudioOptions> {
+    let options: AudioOptions = item.deserialize()?;
+    if options.features.is_none() && !table.contains("preprocessor") {
+        let error = item.error("`audio` needs a `preprocessor` or `features`");
+        return Err(error.help("`features` is \"raw\", \"whisper\", \"nemo\" or \"kaldi\""));
+    }
+    if let Some((key, expected)) = options.fault() {
+        return Err(table
+            .get(key)
+            .unwrap_or(item)
+            .error(format!("bad `{key}`: expected {expected}")));
+    }
+    Ok(options)
+}
+
+fn read_count(table: &TomlTable, key: &str) -> Result<Option<usize>> {
     let Some(item) = table.get(key) else {
-        return Ok(default);
+        return Ok(None);
     };
     match item.to_json().as_u64() {
-        Some(count @ 1..=MAX_TEXT_NUMBER) => Ok(count as usize),
-        _ => Err(item.expected(&format!("a whole number from 1 to {MAX_TEXT_NUMBER}"))),
+        Some(count @ 1..=MAX_COUNT) => Ok(Some(count as usize)),
+        _ => Err(item.expected(&format!("a whole number from 1 to {MAX_COUNT}"))),
     }
 }

@@ -2,11 +2,13 @@
 
 use serde_json::{Map, Value, json};
 
-use super::commands::{COMMAND_OP, INPUTS_KEY};
+use super::commands::{COMMAND_OP, INPUTS_KEY, PROGRAM_KEYS};
 use super::gate::Gate;
 use super::includes::BUILT_IN_RECIPES;
 use super::publish::Publish;
-use crate::ops::{OP_KINDS, OpKind, schema_of};
+use crate::decoding::DecodingOptions;
+use crate::ops::{Command, OP_KINDS, OpKind, schema_of};
+use crate::samples::{AudioOptions, ImageOptions, LineOptions};
 use crate::targets::Platform;
 
 pub fn schema() -> Value {
@@ -22,6 +24,14 @@ pub fn schema() -> Value {
         "steps": table_of(step(), "Each runs once for each model."),
         "publish": or_variable(table(keys_of(&schema_of::<Publish>()))),
     }));
+    let mut conditional = json!({});
+    for key in ["models", "files", "steps", "publish"] {
+        conditional[key] = json!({ "$ref": format!("#/properties/{key}") });
+    }
+    root["properties"]["when"] = table_of(
+        table(conditional),
+        "Tables that count only if the variable of that name has a value.",
+    );
     root["$schema"] = "http://json-schema.org/draft-07/schema#".into();
     root["title"] = "qbuild recipe".into();
     root["definitions"] = definitions();
@@ -120,27 +130,72 @@ fn keys_for_one_model(kind: &OpKind) -> Value {
 }
 
 fn samples() -> Value {
-    let inputs = or_variable(table_of(
+    let tokenizer = json!({ "tokenizer": source() });
+    let picking = json!({
+        "samples": count("How many to take, spread evenly. The default is all."),
+        "split": or_variable(json!({ "enum": ["even", "odd"], "description": "Takes every other one." })),
+    });
+    let media = json!({ "preprocessor": source() });
+    let rows = json!({
+        "length": count("The tokens of one sample."),
+        "samples": count("How many rows to take from the text."),
+    });
+    let lines = keys_of(&schema_of::<LineOptions>());
+    let images = keys_of(&schema_of::<ImageOptions>());
+    let audio = keys_of(&schema_of::<AudioOptions>());
+    json!({
+        "anyOf": [
+            source(),
+            sample_form("file", &[]),
+            sample_form("text", &[&tokenizer, &rows]),
+            sample_form("lines", &[&tokenizer, &picking, &lines]),
+            sample_form("images", &[&tokenizer, &picking, &media, &images]),
+            sample_form("audio", &[&tokenizer, &picking, &media, &audio]),
+        ],
+        "description": "Arrays in .npz or .npy files, text, images or audio.",
+    })
+}
+
+/// `data_key` names the form's files.
+fn sample_form(data_key: &str, own_keys: &[&Value]) -> Value {
+    let mut keys = keys_of(&schema_of::<DecodingOptions>());
+    keys[data_key] = source();
+    keys["inputs"] = or_variable(table_of(
         json!({ "type": "string" }),
         "What feeds each input that has another name.",
     ));
-    let from_arrays = table(json!({ "file": source(), "inputs": inputs }));
-    let from_text = table(json!({
-        "text": source(),
-        "tokenizer": source(),
-        "length": count("The tokens of one sample."),
-        "samples": count("How many rows to take from the text."),
-        "inputs": inputs,
+    keys["values"] = or_variable(table_of(
+        json!({}),
+        "A constant for each input that the samples do not feed.",
+    ));
+    keys["encoder"] =
+        text("The model that the samples feed. Its fp32 outputs are decoded to feed this one.");
+    keys["parts"] = or_variable(json!({
+        "type": "array",
+        "items": { "type": "string" },
+        "description": "The models that decode the encoder's output, if the recipe has more than those.",
     }));
-    json!({
-        "anyOf": [source(), from_arrays, from_text],
-        "description": "A .npz file, a folder of them, or text.",
-    })
+    for (key, schema) in own_keys
+        .iter()
+        .filter_map(|keys| keys.as_object())
+        .flatten()
+    {
+        keys[key] = schema.clone();
+    }
+    table(keys)
 }
 
 fn gate() -> Value {
     let mut keys = keys_of(&schema_of::<Gate>());
     keys["data"] = reference("samples");
+    let command = keys_of(&schema_of::<Command>());
+    for key in PROGRAM_KEYS {
+        keys[key] = command[key].clone();
+    }
+    keys[INPUTS_KEY] = or_variable(table_of(
+        source(),
+        "A name in the program's folder for each source.",
+    ));
     or_variable(json!({ "anyOf": [{ "type": "boolean" }, table(keys)] }))
 }
 

@@ -2,12 +2,13 @@
 
 use std::sync::LazyLock;
 
-use super::commands::{COMMAND_OP, CommandSetup, INPUTS_KEY};
+use super::commands::{COMMAND_OP, CommandSetup, INPUTS_KEY, MODEL_IN, MODEL_OUT};
 use super::error::{Result, Span};
 use super::gate::Gate;
 use super::item::{Item, TomlTable};
+use super::model_parts::StepModel;
 use super::output::{OUTPUT_KEYS, StepOutput};
-use super::samples::Samples;
+use super::samples::{SampleNeeds, Samples};
 use super::variables::Expanded;
 use crate::ops::{Calibration, ConfiguredOp, Goal, OP_KINDS, OpKind};
 use crate::suggest;
@@ -45,11 +46,33 @@ pub struct RecipeStep {
     pub(super) from_span: Option<Span>,
 }
 
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub enum SamplePurpose {
+    Calibration,
+    /// A gate's.
+    HeldOut,
+}
+
 impl RecipeStep {
     /// Its calibration data, then its gate's.
     pub fn samples(&self) -> impl Iterator<Item = &Samples> {
         let gate_data = self.verify.as_ref().and_then(|gate| gate.data.as_ref());
         self.calibration.iter().chain(gate_data)
+    }
+
+    pub fn samples_for(&self, purpose: SamplePurpose) -> Option<&Samples> {
+        match purpose {
+            SamplePurpose::Calibration => self.calibration.as_ref(),
+            SamplePurpose::HeldOut => self.verify.as_ref()?.data.as_ref(),
+        }
+    }
+
+    /// Of its command, then of its gate's program.
+    pub fn setups(&self) -> impl Iterator<Item = &CommandSetup> {
+        let program = self.verify.as_ref().and_then(|gate| gate.program.as_ref());
+        [&self.setup]
+            .into_iter()
+            .chain(program.map(|program| &program.setup))
     }
 
     /// The step's `target`, if that bears on the bytes of its result.
@@ -62,7 +85,12 @@ impl RecipeStep {
     }
 
     /// Leaves `from` empty, since the indices of steps are known only once all are read.
-    pub(super) fn read(name: &str, model: usize, keys: &Expanded) -> Result<Self> {
+    pub(super) fn read(
+        name: &str,
+        model: StepModel,
+        keys: &Expanded,
+        gate_include: Option<String>,
+    ) -> Result<Self> {
         let step = &keys.item;
         let op_index = find_op(name, step)?;
         let kind = &OP_KINDS[op_index];
@@ -73,7 +101,7 @@ impl RecipeStep {
         table.remove("op");
         let from = table.remove("from");
         let output = StepOutput::take(&mut table)?;
-        let setup = CommandSetup::take(&mut table, keys.include.clone())?;
+        let setup = CommandSetup::take(&mut table, &[MODEL_IN, MODEL_OUT], keys.include.clone())?;
         let calibration = table.remove("calibration");
         let verify = table.remove("verify");
         let target = table
@@ -86,9 +114,9 @@ impl RecipeStep {
         let op = kind
             .configure(options.to_json())
             .map_err(|error| options.locate(error))?;
-        let calibration = read_calibration(calibration, &op, name, step)?;
+        let calibration = read_calibration(calibration, &op, model, name, step)?;
         let verify = match verify {
-            Some(verify) => Gate::read(&verify)?,
+            Some(verify) => Gate::read(&verify, model, gate_include)?,
             None => None,
         };
         if op.op.goal() == Some(Goal::Gate) && !verify.as_ref().is_some_and(Gate::limits_errors) {
@@ -98,7 +126,7 @@ impl RecipeStep {
             return Err(error.help("give it a `verify` with `data` and a limit, such as `max_kl`"));
         }
         Ok(Self {
-            model,
+            model: model.index,
             name: name.to_owned(),
             from: None,
             op,
@@ -159,6 +187,7 @@ fn read_target(item: &Item) -> Result<Target> {
 fn read_calibration(
     data: Option<Item>,
     op: &ConfiguredOp,
+    model: StepModel,
     name: &str,
     step: &Item,
 ) -> Result<Option<Samples>> {
@@ -169,11 +198,11 @@ fn read_calibration(
                 "this `{op_name}` step has no use for `calibration`"
             )))
         }
-        (Some(data), _) => Ok(Some(Samples::read(&data)?)),
+        (Some(data), _) => Ok(Some(Samples::read(&data, model, SampleNeeds::default())?)),
         (None, Calibration::Required) => {
             let error = step.error(format!("the step `{name}` needs `calibration`"));
             Err(error.help(
-                "name a .npz file of sample inputs, a folder of them, or `{ text = ..., tokenizer = ... }`",
+                "name a .npz file of sample inputs, a folder of them, or a table with `images`, `audio`, `lines` or `text`",
             ))
         }
         (None, _) => Ok(None),

@@ -3,11 +3,11 @@
 use super::commands::{self, Export};
 use super::error::{Result, Span};
 use super::item::{Item, TomlEntry, TomlTable};
-use super::named_source::NamedSource;
+use super::model_parts::StepModel;
+use super::named_source::{NamedSource, model_index};
 use super::step::RecipeStep;
 use super::step_order::{self, UnlinkedStep};
 use super::variables::{Expanded, StepVariable, StepVariables, Variables};
-use crate::suggest;
 
 pub struct StepList {
     /// One entry for each step and model. A step comes after the one that it starts from.
@@ -71,7 +71,7 @@ impl StepReader<'_> {
         let keys_by_model = shared_keys.table("for")?;
         shared_keys.remove("for");
         for TomlEntry { key, .. } in keys_by_model.entries() {
-            self.model_index(key)?;
+            model_index(self.models, key)?;
         }
         let model_list = shared_keys.remove("models");
         let choice = self.choose_models(model_list.as_ref())?;
@@ -81,12 +81,17 @@ impl StepReader<'_> {
             let model = &self.models[index];
             let mut keys = shared_keys.clone();
             keys.merge(keys_by_model.table(&model.name)?);
+            let gate_include = self.include_of_gate(&keys, model)?;
             let mut expanded = self.expand_for_model(keys, model)?;
             if expanded.include.is_none() {
                 expanded.include = choice.include.clone();
             }
+            let model = StepModel {
+                all: self.models,
+                index,
+            };
             steps.push(UnlinkedStep {
-                step: RecipeStep::read(self.name, index, &expanded)?,
+                step: RecipeStep::read(self.name, model, &expanded, gate_include)?,
                 from: expanded.item.table()?.get("from").cloned(),
                 names_its_models: model_list.is_some(),
             });
@@ -107,7 +112,7 @@ impl StepReader<'_> {
             .expand_in_step(list, StepVariables::default())?;
         let mut indices = Vec::new();
         for name in list.item.array()? {
-            indices.push(self.model_index(name)?);
+            indices.push(model_index(self.models, name)?);
         }
         indices.sort_unstable();
         indices.dedup();
@@ -117,14 +122,23 @@ impl StepReader<'_> {
         })
     }
 
-    fn model_index(&self, item: &Item) -> Result<usize> {
-        let name = item.text()?;
-        let Some(index) = self.models.iter().position(|model| model.name == name) else {
-            let known = self.models.iter().map(|model| model.name.as_str());
-            let error = item.error(format!("unknown model `{name}`"));
-            return Err(error.help(suggest::hint(name, known)));
+    /// The git include that has a say in the step's gate. It may have written the step and not the gate.
+    fn include_of_gate(&self, keys: &TomlTable, model: &NamedSource) -> Result<Option<String>> {
+        let mut only_gate = TomlTable::default();
+        for TomlEntry { key, value } in keys.entries() {
+            if key.text()? == "verify" {
+                only_gate.insert(key.clone(), value.clone())?;
+            }
+        }
+        // The step's own place counts in expanding, so the gate's stands in for it.
+        let Some(gate) = keys.get("verify") else {
+            return Ok(None);
         };
-        Ok(index)
+        let reader = StepReader {
+            span: &gate.span,
+            ..*self
+        };
+        Ok(reader.expand_for_model(only_gate, model)?.include)
     }
 
     fn expand_for_model(&self, keys: TomlTable, model: &NamedSource) -> Result<Expanded> {

@@ -63,6 +63,16 @@ impl Variables {
             .filter_map(|entry| self.expand(&entry.value).ok())
     }
 
+    /// The value of the variable that `name` names.
+    pub fn value_of(&self, name: &Item) -> Result<Item> {
+        let text = name.text()?;
+        let Some(definition) = self.table.get(text) else {
+            let error = name.error(format!("unknown variable `{text}`"));
+            return Err(error.help(format!("define it in [vars], as in `{text} = \"\"`")));
+        };
+        self.expand(definition)
+    }
+
     /// Fills in the variables of an item outside the steps.
     pub fn expand(&self, item: &Item) -> Result<Item> {
         Ok(self.expand_in_step(item, StepVariables::default())?.item)

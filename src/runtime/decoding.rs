@@ -30,6 +30,13 @@ pub fn is_present(output: &str) -> bool {
     output.starts_with("present")
 }
 
+/// The names that the output may have which becomes the input `past` of the next step.
+pub fn present_names(past: &str) -> [String; 2] {
+    let rest = past.strip_prefix("past").unwrap_or(past);
+    let short = rest.strip_prefix("_key_values").unwrap_or(rest);
+    [format!("present{short}"), format!("present{rest}")]
+}
+
 impl Decoder {
     /// `None` unless one of the outputs of a first step comes back as a past.
     pub fn of(inputs: &[InputSpec], outputs: &[Tensor]) -> Option<Self> {
@@ -60,11 +67,7 @@ impl Decoder {
                 NextValue::Present(output) => match named(outputs, output) {
                     // After its first step, a merged decoder returns nothing for the encoder's keys.
                     Some(present) if present.element_count() == 0 => fed.clone(),
-                    Some(present) => {
-                        let mut past = present.clone();
-                        past.name.clone_from(&input.name);
-                        past
-                    }
+                    Some(present) => present.renamed(&input.name),
                     None => return Ok(None),
                 },
                 NextValue::Same => fed.clone(),
@@ -88,14 +91,10 @@ impl Decoder {
 
 fn next_value(input: &InputSpec, outputs: &[Tensor]) -> NextValue {
     let name = input.name.as_str();
-    if let Some(rest) = name.strip_prefix("past") {
-        let short = rest.strip_prefix("_key_values").unwrap_or(rest);
-        for output in [format!("present{short}"), format!("present{rest}")] {
-            if named(outputs, &output).is_some() {
-                return NextValue::Present(output);
-            }
-        }
-        return NextValue::Same;
+    if name.starts_with("past") {
+        let mut presents = present_names(name).into_iter();
+        let present = presents.find(|output| named(outputs, output).is_some());
+        return present.map_or(NextValue::Same, NextValue::Present);
     }
     let rank = input.shape.len();
     if name.starts_with("encoder") {

@@ -1,6 +1,5 @@
 //! A model that a worker has loaded.
 
-use std::borrow::Cow;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
@@ -12,7 +11,7 @@ use super::protocol::{Purpose, Reading, Reply, Request};
 use super::tensor::{Tensor, named};
 use super::worker::Worker;
 use crate::onnx::DataType;
-use crate::samples::{InputSpec, Sample};
+use crate::samples::InputSpec;
 
 /// For loading any model, and for a run that there is nothing to compare with.
 const LONG_WAIT: Duration = Duration::from_secs(600);
@@ -35,6 +34,8 @@ pub struct WorkerSettings {
 pub struct LoadedModel {
     worker: Worker,
     pub inputs: Vec<InputSpec>,
+    /// What the worker has for each input since the last run.
+    held_feeds: Vec<Tensor>,
     timeout: Option<Duration>,
     run_limit: Duration,
     slowest_run: Duration,
@@ -61,20 +62,11 @@ impl LoadedModel {
         Ok(Self {
             worker,
             inputs,
+            held_feeds: Vec::new(),
             timeout: settings.timeout,
             run_limit: LONG_WAIT,
             slowest_run: Duration::ZERO,
         })
-    }
-
-    /// A sample's arrays as the feeds of this model's first inputs.
-    pub fn feeds_from(&self, sample: &Sample) -> Result<Vec<Tensor>> {
-        let mut feeds = Vec::new();
-        for (array, input) in sample.inputs.iter().zip(&self.inputs) {
-            let tensor = feed_for(input, &array.shape).with_numbers(array.numbers());
-            feeds.push(tensor.with_context(|| format!("cannot feed the input {input}"))?);
-        }
-        Ok(feeds)
     }
 
     /// From now on, a run that takes far longer than those of `reference` so far counts as hung.
@@ -89,23 +81,32 @@ impl LoadedModel {
 
     /// Without `readings`, this gives all outputs whole.
     pub fn run_and_read(&mut self, feeds: &[Tensor], readings: &[Reading]) -> Result<Vec<Tensor>> {
-        let mut fitted = Vec::new();
-        for input in &self.inputs {
+        // The worker keeps its feeds, so a decoder's steps need not send what the encoder made again and again.
+        let held = std::mem::take(&mut self.held_feeds);
+        let mut used = Vec::new();
+        let mut changed = Vec::new();
+        for (position, input) in self.inputs.iter().enumerate() {
             let feed = named(feeds, &input.name).with_context(|| {
                 format!(
                     "it has the input `{}`, which the fp32 model lacks",
                     input.name
                 )
             })?;
-            fitted.push(in_type_of(input, feed)?);
+            if !held.get(position).is_some_and(|old| old.is_same(feed)) {
+                changed.push(in_type_of(input, feed)?);
+            }
+            used.push(feed.clone());
         }
-        let fitted: Vec<&Tensor> = fitted.iter().map(Cow::as_ref).collect();
+        drop(held);
         let request = Request::Run {
             readings: readings.to_vec(),
         };
         let started = Instant::now();
-        let reply = self.worker.ask(&request, &fitted, self.limit(), RUNNING)?;
+        let reply = self
+            .worker
+            .ask(&request, &Vec::from_iter(&changed), self.limit(), RUNNING)?;
         self.slowest_run = self.slowest_run.max(started.elapsed());
+        self.held_feeds = used;
         Ok(reply.tensors)
     }
 
@@ -127,20 +128,14 @@ impl LoadedModel {
     }
 }
 
-fn feed_for<'a>(input: &'a InputSpec, shape: &'a [usize]) -> Feed<'a> {
-    Feed {
-        name: &input.name,
-        element: DataType::try_from(input.element).unwrap_or(DataType::Undefined),
-        shape,
+fn in_type_of(input: &InputSpec, tensor: &Tensor) -> Result<Tensor> {
+    if input.data_type() == tensor.element {
+        return Ok(tensor.clone());
     }
-}
-
-fn in_type_of<'a>(input: &InputSpec, tensor: &'a Tensor) -> Result<Cow<'a, Tensor>> {
-    let feed = feed_for(input, &tensor.shape);
-    if feed.element == tensor.element {
-        return Ok(Cow::Borrowed(tensor));
+    let feed = Feed::of(input, &tensor.shape);
+    if tensor.is_real() && matches!(feed.element, DataType::Float | DataType::Float16) {
+        return Ok(feed.with_computed(&tensor.numbers()));
     }
     let converted = feed.with_reals(&tensor.numbers());
-    let converted = converted.with_context(|| format!("cannot feed the input {input}"))?;
-    Ok(Cow::Owned(converted))
+    converted.with_context(|| format!("cannot feed the input {input}"))
 }

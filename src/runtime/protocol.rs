@@ -16,7 +16,7 @@ pub enum Request {
         model: OsString,
         purpose: Purpose,
     },
-    /// Runs the model on the message's tensors. Without `readings`, all outputs come back whole.
+    /// Runs the model on the message's tensors, and on the last ones of its other inputs. Without `readings`, all outputs come back whole.
     Run { readings: Vec<Reading> },
     /// Runs it again on the last feeds.
     Time { runs: usize },

@@ -46,9 +46,10 @@ impl ModelSession {
         self.session.inputs().iter().map(describe_input).collect()
     }
 
+    /// An input that gets no feed keeps its last.
     pub fn set_feeds(&mut self, feeds: Vec<Tensor>) -> Result<()> {
-        self.feeds.clear();
         for feed in feeds {
+            self.feeds.retain(|(name, _)| *name != feed.name);
             let value = to_value(&feed)?;
             self.feeds.push((feed.name, value));
         }
@@ -132,6 +133,7 @@ fn data_type(element: Option<TensorElementType>) -> DataType {
         Some(Float16) => DataType::Float16,
         Some(Bfloat16) => DataType::Bfloat16,
         Some(Bool) => DataType::Bool,
+        Some(String) => DataType::String,
         Some(Int8) => DataType::Int8,
         Some(Int16) => DataType::Int16,
         Some(Int32) => DataType::Int32,
@@ -173,7 +175,11 @@ fn to_value(tensor: &Tensor) -> Result<DynValue> {
             let flags = tensor.elements::<u8>().iter().map(|byte| *byte != 0);
             value_of(tensor, flags.collect())
         }
-        _ => bail!("only tensors of numbers can be fed"),
+        String => {
+            let array = (tensor.shape.clone(), tensor.strings.as_slice());
+            Ok(ort::value::Tensor::from_string_array(array)?.into_dyn())
+        }
+        _ => bail!("only tensors of numbers or strings can be fed"),
     }
 }
 

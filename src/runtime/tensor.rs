@@ -1,21 +1,25 @@
 //! An input or an output of a model's run, as it passes between processes and waits on disk.
 
 use std::io::{self, Read, Write};
+use std::sync::Arc;
 
 use bytemuck::Pod;
 use half::{bf16, f16};
 use serde::{Deserialize, Serialize};
 
 use crate::onnx::DataType;
+use crate::samples::{Array, Dtype};
 
+/// Clones share their content.
 #[derive(Clone)]
 pub struct Tensor {
     pub name: String,
-    /// `Undefined` for what is not a tensor of numbers. Such a value has no shape and no content here.
+    /// `Undefined` for what is neither a tensor of numbers nor a feed of strings. Such a value has no shape and no content here.
     pub element: DataType,
     pub shape: Vec<usize>,
     /// Whole words, so that the content is aligned for any element type.
-    words: Vec<u64>,
+    words: Arc<Vec<u64>>,
+    pub(super) strings: Vec<String>,
 }
 
 /// What comes before a tensor's content in a stream.
@@ -24,6 +28,8 @@ struct TensorHeader {
     name: String,
     element: i32,
     shape: Vec<usize>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    strings: Vec<String>,
 }
 
 impl Tensor {
@@ -40,6 +46,13 @@ impl Tensor {
         tensor
     }
 
+    pub(super) fn of_strings(name: &str, shape: Vec<usize>, strings: Vec<String>) -> Self {
+        Self {
+            strings,
+            ..Self::zeroed(name.to_owned(), DataType::String, shape)
+        }
+    }
+
     pub(super) fn opaque(name: &str) -> Self {
         Self::zeroed(name.to_owned(), DataType::Undefined, Vec::new())
     }
@@ -49,9 +62,10 @@ impl Tensor {
             name,
             element,
             shape,
-            words: Vec::new(),
+            words: Arc::default(),
+            strings: Vec::new(),
         };
-        tensor.words = vec![0; tensor.byte_length().div_ceil(8)];
+        tensor.words = Arc::new(vec![0; tensor.byte_length().div_ceil(8)]);
         tensor
     }
 
@@ -65,7 +79,7 @@ impl Tensor {
 
     fn bytes_mut(&mut self) -> &mut [u8] {
         let length = self.byte_length();
-        &mut bytemuck::cast_slice_mut(&mut self.words)[..length]
+        &mut bytemuck::cast_slice_mut(Arc::make_mut(&mut self.words).as_mut_slice())[..length]
     }
 
     /// `T` must be the element type.
@@ -83,7 +97,60 @@ impl Tensor {
     }
 
     pub fn has_numbers(&self) -> bool {
-        self.element != DataType::Undefined
+        !matches!(self.element, DataType::Undefined | DataType::String)
+    }
+
+    pub fn renamed(&self, name: &str) -> Self {
+        Self {
+            name: name.to_owned(),
+            ..self.clone()
+        }
+    }
+
+    /// Whether one is a clone of the other.
+    pub(super) fn is_same(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.words, &other.words)
+            && self.name == other.name
+            && self.shape == other.shape
+    }
+
+    /// One entry of the first axis, as a batch of one.
+    pub fn row(&self, index: usize) -> Self {
+        let mut shape = self.shape.clone();
+        shape[0] = 1;
+        let row_bytes = self.byte_length() / self.shape[0];
+        let content = &self.elements::<u8>()[index * row_bytes..][..row_bytes];
+        Self::new(&self.name, self.element, shape, content)
+    }
+
+    /// In its own type, unless numpy lacks that.
+    pub fn to_array(&self) -> Array {
+        let shape = self.shape.clone();
+        match Dtype::of(self.element) {
+            Some(dtype) => Array {
+                dtype,
+                shape,
+                bytes: self.elements().to_vec(),
+            },
+            None if self.element == DataType::String => Array::from_strings(shape, &self.strings),
+            None => Array::from_doubles(shape, &self.numbers()),
+        }
+    }
+
+    pub fn encode_all(tensors: &[Self]) -> io::Result<Vec<u8>> {
+        let mut bytes = Vec::new();
+        for tensor in tensors {
+            tensor.write_to(&mut bytes)?;
+        }
+        Ok(bytes)
+    }
+
+    pub fn decode_all(mut bytes: &[u8]) -> io::Result<Vec<Self>> {
+        let mut tensors = Vec::new();
+        while !bytes.is_empty() {
+            tensors.push(Self::read_from(&mut bytes)?);
+        }
+        Ok(tensors)
     }
 
     pub fn is_real(&self) -> bool {
@@ -119,6 +186,7 @@ impl Tensor {
             name: self.name.clone(),
             element: self.element.into(),
             shape: self.shape.clone(),
+            strings: self.strings.clone(),
         };
         write_json(stream, &header)?;
         stream.write_all(self.elements())
@@ -128,6 +196,7 @@ impl Tensor {
         let header: TensorHeader = read_json(stream)?;
         let element = DataType::try_from(header.element).map_err(io::Error::other)?;
         let mut tensor = Self::zeroed(header.name, element, header.shape);
+        tensor.strings = header.strings;
         stream.read_exact(tensor.bytes_mut())?;
         Ok(tensor)
     }

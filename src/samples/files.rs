@@ -1,227 +1,106 @@
-//! Matches sample files to a model's inputs, and streams their samples.
+//! Streams the samples of any form, as a model's inputs want them.
 
-use std::collections::{BTreeMap, BTreeSet};
-use std::path::{Path, PathBuf};
-
-use anyhow::{Context, Result, anyhow, bail};
-use serde::{Deserialize, Serialize};
+use anyhow::{Context, Result, bail, ensure};
 
 use super::array::Array;
+use super::batch::Batcher;
+use super::classes::FolderClasses;
+use super::form::{FileKind, SampleForm};
 use super::input::InputSpec;
-use super::npz::{self, NpzFile};
-use super::text::{self, TextRows};
+use super::sample::{Enough, Sample, VisitSample};
+use super::source::{SampleFile, SampleFiles};
+use super::{arrays, audio, image, text};
+use crate::suggest;
 
-pub struct SampleFiles {
-    pub paths: Vec<PathBuf>,
-    pub form: SampleForm,
-    /// The array for each input that has another name.
-    pub renames: BTreeMap<String, String>,
-    /// The array that holds the right answers.
-    pub labels: Option<String>,
-    /// The most samples to use.
-    pub limit: usize,
-}
-
-#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
-pub enum SampleForm {
-    /// One `.npz` file whose first axis counts samples.
-    Stacked,
-    /// One feed in each `.npz` file.
-    Folder,
-    /// A text file, then a tokenizer.
-    Text(TextRows),
-}
-
-pub struct Sample {
-    /// In the order of the model's inputs.
-    pub inputs: Vec<Array>,
-    pub labels: Option<Array>,
-}
-
-type VisitSample<'a> = &'a mut dyn FnMut(Sample) -> Result<()>;
-
-impl SampleFiles {
-    pub fn for_each(
-        &self,
-        inputs: &[InputSpec],
-        mut visit: impl FnMut(Sample) -> Result<()>,
-    ) -> Result<()> {
-        let naming = |path: &Path| format!("with the samples in {}", path.display());
-        if let SampleForm::Text(rows) = self.form {
-            return self
-                .for_each_in_text(rows, inputs, &mut visit)
-                .with_context(|| naming(&self.paths[0]));
+pub fn for_each_sample(
+    source: &SampleFiles,
+    inputs: &[InputSpec],
+    mut visit: impl FnMut(Sample) -> Result<()>,
+) -> Result<()> {
+    let mut constants = Vec::new();
+    let mut sampled = Vec::new();
+    for name in source.values.keys() {
+        let names = inputs.iter().map(|input| input.name.as_str());
+        ensure!(
+            names.clone().any(|known| known == name),
+            "`values` names `{name}`, which is not an input of the model; {}",
+            suggest::hint(name, names)
+        );
+    }
+    for (position, input) in inputs.iter().enumerate() {
+        match source.values.get(&input.name) {
+            Some(value) => constants.push((position, value.array_for(input)?)),
+            None => sampled.push(input.clone()),
         }
-        for path in self.paths.iter().take(self.limit) {
-            self.for_each_in_npz(path, inputs, &mut visit)
-                .with_context(|| naming(path))?;
+    }
+
+    let mut count = 0;
+    let mut visit_batch = |mut sample: Sample| {
+        for (position, array) in &constants {
+            sample.inputs.insert(*position, array.clone());
         }
+        visit(sample)?;
+        count += 1;
+        ensure!(count < source.limit, Enough);
         Ok(())
-    }
+    };
+    let mut batcher = Batcher::new(&sampled, &mut visit_batch);
+    let outcome = for_each_row(source, &sampled, &mut |row| batcher.push(row));
+    Enough::allow(outcome.and_then(|()| batcher.finish()))
+}
 
-    /// The size and checksum of the input arrays of each file: equal for the same samples under any
-    /// name.
-    pub fn fingerprints(&self) -> Vec<BTreeSet<String>> {
-        let is_input = |name: &str| {
-            self.renames.is_empty() || self.renames.values().any(|array| array == name)
-        };
-        self.paths
-            .iter()
-            .filter_map(|path| npz::fingerprint(path, is_input))
-            .collect()
+fn for_each_row(source: &SampleFiles, inputs: &[InputSpec], visit: VisitSample) -> Result<()> {
+    // Arrays have an error of their own, which shows what the file has.
+    if source.form.file_kind() != FileKind::Arrays
+        && let Some(fault) = arrays::unknown_rename(source, inputs)
+    {
+        bail!(fault);
     }
+    let first = &source.files[0];
+    match &source.form {
+        SampleForm::Stacked
+        | SampleForm::Folder
+        | SampleForm::StackedNpy
+        | SampleForm::NpyFolder => arrays::for_each(source, inputs, visit),
+        SampleForm::Text(rows) => {
+            text::for_each_excerpt(source, *rows, inputs, visit).with_context(|| first.naming())
+        }
+        SampleForm::Lines(options) => {
+            text::for_each_line(source, options, inputs, visit).with_context(|| first.naming())
+        }
+        SampleForm::Images(options) => {
+            let feeder = image::ImageFeeder::new(source, options, inputs)?;
+            for_each_file(source, |file| feeder.feed(&file.path), visit)
+        }
+        SampleForm::Audio(options) => {
+            let feeder = audio::AudioFeeder::new(source, options, inputs)?;
+            for_each_file(source, |file| feeder.feed(&file.path), visit)
+        }
+    }
+}
 
-    fn for_each_in_text(
-        &self,
-        mut rows: TextRows,
-        inputs: &[InputSpec],
-        visit: VisitSample,
-    ) -> Result<()> {
-        if let Some(fault) = self.unknown_rename(inputs) {
-            bail!(fault);
-        }
-        let token_input = inputs
-            .iter()
-            .find(|input| self.array_for(input) == "input_ids");
-        if let Some(length) = token_input.and_then(text::fixed_length) {
-            rows.length = length;
-        }
-        let rows = rows.read(&self.paths[0], &self.paths[1])?;
-        for ids in rows.iter().take(self.limit) {
-            let inputs = inputs
-                .iter()
-                .map(|input| text::feed(input, self.array_for(input), ids))
-                .collect::<Result<_>>()?;
+/// For the forms in which each file is one row.
+fn for_each_file(
+    source: &SampleFiles,
+    feed: impl Fn(&SampleFile) -> Result<Vec<Array>>,
+    visit: VisitSample,
+) -> Result<()> {
+    let classes = match source.labels {
+        Some(_) => Some(FolderClasses::new(source)?),
+        None => None,
+    };
+    for file in &source.files {
+        let mut visit_file = || {
+            let labels = classes
+                .as_ref()
+                .map(|classes| classes.labels_of(&file.name));
             visit(Sample {
-                inputs,
-                labels: None,
-            })?;
-        }
-        Ok(())
-    }
-
-    fn for_each_in_npz(&self, path: &Path, inputs: &[InputSpec], visit: VisitSample) -> Result<()> {
-        let file = NpzFile::open(path)?;
-        // The arrays for the inputs, and then the labels.
-        let mut names: Vec<&str> = inputs.iter().map(|input| self.array_for(input)).collect();
-        if let Some(labels) = &self.labels {
-            names.push(labels);
-        }
-        self.check_arrays(&file, inputs, &names)?;
-        let shapes = self.fed_shapes(&file, inputs)?;
-
-        let mut visit_arrays = |arrays| visit(self.sample_of(arrays, &shapes));
-        if self.is_stacked() && !names.is_empty() {
-            let count = file.headers[names[0]].shape[0];
-            file.for_each_row(&names, count, self.limit, &mut visit_arrays)
-        } else {
-            visit_arrays(file.read_whole(&names)?)
-        }
-    }
-
-    fn sample_of(&self, mut arrays: Vec<Array>, shapes: &[Vec<usize>]) -> Sample {
-        let labels = match self.labels {
-            Some(_) => arrays.pop(),
-            None => None,
+                labels: labels.transpose()?,
+                inputs: feed(file)?,
+                origin: file.shown.clone(),
+            })
         };
-        for (array, shape) in arrays.iter_mut().zip(shapes) {
-            array.shape.clone_from(shape);
-        }
-        Sample {
-            inputs: arrays,
-            labels,
-        }
+        visit_file().with_context(|| format!("with the sample {}", file.shown))?;
     }
-
-    /// Checks that the arrays are there, hold numbers, and agree on the number of samples.
-    fn check_arrays(&self, file: &NpzFile, inputs: &[InputSpec], names: &[&str]) -> Result<()> {
-        if let Some(fault) = self.unknown_rename(inputs) {
-            return Err(self.mismatch(file, inputs, &fault));
-        }
-        for name in names {
-            let Some(header) = file.headers.get(*name) else {
-                let fault = format!(
-                    "there is no array `{name}`; `inputs = {{ INPUT = \"ARRAY\" }}` maps other names"
-                );
-                return Err(self.mismatch(file, inputs, &fault));
-            };
-            header.dtype().with_context(|| format!("array `{name}`"))?;
-
-            let count = header.shape.first();
-            let expected = file.headers[names[0]].shape.first();
-            if self.is_stacked() && (matches!(count, None | Some(0)) || count != expected) {
-                let fault = format!(
-                    "the array `{name}` must have as many samples as the others, and at least one"
-                );
-                return Err(self.mismatch(file, inputs, &fault));
-            }
-        }
-        Ok(())
-    }
-
-    /// The shape in which each input is fed.
-    fn fed_shapes(&self, file: &NpzFile, inputs: &[InputSpec]) -> Result<Vec<Vec<usize>>> {
-        let mut shapes = Vec::new();
-        for input in inputs {
-            let name = self.array_for(input);
-            let Some(shape) = self.fed_shape(input, &file.headers[name].shape) else {
-                let fault = format!("the array `{name}` does not fit the input `{}`", input.name);
-                return Err(self.mismatch(file, inputs, &fault));
-            };
-            shapes.push(shape);
-        }
-        Ok(shapes)
-    }
-
-    fn fed_shape(&self, input: &InputSpec, stored: &[usize]) -> Option<Vec<usize>> {
-        let mut sample = stored;
-        if self.is_stacked() {
-            // A row becomes a batch of one, unless it is a scalar or has its own batch axis.
-            sample = &stored[1..];
-            let is_scalar = sample.is_empty() && input.is_scalar();
-            let batch_of_one = [&[1], sample].concat();
-            if !is_scalar && input.accepts(&batch_of_one) {
-                return Some(batch_of_one);
-            }
-        }
-        input.accepts(sample).then(|| sample.to_vec())
-    }
-
-    /// An error that sets what the model wants beside what the file has.
-    fn mismatch(&self, file: &NpzFile, inputs: &[InputSpec], fault: &str) -> anyhow::Error {
-        let wanted: Vec<String> = inputs.iter().map(ToString::to_string).collect();
-        let found: Vec<String> = file
-            .headers
-            .iter()
-            .map(|(name, header)| format!("{name}: {header}"))
-            .collect();
-        let form = if self.is_stacked() {
-            "its first axis counts samples, each fed as a batch of one"
-        } else {
-            "each file is one whole feed"
-        };
-        anyhow!(
-            "{fault}\n  the model wants {}\n  the file has {} ({form})",
-            wanted.join(", "),
-            found.join(", ")
-        )
-    }
-
-    /// The complaint, if a rename is for an input that the model lacks.
-    fn unknown_rename(&self, inputs: &[InputSpec]) -> Option<String> {
-        let is_input = |name: &str| inputs.iter().any(|input| input.name == name);
-        let name = self.renames.keys().find(|name| !is_input(name))?;
-        Some(format!(
-            "`inputs` names `{name}`, which is not an input of the model"
-        ))
-    }
-
-    /// The array that feeds an input or, for text, the role that the input plays.
-    fn array_for<'a>(&'a self, input: &'a InputSpec) -> &'a str {
-        self.renames.get(&input.name).unwrap_or(&input.name)
-    }
-
-    fn is_stacked(&self) -> bool {
-        self.form == SampleForm::Stacked
-    }
+    Ok(())
 }

@@ -1,16 +1,32 @@
-//! Sample data: from `.npz` files or text to the feeds of a model.
+//! Sample data: from arrays, text, images or audio to the feeds of a model.
+//!
+//! `files` is the place to start. It hands each form to the folder of its name, whose rows `batch` then groups.
 
 mod array;
+mod arrays;
+mod audio;
+mod batch;
+mod classes;
+mod constants;
 mod files;
+mod form;
+mod image;
 mod input;
-mod npy;
-mod npz;
+mod sample;
+mod source;
 mod text;
-mod text_file;
 
-pub use array::{Array, Number};
-pub use files::{Sample, SampleFiles, SampleForm};
-pub use input::InputSpec;
+pub use array::{Array, Dtype, Number};
 #[cfg(feature = "fuzzing")]
-pub use npy::Header;
-pub use text::TextRows;
+pub use arrays::Header;
+pub use arrays::{fingerprint, is_written_by_qbuild, write_npz};
+pub use audio::AudioOptions;
+pub use classes::{FOLDER_LABELS, subfolder_of};
+pub use constants::ConstantValue;
+pub use files::for_each_sample;
+pub use form::{FileKind, Picking, SampleForm};
+pub use image::ImageOptions;
+pub use input::InputSpec;
+pub use sample::{Enough, Labels};
+pub use source::{SampleFile, SampleFiles, SideFile, read_json};
+pub use text::{LineOptions, TextRows, empty_past, read_tokenizer};

@@ -5,7 +5,7 @@ use crate::cli::table::figure;
 use crate::cli::terminal::{percent_of, size};
 use crate::engine::LimitCheck;
 
-pub const FIGURE_TITLES: [&str; 9] = [
+pub const FIGURE_TITLES: [&str; 11] = [
     "size",
     "of fp32",
     "cosine",
@@ -14,6 +14,8 @@ pub const FIGURE_TITLES: [&str; 9] = [
     "KL",
     "top-1",
     "accuracy",
+    "WER",
+    "spectral",
     "latency",
 ];
 
@@ -22,7 +24,7 @@ pub const FAILED_MARK: &str = "✗";
 
 impl Variant<'_> {
     /// One for each of `FIGURE_TITLES`, empty where nothing was measured. The rarer errors show where a gate limits them.
-    pub fn figures(&self) -> [String; 9] {
+    pub fn figures(&self) -> [String; 11] {
         let agreement = self
             .limited("min_top1_agreement")
             .map(|share| format!("{:.1}%", 100.0 * share));
@@ -41,6 +43,16 @@ impl Variant<'_> {
             self.marked("max_kl", self.limited("max_kl").map(figure)),
             self.marked("min_top1_agreement", agreement),
             self.marked("max_accuracy_drop", self.accuracy()),
+            self.marked(
+                "max_wer",
+                self.limited("max_wer")
+                    .map(|rate| format!("{:.1}%", 100.0 * rate)),
+            ),
+            self.marked(
+                "max_spectral_distance",
+                self.limited("max_spectral_distance")
+                    .map(|distance| format!("{distance:.2} dB")),
+            ),
             self.marked("max_latency", self.time_ratio()),
         ]
     }

@@ -3,7 +3,7 @@
 use html_escape::encode_text;
 
 use super::figures::{FAILED_MARK, FIGURE_TITLES};
-use super::overview::{Overview, measurement_note, warnings};
+use super::overview::{Overview, lists, measurement_note};
 use super::plot;
 use super::variant::Variant;
 use crate::cli::table::figure;
@@ -29,7 +29,9 @@ pub fn render(title: &str, variants: &[Variant]) -> String {
     );
     page += &table(&overview.titles, &FIGURE_TITLES, &overview.rows);
     page += &format!("<p>{}</p>\n", encode_text(&note));
-    page += &warning_list(variants);
+    for (title, lines) in lists(variants) {
+        page += &list(title, &lines);
+    }
     page += &plot::render(variants, plot::SIZE);
     page += &plot::render(variants, plot::TIME);
     page += "<h2>Details</h2>\n";
@@ -39,15 +41,12 @@ pub fn render(title: &str, variants: &[Variant]) -> String {
     page + "</html>\n"
 }
 
-fn warning_list(variants: &[Variant]) -> String {
+fn list(title: &str, lines: &[String]) -> String {
     let mut items = String::new();
-    for warning in warnings(variants) {
-        items += &format!("<li>{}</li>\n", encode_text(&warning));
+    for line in lines {
+        items += &format!("<li>{}</li>\n", encode_text(line));
     }
-    if items.is_empty() {
-        return items;
-    }
-    format!("<h2>Warnings</h2>\n<ul>\n{items}</ul>\n")
+    format!("<h2>{title}</h2>\n<ul>\n{items}</ul>\n")
 }
 
 /// A section that is folded, unless the variant failed its gate.

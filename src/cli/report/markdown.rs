@@ -1,7 +1,7 @@
 //! The report as a section for a model card.
 
 use super::figures::FIGURE_TITLES;
-use super::overview::{Overview, measurement_note, warnings};
+use super::overview::{Overview, lists, measurement_note};
 use super::variant::Variant;
 
 pub fn render(variants: &[Variant]) -> String {
@@ -27,12 +27,11 @@ pub fn render(variants: &[Variant]) -> String {
     if let Some(note) = measurement_note(variants) {
         text += &format!("\n{}\n", escape(&note));
     }
-    let warnings = warnings(variants);
-    if !warnings.is_empty() {
-        text += "\n### Warnings\n\n";
-    }
-    for warning in warnings {
-        text += &format!("- {}\n", escape(&warning));
+    for (title, lines) in lists(variants) {
+        text += &format!("\n### {title}\n\n");
+        for line in lines {
+            text += &format!("- {}\n", escape(&line));
+        }
     }
     text
 }

@@ -45,20 +45,24 @@ impl Overview {
 
 /// `None` if nothing was measured.
 pub fn measurement_note(variants: &[Variant]) -> Option<String> {
-    let first_measured = variants
+    let verdicts = variants
         .iter()
-        .find(|variant| variant.measurement().is_some())?;
-    let runtime = &first_measured.step.verify.as_ref()?.runtime;
-    let sample_counts: IndexSet<String> = variants
+        .filter_map(|variant| variant.step.verify.as_ref());
+    let measured = Vec::from_iter(verdicts.filter(|verdict| verdict.measurement.samples > 0));
+    let runtime = measured.first()?.runtime.as_ref()?;
+    let sample_counts: IndexSet<String> = measured
         .iter()
-        .filter_map(Variant::measurement)
-        .map(|measurement| measurement.samples.to_string())
+        .map(|verdict| verdict.measurement.samples.to_string())
         .collect();
     let mut note = format!(
         "Measured against the fp32 model on {} samples, with ONNX Runtime {runtime} on the CPU. \
          Each error is that of the worst output. An arrow leads from fp32 to the variant.",
         Vec::from_iter(sample_counts).join(" or ")
     );
+    if measured.iter().any(|verdict| verdict.word_errors.is_some()) {
+        note +=
+            " WER counts the words that differ from fp32's, with all parts of a variant together.";
+    }
     if variants
         .iter()
         .any(|variant| variant.step.latency.is_some())
@@ -74,12 +78,21 @@ pub fn measurement_note(variants: &[Variant]) -> Option<String> {
     Some(note)
 }
 
-/// Each warning after the name of its variant.
-pub fn warnings(variants: &[Variant]) -> Vec<String> {
-    let mut lines = Vec::new();
+/// The lists that follow the table, by their titles. Each line starts with the name of its variant, and no list is empty.
+pub fn lists(variants: &[Variant]) -> Vec<(&'static str, Vec<String>)> {
+    let mut warnings = Vec::new();
     for variant in variants {
-        let warnings = variant.step.warnings.iter();
-        lines.extend(warnings.map(|warning| format!("{}: {warning}", variant.name)));
+        let own = variant.step.warnings.iter();
+        warnings.extend(own.map(|warning| format!("{}: {warning}", variant.name)));
     }
-    lines
+    let reports = variants
+        .iter()
+        .filter_map(Variant::program_report)
+        .collect();
+    let mut lists = vec![
+        ("Reports of the gates' programs", reports),
+        ("Warnings", warnings),
+    ];
+    lists.retain(|(_, lines)| !lines.is_empty());
+    lists
 }

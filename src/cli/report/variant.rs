@@ -4,6 +4,7 @@ use std::collections::HashMap;
 use std::path::Path;
 
 use indexmap::IndexSet;
+use serde_json::json;
 
 use crate::engine::{OutputReport, Report, StepReport};
 use crate::onnx::Port;
@@ -98,6 +99,12 @@ impl<'a> Variant<'a> {
         Some(measurement)
     }
 
+    /// What its gate's program printed as JSON, after the variant's name.
+    pub fn program_report(&self) -> Option<String> {
+        let report = self.step.verify.as_ref()?.run.as_ref()?.report.as_ref()?;
+        Some(format!("{}: {}", self.name, json!(report)))
+    }
+
     /// The highest value that one figure has in any output.
     pub(super) fn highest(&self, figure: fn(&OutputError) -> f64) -> Option<f64> {
         self.measurement()?
@@ -133,7 +140,7 @@ impl<'a> Variant<'a> {
     pub(super) fn gate_word(&self) -> &'static str {
         match &self.step.verify {
             Some(verdict) if !verdict.passed => "failed",
-            Some(verdict) if !verdict.checks.is_empty() => "passed",
+            Some(verdict) if !verdict.checks.is_empty() || verdict.run.is_some() => "passed",
             Some(verdict) if verdict.measurement.samples > 0 => "measured",
             Some(_) => "loads",
             None => "",

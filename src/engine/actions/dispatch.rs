@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 
-use super::{checks, describe, measure, publish, read, review, steps};
+use super::{checks, describe, measure, publish, read, review, sample_export, steps};
 use crate::engine::context::ActionContext;
 use crate::engine::graph::ActionKind;
 use crate::engine::schedule::JobSlot;
@@ -17,6 +17,9 @@ pub fn perform(action: ActionContext, slot: &JobSlot) -> Result<Progress> {
         ActionKind::ReadFile(file) => read::file(action, &recipe.files[*file]),
         ActionKind::ReadCompanions => read::companions(action),
         ActionKind::ReadSamples(samples) => read::samples(action, samples),
+        ActionKind::FindParts { step, purpose } => {
+            read::parts(action, &recipe.steps[*step], *purpose)
+        }
         ActionKind::ReadCommandInput(source) => read::command_input(action, source),
         ActionKind::Export(export) => steps::export(action, &recipe.exports[*export]),
         ActionKind::CheckInputs => checks::inputs(action),
@@ -29,6 +32,11 @@ pub fn perform(action: ActionContext, slot: &JobSlot) -> Result<Progress> {
         ActionKind::Describe => describe::folder(action),
         ActionKind::Time => measure::latencies(action),
         ActionKind::Rank { step, samples } => measure::rank(action, &recipe.steps[*step], *samples),
+        ActionKind::WriteSamples {
+            step,
+            folder,
+            limit,
+        } => sample_export::write(action, &recipe.steps[*step], folder, *limit),
     };
     match outcome {
         // A dry run downloads nothing, and shows what it can without.

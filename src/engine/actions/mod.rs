@@ -10,6 +10,7 @@ mod provenance;
 mod publish;
 mod read;
 mod review;
+mod sample_export;
 mod steps;
 
 pub use dispatch::perform;

@@ -15,7 +15,8 @@ use crate::engine::inputs::{
 };
 use crate::ops::ConfiguredOp;
 use crate::paths::with_slashes;
-use crate::recipe::{CommandSetup, Producer, RecipeStep, StepOutput};
+use crate::recipe::{CommandSetup, Producer, RecipeStep, Samples, StepOutput};
+use crate::samples::SampleForm;
 use crate::source::{Location, Pin};
 
 pub struct Origins<'a> {
@@ -72,16 +73,38 @@ impl<'a> Origins<'a> {
         };
         let mut parts = vec![json!(input), self.of_op(&step.op, &step.setup)?];
         if let Some(samples) = &step.calibration {
-            let rows = samples.text.as_ref().map(|(_, rows)| rows);
-            parts.push(json!([samples.inputs, rows]));
-            for input in DeclaredInput::of_samples(samples) {
-                parts.push(json!(self.of_input(input)?));
-            }
+            parts.extend(self.of_samples(samples)?);
         }
         if let Some(target) = step.target_of_op() {
             parts.push(json!(target));
         }
         Ok(Digest::of_json(&parts)?)
+    }
+
+    fn of_samples(&mut self, samples: &'a Samples) -> Result<Vec<Value>> {
+        let settings = match &samples.form {
+            SampleForm::Stacked => json!(null),
+            SampleForm::Text(rows) => json!(rows),
+            form => json!([form, samples.picking]),
+        };
+        let mut parts = vec![json!([samples.inputs, settings])];
+        if !samples.values.is_empty() {
+            parts.push(json!(samples.values));
+        }
+        let mut inputs = DeclaredInput::of_samples(samples);
+        if let Some(decoded_by) = &samples.parts {
+            parts.push(json!(decoded_by.options));
+            let models = &self.action.recipe.models;
+            inputs.extend(
+                decoded_by
+                    .models()
+                    .map(|model| DeclaredInput::model(&models[model].location)),
+            );
+        }
+        for input in inputs {
+            parts.push(json!(self.of_input(input)?));
+        }
+        Ok(parts)
     }
 
     fn of_op(&mut self, op: &ConfiguredOp, setup: &'a CommandSetup) -> Result<Value> {

@@ -9,10 +9,11 @@ use serde_json::{Value, json};
 
 use crate::engine::context::ActionContext;
 use crate::engine::graph::{ActionKind, Role};
-use crate::engine::inputs::{Artifact, file_sha256, used_pins};
+use crate::engine::inputs::{Artifact, SampleSet, file_sha256, used_pins};
 use crate::ops::ConfiguredOp;
 use crate::publish::Provenance;
 use crate::recipe::Producer;
+use crate::samples::Picking;
 use crate::source::{Location, Pin, Pins};
 
 pub struct ProvenanceWriter<'a> {
@@ -99,16 +100,30 @@ impl<'a> ProvenanceWriter<'a> {
             entry["target"] = json!(target);
         }
         if let Some(samples) = conversion.calibration() {
-            let files: Value = samples
-                .files
-                .iter()
-                .map(|file| self.of_source(file))
-                .collect::<Result<_>>()?;
-            entry["calibration"] = json!({
-                "files": files,
-                "form": samples.form,
-                "inputs": samples.renames,
-                "onnxruntime": conversion.session.runtime()?.version,
+            entry["calibration"] = self.of_samples(&samples)?;
+        }
+        Ok(entry)
+    }
+
+    fn of_samples(&self, samples: &SampleSet) -> Result<Value> {
+        let files = samples.all_files().map(|file| self.of_source(file));
+        let mut entry = json!({
+            "files": files.collect::<Result<Value>>()?,
+            "form": samples.form,
+            "inputs": samples.renames,
+            "onnxruntime": self.action.session.runtime()?.version,
+        });
+        if !samples.values.is_empty() {
+            entry["values"] = json!(samples.values);
+        }
+        if samples.picking != Picking::default() {
+            entry["picking"] = json!(samples.picking);
+        }
+        if let Some(decoding) = &samples.decoding {
+            let models = samples.models().map(|model| self.of_source(model));
+            entry["decoding"] = json!({
+                "models": models.collect::<Result<Value>>()?,
+                "options": decoding.options,
             });
         }
         Ok(entry)

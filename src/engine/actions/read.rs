@@ -1,14 +1,18 @@
 //! The actions that fetch and hash what a recipe names.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 
+use crate::decoding::{PartCandidate, PartRole, choose_parts};
 use crate::engine::context::ActionContext;
 use crate::engine::graph::{ActionKind, Role};
-use crate::engine::inputs::{ArtifactKind, PublishedSource, SourceFinder, StepFiles};
+use crate::engine::inputs::{
+    ArtifactKind, Decoding, ModelPart, PublishedSource, SourceFinder, StepFiles,
+};
 use crate::engine::state::{Product, Progress};
-use crate::recipe::{NamedSource, Samples};
+use crate::recipe::{NamedSource, RecipeStep, SamplePurpose, Samples};
 use crate::source::Location;
 
 pub fn model(action: ActionContext, model: &NamedSource) -> Result<Progress> {
@@ -38,9 +42,59 @@ pub fn companions(action: ActionContext) -> Result<Progress> {
 }
 
 pub fn samples(action: ActionContext, samples: &Samples) -> Result<Progress> {
+    if action.inputs(Role::Order).any(ActionContext::has_errors) {
+        // Looking beside a model that cannot be read might only repeat that error.
+        return Ok(Progress::Unavailable);
+    }
     Ok(Progress::read(Product::Samples(
         finder(action).samples(samples)?,
     )))
+}
+
+pub fn parts(action: ActionContext, step: &RecipeStep, purpose: SamplePurpose) -> Result<Progress> {
+    let named = step
+        .samples_for(purpose)
+        .and_then(|samples| samples.parts.as_ref());
+    let named = named.context("the samples are not decoded")?;
+    let samples = action.input(Role::Samples).and_then(ActionContext::samples);
+    let mut samples = samples.context("its input is missing")?;
+
+    // The plan gave the action these models in the same order.
+    let mut models = Vec::new();
+    let mut candidates = Vec::new();
+    for (index, model) in named
+        .models()
+        .zip(action.inputs(Role::Model).filter_map(ActionContext::model))
+    {
+        let name = action.recipe.models[index].name.clone();
+        let graph = match action.session.store.read(model.digest) {
+            // A dry run puts no graph into the cache.
+            Err(_) if action.session.options.dry_run => return Ok(Progress::Unavailable),
+            graph => graph?,
+        };
+        candidates.push(PartCandidate::new(&name, &graph)?);
+        models.push(ModelPart { name, model });
+    }
+    let own = named
+        .models()
+        .position(|model| model == step.model)
+        .unwrap_or(0);
+    let positions =
+        choose_parts(&candidates, own).map_err(|error| named.span.error(error.to_string()))?;
+
+    let mut decoding = Decoding {
+        options: named.options.clone(),
+        parts: BTreeMap::new(),
+        own: PartRole::Encoder,
+    };
+    for (role, position) in positions {
+        decoding.parts.insert(role, models[position].clone());
+        if position == own {
+            decoding.own = role;
+        }
+    }
+    samples.decoding = Some(decoding);
+    Ok(Progress::read(Product::Samples(samples)))
 }
 
 pub fn command_input(action: ActionContext, source: &NamedSource) -> Result<Progress> {

@@ -1,17 +1,19 @@
 //! Judges a step's result before anything reads or publishes it.
 
+use std::collections::BTreeMap;
+
 use anyhow::{Context, Result, ensure};
 
 use crate::consumers::consumer_of;
 use crate::digest::Digest;
 use crate::engine::context::ActionContext;
 use crate::engine::graph::Role;
-use crate::engine::inputs::ArtifactStorage;
-use crate::engine::report::StepReport;
+use crate::engine::inputs::{Artifact, ArtifactStorage, SampleSet};
+use crate::engine::report::{StepReport, Verdict};
 use crate::engine::state::Progress;
-use crate::engine::work::{self, ModelPair, SpotCheck};
+use crate::engine::work::{self, ModelPair, PartGraphs, SpotCheck};
 use crate::ops::Advice;
-use crate::recipe::{Gate, RecipeStep};
+use crate::recipe::{GATE_RESULT, GATE_SOURCE, Gate, GateProgram, RecipeStep};
 use crate::store::{Damaged, RecordKind};
 use crate::targets::{self, Platform, UsedForms};
 
@@ -161,13 +163,73 @@ impl Review<'_> {
                 ));
             }
         }
-        let verdict = work::judge(self.pair, gate, held_out.as_ref())?;
+        // A program may be meant for another runtime, so by itself it needs no ONNX Runtime.
+        let mut verdict = match (&gate.program, &held_out) {
+            (Some(_), None) => Verdict::default(),
+            _ => work::judge(
+                self.pair,
+                gate,
+                held_out.as_ref(),
+                &self.other_parts(held_out.as_ref())?,
+            )?,
+        };
+        if let Some(program) = gate.program.as_ref().filter(|_| verdict.passed) {
+            let answer = work::ask_program(
+                session,
+                program,
+                &self.program_files(program)?,
+                self.pair.label,
+            )?;
+            verdict.passed = answer.passed;
+            verdict.cached &= answer.is_cached;
+            verdict.run = Some(answer);
+        }
         let outcome = work::require_passed(&verdict);
         self.conversion.update_report(|report| {
             report.latency.clone_from(&verdict.latency);
             report.verify = Some(verdict);
         });
         outcome
+    }
+
+    /// The same step's results for the other parts that decode the samples.
+    fn other_parts(&self, samples: Option<&SampleSet>) -> Result<PartGraphs> {
+        let recipe = self.gate.recipe;
+        let mut graphs = PartGraphs::new();
+        let decoding = samples.and_then(|samples| samples.decoding.as_ref());
+        for (role, part) in decoding.iter().flat_map(|decoding| &decoding.parts) {
+            for other in self.gate.inputs(Role::OtherPart) {
+                if let Some(step) = other
+                    .step()
+                    .filter(|step| recipe.models[step.model].name == part.name)
+                {
+                    let result = other.model();
+                    let result = result.with_context(|| {
+                        format!(
+                            "`max_wer` needs {} too, which was not built",
+                            recipe.label(step)
+                        )
+                    })?;
+                    graphs.insert(*role, result.digest);
+                }
+            }
+        }
+        Ok(graphs)
+    }
+
+    fn program_files(&self, program: &GateProgram) -> Result<BTreeMap<String, Artifact>> {
+        for source in &program.setup.inputs {
+            let input = self.gate.input(Role::CommandInput(source.name.clone()));
+            ensure!(
+                input.and_then(ActionContext::files).is_some(),
+                "its input `{}` could not be read",
+                source.name
+            );
+        }
+        let mut files = self.gate.command_files();
+        files.insert(GATE_SOURCE.to_owned(), self.pair.source.artifact.clone());
+        files.insert(GATE_RESULT.to_owned(), self.gate.input_model(Role::Result)?);
+        Ok(files)
     }
 
     fn spot_check(&self) -> Result<()> {
@@ -191,7 +253,7 @@ impl Review<'_> {
             pair: self.pair,
             samples: &samples,
             advice,
-            checks_errors: !gate.limits_errors(),
+            checks_errors: !gate.judges_quality(),
             is_timed,
             checks_time: is_timed && gate.max_latency.is_none(),
         };

@@ -1,6 +1,7 @@
 //! A conversion on another machine. The job's description, its inputs and its result all pass through
 //! the remote.
 
+use std::collections::HashSet;
 use std::io::{Read, Seek, SeekFrom};
 
 use anyhow::{Context, Result, ensure};
@@ -8,7 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::digest::Digest;
 use crate::engine::events::Observer;
-use crate::engine::inputs::{Artifact, ArtifactStorage};
+use crate::engine::inputs::{Artifact, ArtifactStorage, SampleSet};
 use crate::engine::options::Options;
 use crate::engine::session::Session;
 use crate::engine::work::Conversion;
@@ -73,6 +74,9 @@ fn files_read<'a>(session: &Session, conversion: &'a Conversion) -> Result<Vec<J
         models.push(&conversion.source);
         sample_sets.push(held_out);
     }
+    models.extend(sample_sets.iter().flat_map(|samples| samples.models()));
+    let mut seen = HashSet::new();
+    models.retain(|model| seen.insert(model.digest));
     let mut files = Vec::new();
     for owner in models {
         let graph = session.store.read(owner.digest)?;
@@ -86,7 +90,7 @@ fn files_read<'a>(session: &Session, conversion: &'a Conversion) -> Result<Vec<J
                 .map(|piece| JobFile { owner, piece }),
         );
     }
-    for owner in sample_sets.into_iter().flat_map(|samples| &samples.files) {
+    for owner in sample_sets.into_iter().flat_map(SampleSet::all_files) {
         files.push(JobFile {
             owner,
             piece: owner.as_piece(),

@@ -167,8 +167,9 @@ fn job_arguments(
 fn memory_needed(session: &Session, conversion: &Conversion) -> Result<u64> {
     let graph = session.store.read(conversion.input.digest)?.len() as u64;
     let mut bytes = (256 << 20) + 128 * graph.min(16 << 20) + 4 * graph;
-    if conversion.calibration.is_some() {
-        bytes += (1 << 30) + 2 * conversion.input.bytes;
+    if let Some(samples) = &conversion.calibration {
+        let decoding_bytes: u64 = samples.models().map(|model| model.bytes).sum();
+        bytes += (1 << 30) + 2 * (conversion.input.bytes + decoding_bytes);
     }
     Ok(bytes)
 }

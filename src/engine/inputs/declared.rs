@@ -1,15 +1,17 @@
 //! The files on disk that a recipe's inputs stand for, found without reading them. A build of one target
 //! needs this of the inputs that it leaves out.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 
-use super::finder::{COMMAND_FILES, SAMPLE_FILES, folder_search};
+use super::finder::{ALL_FILES, folder_search};
+use super::sample_search::sample_names;
 use super::source_files::ArtifactKind;
 use crate::engine::options::{BuildRequest, Options};
 use crate::paths::is_model_name;
 use crate::recipe::{CommandSetup, Recipe, Samples};
+use crate::samples::FileKind;
 use crate::source::Location;
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -21,7 +23,8 @@ pub struct DeclaredInput<'a> {
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 enum InputPurpose {
     Model,
-    Samples,
+    Samples(FileKind),
+    SideFile,
     Command,
 }
 
@@ -41,7 +44,7 @@ impl<'a> DeclaredInput<'a> {
             inputs.extend(Self::of_command(&export.setup));
         }
         for step in &recipe.steps {
-            inputs.extend(Self::of_command(&step.setup));
+            inputs.extend(step.setups().flat_map(Self::of_command));
             inputs.extend(step.samples().flat_map(Self::of_samples));
         }
         inputs
@@ -52,13 +55,27 @@ impl<'a> DeclaredInput<'a> {
         Self { location, purpose }
     }
 
-    /// The data, then its tokenizer.
-    pub fn of_samples(samples: &'a Samples) -> impl Iterator<Item = Self> {
-        let purpose = InputPurpose::Samples;
-        let tokenizer = samples.text.iter().map(|(tokenizer, _)| tokenizer);
-        std::iter::once(&samples.location)
-            .chain(tokenizer)
-            .map(move |location| Self { location, purpose })
+    /// The data, the files that the recipe names with it, and those on disk that it need not name.
+    pub fn of_samples(samples: &'a Samples) -> Vec<Self> {
+        let side_file = |location| Self {
+            location,
+            purpose: InputPurpose::SideFile,
+        };
+        let mut inputs = vec![Self {
+            location: &samples.location,
+            purpose: InputPurpose::Samples(samples.form.file_kind()),
+        }];
+        inputs.extend(
+            samples
+                .side_files
+                .iter()
+                .map(|file| side_file(&file.location)),
+        );
+        for search in &samples.side_searches {
+            let is_there = |location: &&Location| location.local().is_some_and(Path::is_file);
+            inputs.extend(search.locations.iter().find(is_there).map(side_file));
+        }
+        inputs
     }
 
     pub fn of_command(setup: &'a CommandSetup) -> impl Iterator<Item = Self> {
@@ -75,13 +92,17 @@ impl<'a> DeclaredInput<'a> {
         };
         let (pattern, is_model) = match self.purpose {
             InputPurpose::Model => (None, true),
-            InputPurpose::Samples => (Some(SAMPLE_FILES), false),
-            InputPurpose::Command => (Some(COMMAND_FILES), is_model_name(path)),
+            InputPurpose::Samples(kind) => (kind.glob(), false),
+            InputPurpose::SideFile => (None, false),
+            InputPurpose::Command => (Some(ALL_FILES), is_model_name(path)),
         };
         if let Some(pattern) = pattern
             && path.is_dir()
         {
-            let names = folder_search(request, options, path, pattern)?.run()?.files;
+            let mut names = folder_search(request, options, path, pattern)?.run()?.files;
+            if let InputPurpose::Samples(kind) = self.purpose {
+                names = sample_names(kind, names);
+            }
             let in_folder = |name: PathBuf| LocalFile {
                 path: path.join(&name),
                 name,

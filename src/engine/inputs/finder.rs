@@ -4,30 +4,26 @@ use std::collections::{BTreeMap, HashMap};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, bail};
 use glob::{MatchOptions, Pattern};
 
 use super::artifact::Artifact;
-use super::sample_set::SampleSet;
 use super::sha256::remember_download;
 use super::source_files::{ArtifactKind, SourceFiles, data_file_of};
 use crate::engine::events::Event;
 use crate::engine::options::{BuildRequest, Options};
 use crate::engine::session::Session;
 use crate::paths::{FileSearch, as_text, is_model_name, model_stem};
-use crate::recipe::{NamedSource, Recipe, RecipeError, Samples, companion_locations};
-use crate::samples::SampleForm;
+use crate::recipe::{NamedSource, Recipe, companion_locations};
 use crate::source::{Hub, HubEvent, Location, Network, NotDownloaded, Unconfirmed};
 
 /// The files of the steps that have run, by step and by name.
 pub type StepFiles = HashMap<String, Arc<BTreeMap<String, Artifact>>>;
 
 /// A folder's files, by their paths from it.
-type Listing = BTreeMap<PathBuf, Location>;
+pub(super) type Listing = BTreeMap<PathBuf, Location>;
 
-/// What a step reads of a folder of samples, and what a command gets of a folder.
-pub(super) const SAMPLE_FILES: &str = "*.npz";
-pub(super) const COMMAND_FILES: &str = "**/*";
+pub(super) const ALL_FILES: &str = "**/*";
 
 /// How a glob matches the names of a step's files.
 const IN_FOLDER: MatchOptions = MatchOptions {
@@ -52,13 +48,11 @@ pub struct PublishedSource {
     pub artifact: Artifact,
 }
 
-enum CompanionSearch {
-    Found(Box<PublishedSource>),
-    Absent,
-    /// The hub did not say whether it has the file.
-    Unconfirmed {
-        reason: String,
-    },
+#[derive(Default)]
+pub(super) struct SearchOutcome {
+    pub found: Option<(Location, Artifact)>,
+    /// Why the hub did not say whether it has the file.
+    pub unconfirmed: Option<String>,
 }
 
 /// The hub as one recipe sees it, through its lock file.
@@ -115,85 +109,60 @@ impl SourceFinder<'_> {
     pub fn companions(&self) -> Result<Vec<PublishedSource>> {
         let recipe = &self.request.recipe;
         let mut found = Vec::new();
+        let Some(model) = recipe.models.first() else {
+            return Ok(found);
+        };
         let mut left_out: BTreeMap<String, Vec<&str>> = BTreeMap::new();
         for name in &recipe.publish.companions {
             if recipe.files.iter().any(|file| file.name == *name) {
                 continue;
             }
-            match self.companion(name)? {
-                CompanionSearch::Found(companion) => found.push(*companion),
-                CompanionSearch::Absent => {}
-                CompanionSearch::Unconfirmed { reason } => {
-                    left_out.entry(reason).or_default().push(name)
-                }
+            let outcome = self.first_present(&companion_locations(&model.location, name))?;
+            if let Some((location, artifact)) = outcome.found {
+                let source = NamedSource {
+                    name: name.to_owned(),
+                    location,
+                    span: recipe.publish.span.as_ref().unwrap_or(&model.span).clone(),
+                };
+                found.push(PublishedSource { source, artifact });
+            } else if let Some(reason) = outcome.unconfirmed {
+                left_out.entry(reason).or_default().push(name);
             }
         }
         for (reason, names) in left_out {
-            self.session.warn(&format!(
-                "this build takes {} to be absent, and the next asks again: {reason}",
-                names.join(", ")
-            ));
+            self.warn_of_unconfirmed(&names.join(", "), &reason);
         }
         Ok(found)
     }
 
-    fn companion(&self, name: &str) -> Result<CompanionSearch> {
-        let recipe = &self.request.recipe;
-        let Some(model) = recipe.models.first() else {
-            return Ok(CompanionSearch::Absent);
-        };
-        let mut search = CompanionSearch::Absent;
-        for location in companion_locations(&model.location, name) {
-            // Offline, a companion that was never downloaded counts as absent, unless the lock file has it.
-            let may_be_absent = self.session.options.dry_run || !recipe.lock.has(&location);
-            let found = match self.find(&location, ArtifactKind::Plain) {
+    pub(super) fn warn_of_unconfirmed(&self, names: &str, reason: &str) {
+        self.session.warn(&format!(
+            "this build takes {names} to be absent, and the next asks again: {reason}"
+        ));
+    }
+
+    /// Looks for a file that the recipe does not name, and that need not exist.
+    pub(super) fn first_present(&self, locations: &[Location]) -> Result<SearchOutcome> {
+        let mut outcome = SearchOutcome::default();
+        for location in locations {
+            // Offline, a file that was never downloaded counts as absent, unless the lock file has it.
+            let may_be_absent =
+                self.session.options.dry_run || !self.request.recipe.lock.has(location);
+            let found = match self.find(location, ArtifactKind::Plain) {
                 Err(error) if error.is::<NotDownloaded>() && may_be_absent => None,
                 Err(error) if may_be_absent => {
                     let Unconfirmed { reason, .. } = error.downcast()?;
-                    search = CompanionSearch::Unconfirmed { reason };
+                    outcome.unconfirmed = Some(reason);
                     None
                 }
                 found => found?,
             };
             if let Some(artifact) = found {
-                let span = recipe.publish.span.as_ref().unwrap_or(&model.span).clone();
-                let source = NamedSource {
-                    name: name.to_owned(),
-                    location,
-                    span,
-                };
-                return Ok(CompanionSearch::Found(Box::new(PublishedSource {
-                    source,
-                    artifact,
-                })));
+                outcome.found = Some((location.clone(), artifact));
+                break;
             }
         }
-        Ok(search)
-    }
-
-    pub fn samples(&self, samples: &Samples) -> Result<SampleSet> {
-        let recipe_error = |message: String| match &samples.span {
-            Some(span) => span.error(message),
-            None => RecipeError::plain(message),
-        };
-        let mut form = SampleForm::Stacked;
-        let mut locations = samples.files();
-        if samples.text.is_none()
-            && let Some(listing) = self.list(&samples.location, SAMPLE_FILES)?
-        {
-            ensure!(
-                !listing.is_empty(),
-                recipe_error(format!("the folder {} has no .npz file", samples.location))
-            );
-            form = SampleForm::Folder;
-            locations = listing.into_values().collect();
-        }
-        let mut files = Vec::new();
-        for location in locations {
-            let file = self.find(&location, ArtifactKind::Plain)?;
-            files.push(file.ok_or_else(|| recipe_error(format!("{location} does not exist")))?);
-        }
-        Ok(SampleSet::new(files, form))
+        Ok(outcome)
     }
 
     /// The files of a folder by name, or one file with an empty name.
@@ -201,7 +170,7 @@ impl SourceFinder<'_> {
         let single_file = || Listing::from([(PathBuf::new(), source.location.clone())]);
         let mut files = BTreeMap::new();
         for (name, location) in self
-            .list(&source.location, COMMAND_FILES)?
+            .list(&source.location, ALL_FILES)?
             .unwrap_or_else(single_file)
         {
             let name = as_text(&name).map_err(|error| source.span.error(error.to_string()))?;
@@ -234,7 +203,7 @@ impl SourceFinder<'_> {
     }
 
     /// `None` if there is no such file.
-    fn find(&self, location: &Location, kind: ArtifactKind) -> Result<Option<Artifact>> {
+    pub(super) fn find(&self, location: &Location, kind: ArtifactKind) -> Result<Option<Artifact>> {
         let found = match location {
             Location::Made { step, path } => self.find_made(location, step, path, kind)?,
             _ => self.find_outside(location, kind)?,
@@ -290,7 +259,7 @@ impl SourceFinder<'_> {
     }
 
     /// The files that match a glob, without hidden ones. `None` if this is not a folder.
-    fn list(&self, location: &Location, pattern: &str) -> Result<Option<Listing>> {
+    pub(super) fn list(&self, location: &Location, pattern: &str) -> Result<Option<Listing>> {
         self.note(location);
         match location {
             Location::Local(folder) if folder.is_dir() => {

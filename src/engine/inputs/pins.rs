@@ -9,7 +9,7 @@ use crate::engine::events::Event;
 use crate::engine::options::BuildRequest;
 use crate::engine::session::Session;
 use crate::paths::with_slashes;
-use crate::recipe::{Recipe, RecipeError};
+use crate::recipe::{Recipe, RecipeError, RecipeStep};
 use crate::source::{Hub, Location, Pins};
 
 #[derive(Clone, Copy, PartialEq)]
@@ -94,6 +94,13 @@ fn download_all(finder: &SourceFinder) -> Result<()> {
         .is_some_and(|model| is_on_hub(&model.location))
     {
         finder.companions()?;
+    }
+    for samples in recipe.steps.iter().flat_map(RecipeStep::samples) {
+        for search in &samples.side_searches {
+            if search.locations.iter().any(is_on_hub) {
+                finder.side_file(search)?;
+            }
+        }
     }
     finder.hub.keep_revisions()
 }

@@ -16,7 +16,7 @@ use crate::engine::events::Event;
 use crate::engine::inputs::{Artifact, ArtifactKind, ArtifactStorage, SourceFiles};
 use crate::engine::session::Session;
 use crate::onnx::{DataFiles, Extent, data_locations, stored_pieces};
-use crate::ops::{Command, ConfiguredOp};
+use crate::ops::{Command, ConfiguredOp, ProgramEnding};
 use crate::paths::{as_text, files_matching, is_model_name};
 use crate::recipe::{CommandSetup, MODEL_IN, MODEL_OUT, RecipeError};
 use crate::scratch;
@@ -121,6 +121,19 @@ pub fn run_on_model(
     );
     let result = directory.take_model(MODEL_OUT, &|piece| source.is_in_source(piece))?;
     source.session.store.read(result.digest)
+}
+
+/// Runs a command that writes nothing worth keeping. Fails only if it cannot start.
+pub fn attempt_command(
+    session: &Session,
+    command: &Command,
+    files: &CommandFiles,
+    task: &str,
+) -> Result<ProgramEnding> {
+    let directory = CommandDir::new(session, files)?;
+    command.attempt_in(&directory.folder(), &|lines| {
+        session.observer.notify(Event::Printed { task, lines })
+    })
 }
 
 /// Holds the folder that a command runs in, so that what it writes to `..` goes too.

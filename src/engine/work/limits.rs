@@ -2,13 +2,16 @@
 
 use anyhow::{Result, bail, ensure};
 
-use crate::engine::report::{LimitCheck, Verdict};
+use crate::decoding::WordErrors;
+use crate::engine::report::{LimitCheck, SpectralDistance, Verdict};
 use crate::recipe::Gate;
-use crate::runtime::{Latency, Measurement, OutputError};
+use crate::runtime::{Measurement, OutputError, Spectrogram};
 use crate::suggest;
 
 /// The limit that every gate with data has.
 const MISSING_OUTPUTS: &str = "max_missing_outputs";
+const WER: &str = "max_wer";
+const SPECTRAL_DISTANCE: &str = "max_spectral_distance";
 
 /// A limit on a figure that outputs have.
 struct OutputLimit {
@@ -47,11 +50,8 @@ fn output_limits(gate: &Gate) -> [OutputLimit; 5] {
     ]
 }
 
-pub fn check_limits(
-    gate: &Gate,
-    measurement: &Measurement,
-    latency: Option<&Latency>,
-) -> Result<Vec<LimitCheck>> {
+pub fn check_limits(gate: &Gate, verdict: &Verdict) -> Result<Vec<LimitCheck>> {
+    let measurement = &verdict.measurement;
     let outputs = gated_outputs(gate, measurement)?;
     let mut checks = Vec::new();
     for name in &measurement.missing_outputs {
@@ -93,8 +93,20 @@ pub fn check_limits(
         let drop = ((before - after) * 1e12).round() / 1e12;
         checks.push(check("max_accuracy_drop", None, drop, required));
     }
-    if let (Some(required), Some(latency)) = (gate.max_latency, latency) {
+    if let (Some(required), Some(latency)) = (gate.max_latency, &verdict.latency) {
         checks.push(check("max_latency", None, latency.ratio, required));
+    }
+    if let (Some(required), Some(errors)) = (gate.max_wer, &verdict.word_errors) {
+        checks.push(check(WER, None, errors.wer, required));
+    }
+    if let (Some(required), Some(sound)) = (gate.max_spectral_distance, &verdict.spectral_distance)
+    {
+        checks.push(check(
+            SPECTRAL_DISTANCE,
+            Some(sound.output.clone()),
+            sound.distance,
+            required,
+        ));
     }
     Ok(checks)
 }
@@ -102,7 +114,7 @@ pub fn check_limits(
 /// The outputs that the gate names, or else all.
 fn gated_outputs<'a>(gate: &Gate, measurement: &'a Measurement) -> Result<Vec<&'a OutputError>> {
     let all = &measurement.outputs;
-    if gate.outputs.is_empty() {
+    if gate.outputs.is_empty() || !gate.compares_outputs() {
         return Ok(all.iter().collect());
     }
     let mut outputs = Vec::new();
@@ -143,6 +155,9 @@ pub fn require_passed(verdict: &Verdict) -> Result<()> {
             failures += &format!("\n  {}", describe_failure(check, verdict));
         }
     }
+    if let Some(program) = verdict.run.as_ref().filter(|program| !program.passed) {
+        failures += &format!("\n  {}", program.ending);
+    }
     ensure!(
         failures.is_empty(),
         "it is not published, because{failures}"
@@ -151,6 +166,15 @@ pub fn require_passed(verdict: &Verdict) -> Result<()> {
 }
 
 fn describe_failure(check: &LimitCheck, verdict: &Verdict) -> String {
+    match (
+        check.limit,
+        &verdict.word_errors,
+        &verdict.spectral_distance,
+    ) {
+        (WER, Some(errors), _) => return describe_word_errors(errors, check.required),
+        (SPECTRAL_DISTANCE, _, Some(sound)) => return describe_sound(sound, check.required),
+        _ => {}
+    }
     let figure = &check.limit["min_".len()..];
     let measured = check.measured as f32;
     let mut outputs = verdict.measurement.outputs.iter();
@@ -179,4 +203,50 @@ fn describe_failure(check: &LimitCheck, verdict: &Verdict) -> String {
         "{finding}, and `{}` requires {}",
         check.limit, check.required
     )
+}
+
+fn describe_word_errors(errors: &WordErrors, required: f64) -> String {
+    let mut text = format!(
+        "its word error rate is {:.4} ({} errors in {} words){}, and `{WER}` requires {required}",
+        errors.wer,
+        errors.errors,
+        errors.words,
+        precision(errors.in_true_half_precision)
+    );
+    if let Some(worst) = &errors.worst {
+        text += &format!(
+            "\n  in sample {}, fp32 writes {:?}\n  and the result {:?}",
+            worst.sample,
+            opening(&worst.fp32),
+            opening(&worst.result)
+        );
+    }
+    text
+}
+
+fn describe_sound(sound: &SpectralDistance, required: f64) -> String {
+    let finding = if sound.distance == Spectrogram::WORST_DISTANCE {
+        "cannot be measured (a sample is empty, far too long, or has NaN or infinite values)"
+            .to_owned()
+    } else {
+        format!("is {:.2} dB", sound.distance)
+    };
+    format!(
+        "the spectral distance of `{}` {finding}{}, and `{SPECTRAL_DISTANCE}` requires {required}",
+        sound.output,
+        precision(sound.in_true_half_precision)
+    )
+}
+
+fn precision(is_true_half: bool) -> &'static str {
+    if is_true_half {
+        " in true half precision"
+    } else {
+        ""
+    }
+}
+
+/// A ruined decoder may repeat one word for ever.
+fn opening(transcript: &str) -> String {
+    console::truncate_str(transcript, 160, "…").into_owned()
 }

@@ -3,19 +3,25 @@
 
 mod command_dir;
 mod conversion;
+mod feeds;
 mod gate;
+mod gate_program;
 mod key;
 mod limits;
 mod measurements;
 mod model_runner;
 mod pair;
+mod sound;
 mod spot_check;
 mod staged;
 mod step_cache;
+mod transcripts;
 
 pub use command_dir::{command_input_digests, require_consent, run_export};
 pub use conversion::{Conversion, ConversionResult};
+pub use feeds::{Feeds, for_each_feed};
 pub use gate::judge;
+pub use gate_program::ask_program;
 pub use key::StepKey;
 pub use limits::require_passed;
 pub use measurements::{Sharing, measure_json};
@@ -23,3 +29,4 @@ pub use pair::{ModelPair, compare};
 pub use spot_check::SpotCheck;
 pub use staged::{OpenModel, runtime_digest};
 pub use step_cache::{CachedResult, get_or_build};
+pub use transcripts::PartGraphs;

@@ -2,17 +2,18 @@
 
 use anyhow::{Context, Result, anyhow};
 
+use super::feeds::for_each_feed;
 use super::gate;
 use super::measurements::{Sharing, measure_all};
 use super::pair::ModelPair;
 use super::staged::{StagedModel, runtime_digest};
+use super::transcripts::PartGraphs;
 use crate::digest::Digest;
 use crate::engine::inputs::{ArtifactStorage, SampleSet};
 use crate::onnx::{DataFiles, lay_out};
 use crate::ops::{Measure, ModelRunner, SampleRuns, VisitOutputs};
 use crate::recipe::Gate;
 use crate::runtime::{LoadedModel, Purpose, SpilledValue, Tensor};
-use crate::samples::Sample;
 
 /// Each copy of a model that runs beside another holds all of a sample's activations.
 const MAX_PARALLEL_SAMPLES: usize = 4;
@@ -68,19 +69,22 @@ impl ModelRunner for CalibrationRunner<'_> {
         let mut sampled_inputs = copies[0].inputs.clone();
         sampled_inputs.truncate(sampled_inputs.len() - runs.spilled.len());
 
-        self.samples.first(runs.limit).read(session, |files| {
-            let mut batch = Vec::new();
-            let mut count = 0;
-            files.for_each(&sampled_inputs, |sample| {
-                batch.push((count, sample));
+        let mut batch = Vec::new();
+        let mut count = 0;
+        for_each_feed(
+            session,
+            &self.samples.first(runs.limit),
+            &sampled_inputs,
+            |feeds| {
+                batch.push((count, feeds.tensors));
                 count += 1;
                 if batch.len() == copies.len() {
                     run_side_by_side(&mut copies, std::mem::take(&mut batch), runs, visit)?;
                 }
                 Ok(())
-            })?;
-            run_side_by_side(&mut copies, batch, runs, visit)
-        })
+            },
+        )?;
+        run_side_by_side(&mut copies, batch, runs, visit)
     }
 
     fn new_spilled_value(&self) -> Result<SpilledValue> {
@@ -110,23 +114,23 @@ impl ModelRunner for CalibrationRunner<'_> {
             max_latency: None,
             ..gate.clone()
         };
-        Ok(gate::judge(pair, &errors_only, Some(samples))?.passed)
+        Ok(gate::judge(pair, &errors_only, Some(samples), &PartGraphs::new())?.passed)
     }
 }
 
 /// Runs each sample, which comes with its index, on a copy of its own. Visits the outputs in order.
 fn run_side_by_side(
     copies: &mut [LoadedModel],
-    batch: Vec<(usize, Sample)>,
+    batch: Vec<(usize, Vec<Tensor>)>,
     runs: SampleRuns,
     visit: VisitOutputs,
 ) -> Result<()> {
     let finished = std::thread::scope(|scope| {
         let mut threads = Vec::new();
-        for (model, (index, sample)) in copies.iter_mut().zip(batch) {
+        for (model, (index, feeds)) in copies.iter_mut().zip(batch) {
             threads.push((
                 index,
-                scope.spawn(move || run_sample(model, &sample, index, runs)),
+                scope.spawn(move || run_sample(model, feeds, index, runs)),
             ));
         }
         Vec::from_iter(
@@ -145,12 +149,11 @@ fn run_side_by_side(
 
 fn run_sample(
     model: &mut LoadedModel,
-    sample: &Sample,
+    mut feeds: Vec<Tensor>,
     index: usize,
     runs: SampleRuns,
 ) -> Result<Vec<Tensor>> {
-    let mut feeds = model.feeds_from(sample)?;
-    let later_inputs = &model.inputs[feeds.len()..];
+    let later_inputs = &model.inputs[model.inputs.len() - runs.spilled.len()..];
     for (input, spilled) in later_inputs.iter().zip(runs.spilled) {
         let mut feed = spilled.get(index)?;
         feed.name.clone_from(&input.name);

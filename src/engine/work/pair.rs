@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 
+use super::feeds::for_each_feed;
 use super::staged::{OpenModel, runtime_digest};
 use crate::digest::Digest;
 use crate::engine::inputs::{ArtifactStorage, SampleSet};
@@ -19,7 +20,7 @@ const METHOD_VERSION: u32 = 2;
 const DECODER_STEPS: usize = 8;
 const DECODED_SAMPLES: usize = 8;
 const TIMING_PATIENCE: Duration = Duration::from_secs(4);
-const FP32_FAILS: &str = "the fp32 model fails";
+pub const FP32_FAILS: &str = "the fp32 model fails";
 
 #[derive(Clone, Copy)]
 pub struct ModelPair<'a> {
@@ -93,11 +94,9 @@ pub fn run_first_sample(
     samples: &SampleSet,
 ) -> Result<Vec<Tensor>> {
     let mut feeds = Vec::new();
-    samples.first(1).read(session, |files| {
-        files.for_each(&reference.inputs, |sample| {
-            feeds = reference.feeds_from(&sample)?;
-            Ok(())
-        })
+    for_each_feed(session, &samples.first(1), &reference.inputs, |first| {
+        feeds = first.tensors;
+        Ok(())
     })?;
     reference.run(&feeds).context(FP32_FAILS)?;
     candidate.keep_pace_with(reference);
@@ -117,39 +116,37 @@ pub fn compare(
     let inputs = reference.inputs.clone();
     let mut comparison = Comparison::default();
     let mut decoded_samples = 0;
-    samples.read(session, |files| {
-        files.for_each(&inputs, |sample| {
-            let feeds = reference.feeds_from(&sample)?;
-            let before = reference.run(&feeds).context(FP32_FAILS)?;
-            candidate.keep_pace_with(reference);
-            let after = candidate.run(&feeds)?;
-            let padding = Padding::of(&ports.inputs, &ports.outputs, &feeds, &before);
-            comparison.add(&before, &after, &padding);
-            if let Some(labels) = &sample.labels {
-                comparison.add_labels(&before, &after, labels, labelled_output)?;
-            }
-            if decoded_samples < DECODED_SAMPLES
-                && let Some(decoder) = Decoder::of(&inputs, &before)
-            {
-                decoded_samples += 1;
-                let old = Exchange {
-                    feeds: feeds.clone(),
-                    outputs: before,
-                };
-                let new = Exchange {
-                    feeds,
-                    outputs: after,
-                };
-                decode(
-                    &decoder,
-                    (reference, old),
-                    (candidate, new),
-                    &mut comparison,
-                )
-                .context("in a step with its own past")?;
-            }
-            Ok(())
-        })
+    for_each_feed(session, samples, &inputs, |sample| {
+        let feeds = sample.tensors;
+        let before = reference.run(&feeds).context(FP32_FAILS)?;
+        candidate.keep_pace_with(reference);
+        let after = candidate.run(&feeds)?;
+        let padding = Padding::of(&ports.inputs, &ports.outputs, &feeds, &before);
+        comparison.add(&before, &after, &padding);
+        if let Some(labels) = &sample.labels {
+            comparison.add_labels(&before, &after, labels, labelled_output)?;
+        }
+        if decoded_samples < DECODED_SAMPLES
+            && let Some(decoder) = Decoder::of(&inputs, &before)
+        {
+            decoded_samples += 1;
+            let old = Exchange {
+                feeds: feeds.clone(),
+                outputs: before,
+            };
+            let new = Exchange {
+                feeds,
+                outputs: after,
+            };
+            decode(
+                &decoder,
+                (reference, old),
+                (candidate, new),
+                &mut comparison,
+            )
+            .context("in a step with its own past")?;
+        }
+        Ok(())
     })?;
     Ok(comparison.finish())
 }

@@ -11,6 +11,8 @@ const PATIENCE: Duration = Duration::from_secs(2);
 const INTERVAL: Duration = Duration::from_millis(100);
 /// Of what is printed between two showings.
 const MAX_WAITING_BYTES: usize = 256 << 10;
+/// Of the end of stdout, where a gate's program leaves its report.
+const KEPT_STDOUT_BYTES: usize = 1 << 20;
 
 /// Takes one line or more.
 pub type ShowLines<'a> = &'a dyn Fn(&[String]);
@@ -19,6 +21,7 @@ pub struct Transcript<'a> {
     stdout: LineSplitter<'a>,
     stderr: LineSplitter<'a>,
     waiting: LatestLines,
+    stdout_end: Vec<u8>,
     show: ShowLines<'a>,
     started: Instant,
     last_shown: Instant,
@@ -31,10 +34,16 @@ impl<'a> Transcript<'a> {
             stdout: LineSplitter::new(secrets),
             stderr: LineSplitter::new(secrets),
             waiting: LatestLines::new(MAX_WAITING_BYTES),
+            stdout_end: Vec::new(),
             show,
             started: now,
             last_shown: now,
         }
+    }
+
+    /// The end of stdout as it was printed, secrets included.
+    pub fn take_stdout(&mut self) -> Vec<u8> {
+        std::mem::take(&mut self.stdout_end)
     }
 
     /// Shows what still waits. Returns the end of stderr, or else that of stdout, for an error.
@@ -74,6 +83,13 @@ impl<'a> Transcript<'a> {
 
 impl Listener for Transcript<'_> {
     fn receive(&mut self, stream: Stream, bytes: &[u8]) {
+        if let Stream::Stdout = stream {
+            self.stdout_end.extend(bytes);
+            if self.stdout_end.len() > 2 * KEPT_STDOUT_BYTES {
+                self.stdout_end
+                    .drain(..self.stdout_end.len() - KEPT_STDOUT_BYTES);
+            }
+        }
         for line in self.splitter(stream).push(bytes) {
             self.waiting.push(line);
         }

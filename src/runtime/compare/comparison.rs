@@ -1,6 +1,6 @@
 //! Pairs the outputs of two models by name, sample by sample.
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use indexmap::{IndexMap, IndexSet};
 
 use super::labels::LabelCounts;
@@ -10,7 +10,7 @@ use super::predictions::Predictions;
 use super::sums::OutputSums;
 use crate::runtime::decoding::is_present;
 use crate::runtime::tensor::{Tensor, named};
-use crate::samples::{Array, Number};
+use crate::samples::Labels;
 
 /// A decoder's later steps have few rows, so their figures about classes are noisy. They count only if the KL
 /// divergence is this many times that of the first step.
@@ -52,16 +52,31 @@ impl Comparison {
         &mut self,
         before: &[Tensor],
         after: &[Tensor],
-        labels: &Array,
+        labels: &Labels,
         labelled: Option<&str>,
     ) -> Result<()> {
         let mut outputs = before.iter().filter(|output| output.has_numbers());
         let old = outputs.find(|output| labelled.is_none_or(|name| name == output.name));
         let old = old.context("the model has no output of numbers to compare with `labels`")?;
-        let new = named(after, &old.name).map(Predictions::of);
-        let labels = labels.numbers().map(Number::real).collect();
+        let labelled_rows = |output: &Tensor| {
+            let mut predictions = Predictions::of(output);
+            let count = (predictions.values.len() as f64 * labels.batch_share).round();
+            predictions.values.truncate(count as usize);
+            predictions
+        };
+        let before = labelled_rows(old);
+        let after = named(after, &old.name).map(labelled_rows);
+        if let Some(count) = labels.class_count {
+            ensure!(
+                !before.is_real || before.width == count,
+                "the {count} subfolders cannot be the {} classes of the output `{}`; \
+                 name each by its class's number, or as `id2label` in the model's config.json does",
+                before.width,
+                old.name
+            );
+        }
         self.labels
-            .add(labels, &old.name, &Predictions::of(old), new.as_ref())
+            .add(labels.values.clone(), &old.name, &before, after.as_ref())
     }
 
     pub fn finish(mut self) -> Measurement {

@@ -6,8 +6,10 @@ mod measurement;
 mod padding;
 mod parts;
 mod predictions;
+mod spectrogram;
 mod sums;
 
 pub use comparison::Comparison;
 pub use measurement::{Measurement, OutputError};
 pub use padding::Padding;
+pub use spectrogram::Spectrogram;

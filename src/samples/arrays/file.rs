@@ -1,4 +1,4 @@
-//! numpy's `.npz` format: a zip file of `.npy` arrays, read whole or row by row.
+//! Named arrays, read whole or row by row: those of a `.npz` file, which is a zip file of them, or loose `.npy` files.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::io::{BufReader, Read};
@@ -8,8 +8,8 @@ use anyhow::{Context, Result, ensure};
 use fs_err::File;
 use zip::ZipArchive;
 
-use super::array::Array;
 use super::npy::Header;
+use crate::samples::array::Array;
 
 /// Fortran order spreads each row over the whole array, so one pass over it collects this much.
 const FORTRAN_BATCH_BYTES: usize = 32 << 20;
@@ -17,14 +17,32 @@ const MAX_SAMPLES: usize = 10_000_000;
 
 type Archive = ZipArchive<BufReader<File>>;
 
-pub struct NpzFile<'a> {
-    path: &'a Path,
+pub struct ArrayFile<'a> {
+    storage: ArrayStorage<'a>,
     /// By the array's name.
     pub headers: BTreeMap<String, Header>,
 }
 
-impl<'a> NpzFile<'a> {
-    pub fn open(path: &'a Path) -> Result<Self> {
+enum ArrayStorage<'a> {
+    Archive(&'a Path),
+    /// By the array's name.
+    Loose(BTreeMap<&'a str, &'a Path>),
+}
+
+impl<'a> ArrayFile<'a> {
+    pub fn open_npy(paths: BTreeMap<&'a str, &'a Path>) -> Result<Self> {
+        let mut headers = BTreeMap::new();
+        for (name, path) in &paths {
+            let mut file = File::open(path)?;
+            let length = file.metadata()?.len();
+            let header = Header::read(&mut file, length).with_context(|| damaged(name))?;
+            headers.insert((*name).to_owned(), header);
+        }
+        let storage = ArrayStorage::Loose(paths);
+        Ok(Self { storage, headers })
+    }
+
+    pub fn open_npz(path: &'a Path) -> Result<Self> {
         let mut archive = open_archive(path)?;
         let mut headers = BTreeMap::new();
         for index in 0..archive.len() {
@@ -36,27 +54,27 @@ impl<'a> NpzFile<'a> {
             let header = Header::read(&mut entry, length).with_context(|| damaged(&name))?;
             headers.insert(name, header);
         }
-        Ok(Self { path, headers })
+        let storage = ArrayStorage::Archive(path);
+        Ok(Self { storage, headers })
     }
 
     /// The file must have all these arrays.
     pub fn read_whole(&self, names: &[&str]) -> Result<Vec<Array>> {
-        let mut archive = open_archive(self.path)?;
+        let mut archive = None;
         let mut arrays = Vec::new();
         for name in names {
-            let data = data_of(&mut archive, name)?;
+            let data = self.storage.data_of(name, &mut archive)?;
             arrays.push(read_array(&self.headers[*name], data).with_context(|| damaged(name))?);
         }
         Ok(arrays)
     }
 
-    /// Visits the first `limit` rows of some arrays, side by side. The file must have them all, each
+    /// Visits the rows of some arrays, side by side. The file must have them all, each
     /// with `count` rows.
     pub fn for_each_row(
         &self,
         names: &[&str],
         count: usize,
-        limit: usize,
         visit: &mut dyn FnMut(Vec<Array>) -> Result<()>,
     ) -> Result<()> {
         ensure!(
@@ -65,21 +83,19 @@ impl<'a> NpzFile<'a> {
         );
         // An archive lends out one entry at a time, so each array needs an archive of its own.
         let mut archives = Vec::new();
-        for _ in names {
-            archives.push(open_archive(self.path)?);
-        }
+        archives.resize_with(names.len(), || None);
         let mut readers = Vec::new();
         for (archive, name) in archives.iter_mut().zip(names) {
-            readers.push(NpzRowReader {
-                path: self.path,
+            readers.push(RowReader {
+                storage: &self.storage,
                 name,
                 header: &self.headers[*name],
-                data: data_of(archive, name)?,
+                data: self.storage.data_of(name, archive)?,
                 read_ahead: VecDeque::new(),
             });
         }
 
-        for row in 0..count.min(limit) {
+        for row in 0..count {
             let mut arrays = Vec::new();
             for reader in &mut readers {
                 arrays.push(reader.read(row).with_context(|| damaged(reader.name))?);
@@ -91,8 +107,8 @@ impl<'a> NpzFile<'a> {
 }
 
 /// Gives the rows of one array, which must be asked for in order.
-struct NpzRowReader<'a, R> {
-    path: &'a Path,
+struct RowReader<'a, R> {
+    storage: &'a ArrayStorage<'a>,
     name: &'a str,
     header: &'a Header,
     /// At the next row, if the array is in C order.
@@ -100,7 +116,7 @@ struct NpzRowReader<'a, R> {
     read_ahead: VecDeque<Array>,
 }
 
-impl<R: Read> NpzRowReader<'_, R> {
+impl<R: Read> RowReader<'_, R> {
     fn read(&mut self, row: usize) -> Result<Array> {
         if self.read_ahead.is_empty() {
             let rows = if self.header.is_fortran {
@@ -128,8 +144,8 @@ impl<R: Read> NpzRowReader<'_, R> {
         let row_bytes = row_length * header.dtype()?.size + size_of::<Array>();
         let end = header.shape[0].min(first + FORTRAN_BATCH_BYTES.div_ceil(row_bytes));
 
-        let mut archive = open_archive(self.path)?;
-        let mut data = data_of(&mut archive, self.name)?;
+        let mut archive = None;
+        let mut data = self.storage.data_of(self.name, &mut archive)?;
         let rows = header.read_rows(&mut data, Some(first..end))?;
         check_end(data)?;
         Ok(rows)
@@ -161,13 +177,31 @@ fn array_name(entry: &[u8]) -> Option<String> {
     Some(str::from_utf8(entry).ok()?.strip_suffix(".npy")?.to_owned())
 }
 
-/// A reader at the first byte after an array's header.
-fn data_of<'a>(archive: &'a mut Archive, name: &str) -> Result<impl Read + use<'a>> {
-    let entry = archive.by_name(&format!("{name}.npy"))?;
-    let length = entry.size();
-    let mut entry = BufReader::new(entry);
-    Header::read(&mut entry, length)?;
-    Ok(entry)
+impl ArrayStorage<'_> {
+    /// A reader at the first byte after an array's header. `archive` keeps what it borrows from, for further calls.
+    fn data_of<'a>(
+        &self,
+        name: &str,
+        archive: &'a mut Option<Archive>,
+    ) -> Result<impl Read + use<'a>> {
+        let (length, entry): (u64, Box<dyn Read>) = match self {
+            Self::Archive(path) => {
+                let archive = match archive {
+                    Some(archive) => archive,
+                    None => archive.insert(open_archive(path)?),
+                };
+                let entry = archive.by_name(&format!("{name}.npy"))?;
+                (entry.size(), Box::new(entry))
+            }
+            Self::Loose(paths) => {
+                let file = File::open(paths[name])?;
+                (file.metadata()?.len(), Box::new(file))
+            }
+        };
+        let mut entry = BufReader::new(entry);
+        Header::read(&mut entry, length)?;
+        Ok(entry)
+    }
 }
 
 fn read_array(header: &Header, mut data: impl Read) -> Result<Array> {

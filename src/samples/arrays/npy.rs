@@ -6,7 +6,7 @@ use std::ops::Range;
 
 use anyhow::{Context, Result, bail, ensure};
 
-use super::array::{Array, Dtype};
+use crate::samples::array::{Array, Dtype};
 
 /// numpy's own limit.
 const MAX_HEADER_BYTES: usize = 10_000;
@@ -23,7 +23,7 @@ pub struct Header {
 
 #[derive(Clone, Debug)]
 enum NpyContents {
-    Numbers(Dtype),
+    Items(Dtype),
     PythonObjects,
     /// With numpy's name for the type.
     Other(String),
@@ -70,7 +70,7 @@ impl Header {
     }
 
     fn check_size(&self, stored: u64) -> Result<()> {
-        let NpyContents::Numbers(dtype) = self.contents else {
+        let NpyContents::Items(dtype) = self.contents else {
             return Ok(());
         };
         // Empty axes count as one here, so that no product of some of the axes can overflow later.
@@ -88,12 +88,12 @@ impl Header {
         Ok(())
     }
 
-    /// Fails unless the array holds real numbers.
+    /// Fails unless the array holds real numbers or strings.
     pub fn dtype(&self) -> Result<Dtype> {
         match &self.contents {
-            NpyContents::Numbers(dtype) => Ok(*dtype),
+            NpyContents::Items(dtype) => Ok(*dtype),
             NpyContents::PythonObjects => bail!(
-                "it holds pickled Python objects, which qbuild never loads; save numbers of one shape"
+                "it holds pickled Python objects, which qbuild never loads; save numbers of one shape, or strings after `.astype(str)`"
             ),
             NpyContents::Other(code) => bail!("it holds `{code}` values, not real numbers"),
         }
@@ -184,7 +184,7 @@ fn parse_contents(text: &str) -> NpyContents {
     };
     let code = rest.split(QUOTES).next().unwrap_or_default();
     if let Some(dtype) = Dtype::parse(code) {
-        return NpyContents::Numbers(dtype);
+        return NpyContents::Items(dtype);
     }
     let name = code.trim_start_matches(['<', '>', '|', '=']);
     if name.starts_with('O') {
@@ -197,7 +197,7 @@ fn parse_contents(text: &str) -> NpyContents {
 impl fmt::Display for Header {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match &self.contents {
-            NpyContents::Numbers(dtype) => write!(f, "{dtype}")?,
+            NpyContents::Items(dtype) => write!(f, "{dtype}")?,
             NpyContents::PythonObjects => f.write_str("object")?,
             NpyContents::Other(code) => f.write_str(code)?,
         }
@@ -219,8 +219,7 @@ mod tests {
     fn read(mut file: &[u8], rows: Option<Range<usize>>) -> Result<Vec<Vec<f64>>> {
         let length = file.len() as u64;
         let arrays = Header::read(&mut file, length)?.read_rows(&mut file, rows)?;
-        let values = |array: &Array| array.numbers().map(|number| number.real()).collect();
-        Ok(arrays.iter().map(values).collect())
+        Ok(arrays.iter().map(Array::reals).collect())
     }
 
     #[test]

@@ -1,0 +1,28 @@
+//! `[when.VARIABLE]`: tables that join the recipe only if that variable has a value.
+
+use serde_json::Value as Json;
+
+use super::error::Result;
+use super::item::{TomlEntry, TomlTable};
+use super::variables::Variables;
+
+const CONDITIONAL_KEYS: [&str; 4] = ["models", "files", "steps", "publish"];
+
+/// They merge as an include's tables do, and win over the rest.
+pub fn apply(root: &mut TomlTable, variables: &Variables) -> Result<()> {
+    for TomlEntry { key, value } in root.table("when")?.entries() {
+        let tables = value.table()?;
+        tables.reject_unknown(&CONDITIONAL_KEYS, &format!("`when.{}`", key.text()?))?;
+        let is_set = match variables.value_of(key)?.to_json() {
+            Json::Bool(flag) => flag,
+            Json::String(text) => !text.is_empty(),
+            Json::Array(items) => !items.is_empty(),
+            Json::Object(entries) => !entries.is_empty(),
+            Json::Number(_) | Json::Null => true,
+        };
+        if is_set {
+            root.merge(tables.clone());
+        }
+    }
+    Ok(())
+}

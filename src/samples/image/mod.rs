@@ -1,0 +1,10 @@
+//! Feeds for a vision model, made from JPEG, PNG and WebP files.
+
+mod decode;
+mod feeder;
+mod geometry;
+mod preprocessor;
+mod settings;
+
+pub use feeder::ImageFeeder;
+pub use settings::ImageOptions;
