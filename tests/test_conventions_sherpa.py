@@ -1,94 +1,24 @@
 """`std:sherpa`, on a tiny transducer with the inputs and outputs of NeMo's export."""
 
 import json
-import subprocess
-import sys
 
-import numpy as np
 import pytest
-from onnx import TensorProto, helper, numpy_helper
 
-from support.models import files, model_of, value, weight
+from support.media import save_clip, speech
+from support.models import files
 from support.project import ROOT
+from support.transducer import (
+    METADATA,
+    VOCABULARY,
+    decoder,
+    encoder,
+    heard_by_sherpa,
+    joiner,
+    run_sherpa,
+    tokens,
+)
 
-FEATURES, HIDDEN, VOCABULARY, DURATIONS = 128, 64, 40, 5
 VARIANTS = ["int8", "fp16", "q4", "q4f16"]
-METADATA = {
-    "vocab_size": VOCABULARY,
-    "subsampling_factor": 8,
-    "pred_rnn_layers": 1,
-    "pred_hidden": HIDDEN,
-    "model_type": "EncDecRNNTBPEModel",
-    "url": "tiny-tdt",
-    "feat_dim": FEATURES,
-    "normalize_type": "per_feature",
-}
-# In a process of its own, because sherpa-onnx exits on a model that it dislikes.
-DECODE = """
-import json, sys
-import numpy, sherpa_onnx
-audio = numpy.random.default_rng(0).normal(0, 0.1, 16000).astype("float32")
-for suffix in sys.argv[1:]:
-    paths = [f"{name}.{suffix}.onnx" for name in ("encoder", "decoder", "joiner")]
-    recognizer = sherpa_onnx.OfflineRecognizer.from_transducer(*paths, "tokens.txt", model_type="nemo_transducer")
-    stream = recognizer.create_stream()
-    stream.accept_waveform(16000, audio)
-    recognizer.decode_stream(stream)
-    print(json.dumps(stream.result.tokens))
-"""
-node = helper.make_node
-
-
-def constant(name, values):
-    return numpy_helper.from_array(np.array(values), name)
-
-
-def encoder():
-    nodes = [
-        node("Conv", ["audio_signal", "kernel"], ["frames"], strides=[8]),
-        node("Transpose", ["frames"], ["rows"], perm=[0, 2, 1]),
-        node("MatMul", ["rows", "w"], ["mixed"]),
-        node("Transpose", ["mixed"], ["outputs"], perm=[0, 2, 1]),
-        node("Div", ["length", "eight"], ["encoded_lengths"]),
-    ]
-    inputs = [value("audio_signal", ["b", FEATURES, "t"]), value("length", ["b"], TensorProto.INT64)]
-    outputs = [value("outputs", ["b", HIDDEN, "frames"]), value("encoded_lengths", ["b"], TensorProto.INT64)]
-    weights = [weight("kernel", HIDDEN, FEATURES, 8), weight("w", HIDDEN, HIDDEN), constant("eight", 8)]
-    return model_of(nodes, inputs, outputs, weights)
-
-
-def decoder():
-    nodes = [
-        node("Gather", ["table", "targets"], ["embedded"]),
-        node("Transpose", ["embedded"], ["steps"], perm=[1, 0, 2]),
-        node("LSTM", ["steps", "w", "r", "", "", "h", "c"], ["all", "next_h", "next_c"], hidden_size=HIDDEN),
-        node("Squeeze", ["all", "one"], ["squeezed"]),
-        node("Transpose", ["squeezed"], ["outputs"], perm=[1, 2, 0]),
-        node("Identity", ["target_length"], ["prednet_lengths"]),
-    ]
-    state, whole = [1, "b", HIDDEN], TensorProto.INT32
-    inputs = [value("targets", ["b", "u"], whole), value("target_length", ["b"], whole)]
-    outputs = [value("outputs", ["b", HIDDEN, "u"]), value("prednet_lengths", ["b"], whole)]
-    inputs += [value("h", state), value("c", state)]
-    outputs += [value("next_h", state), value("next_c", state)]
-    gates = [weight(name, 1, 4 * HIDDEN, HIDDEN) for name in "wr"]
-    return model_of(nodes, inputs, outputs, [weight("table", VOCABULARY + 1, HIDDEN), *gates, constant("one", [1])])
-
-
-def joiner(width=VOCABULARY + 1 + DURATIONS):
-    nodes = [
-        node("Add", ["encoder_outputs", "decoder_outputs"], ["sum"]),
-        node("Transpose", ["sum"], ["rows"], perm=[0, 2, 1]),
-        node("Unsqueeze", ["rows", "one"], ["grid"]),
-        node("MatMul", ["grid", "w"], ["outputs"]),
-    ]
-    inputs = [value(name, ["b", HIDDEN, 1]) for name in ("encoder_outputs", "decoder_outputs")]
-    weights = [weight("w", HIDDEN, width), constant("one", [1])]
-    return model_of(nodes, inputs, [value("outputs", ["b", 1, 1, width])], weights)
-
-
-def tokens(count):
-    return "".join(f"t{index} {index}\n" for index in range(count)) + f"<blk> {count}\n"
 
 
 def write_recipe(project, **changes):
@@ -115,9 +45,7 @@ def test_sherpa_onnx_decodes_with_every_variant(project):
     assert "sherpa-onnx" not in project.build().stderr
     names = {f"{model}.{variant}.onnx" for model in ("encoder", "decoder", "joiner") for variant in VARIANTS}
     assert files(project.out).keys() == names | {"tokens.txt"}
-    done = subprocess.run([sys.executable, "-c", DECODE, *VARIANTS], cwd=project.out, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    heard = [json.loads(line) for line in done.stdout.splitlines()]
+    heard = heard_by_sherpa(project.out, VARIANTS)
     assert len(heard) == len(VARIANTS) and all(heard)
 
 
@@ -128,6 +56,15 @@ def test_parakeet_recipe_on_a_local_export(project):
     assert len(build.report["outputs"]) == 13
     changed = project.build("--set=source=.", "--set=metadata.comment=x", recipe=ROOT / "recipes/parakeet.toml")
     assert changed.built == {f"encoder:{variant}" for variant in VARIANTS}
+
+
+def test_parakeet_recipe_with_clips(project):
+    for seed in range(4):
+        save_clip(project, f"clips/{seed}.wav", speech(seed=seed))
+    settings = ["--set=source=.", "--set=clips=clips", f"--set=metadata.vocab_size={VOCABULARY}", "--set=max_wer=9"]
+    steps = project.build(*settings, recipe=ROOT / "recipes/parakeet.toml").report["steps"]
+    gated = [step for step in steps if "verify" in step]
+    assert len(gated) == 6 and all(step["verify"]["word_errors"]["samples"] == 2 for step in gated)
 
 
 @pytest.mark.parametrize(
@@ -229,5 +166,5 @@ def test_sherpa_onnx_cannot_run_half_inputs(project):
     project.build()
     for name in ("encoder.fp16.onnx", "joiner.fp16.onnx", "tokens.txt"):
         (project.out / name.replace("fp16", "half")).write_bytes(built[name])
-    done = subprocess.run([sys.executable, "-c", DECODE, "half"], cwd=project.out, capture_output=True, text=True)
+    done = run_sherpa(project.out, ["half"])
     assert done.returncode != 0 and "expected: (tensor(float16))" in done.stderr

@@ -22,6 +22,10 @@ USES = {
     "folder of samples": GPTQ.replace("SAMPLES", '"PATH"'),
     "text": GPTQ.replace("SAMPLES", '{ text = "PATH/secret.txt", tokenizer = "base.toml" }'),
     "tokenizer": GPTQ.replace("SAMPLES", '{ text = "base.toml", tokenizer = "PATH/secret.txt" }'),
+    "images": GPTQ.replace("SAMPLES", '{ images = "PATH" }'),
+    "lines": GPTQ.replace("SAMPLES", '{ lines = "PATH/secret.txt" }'),
+    "preprocessor": GPTQ.replace("SAMPLES", '{ audio = "base.toml", preprocessor = "PATH/secret.txt" }'),
+    "gate's input": 'steps.q = { op = "nbits", verify = { run = ["true"], inputs.a = "PATH" } }',
     "gate": 'steps.q = { op = "nbits", output = "q.onnx", verify.data = "PATH/samples.npz" }',
     "input": 'steps.c = { op = "command", run = ["true"], outputs = ["a"], inputs.a = "PATH" }',
 }

@@ -9,6 +9,7 @@ import pytest
 
 from support.calibration import one_step
 from support.graphs import case, matrix, normal
+from support.media import photo, save_clip, save_image, speech
 from support.project import QBUILD
 
 # A child's peak starts at its parent's, so the parent must be a small process.
@@ -85,5 +86,22 @@ def test_what_a_command_prints(project):
         run = json.dumps(["sh", "-c", f"head -c {size} /dev/zero | tr -c x x; touch result"])
         step = f'steps.make = {{ op = "command", run = {run}, outputs = ["result"] }}'
         project.recipe(f'files.result = "step://make/result"\n{step}')
+        peaks.append(peak_mib(project, "recipe.toml"))
+    assert peaks[1] < peaks[0] + MARGIN_MIB
+
+
+@pytest.mark.parametrize("form", ["images", "audio"])
+def test_calibration_files(project, form):
+    """One sample's feed takes about 1 MiB."""
+    if form == "images":
+        first, keys, shape = save_image(project, "data/0.png", photo(32, 32)), {}, "b,3,1280,64"
+    else:
+        first, keys, shape = save_clip(project, "data/0.wav", speech(0.2)), {"features": "whisper"}, "b,3000,64"
+    project.save(case("y = MatMul(x, w)", f"(float[{shape}] x) => (float[{shape}] y)").model)
+    one_step(project, op="nbits", method="imatrix", calibration={form: "data"} | keys)
+    peaks = []
+    for count in (4, 100):
+        for index in range(1, count):
+            first.with_stem(str(index)).write_bytes(first.read_bytes())
         peaks.append(peak_mib(project, "recipe.toml"))
     assert peaks[1] < peaks[0] + MARGIN_MIB

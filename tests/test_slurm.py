@@ -10,9 +10,11 @@ import numpy as np
 import pytest
 from onnx import numpy_helper
 
+from support.judge import recipe
 from support.models import WIDTH, assert_like_clean_build, blobs, files, layers
 from support.project import QBUILD, Build, Project
 from support.s3_server import isolated
+from support.seq2seq import LINES, save_export
 from support.slurm_cluster import NODES, Cluster, until
 
 SLURM = ["--executor", "slurm", "--remote", "shared"]
@@ -110,6 +112,14 @@ def spoil(project, name):
 
 def states(cluster):
     return sorted(job["state"] for job in cluster.jobs())
+
+
+def test_a_job_decodes_with_the_other_parts_of_its_model(project, cluster):
+    save_export(project)
+    step = {"op": "nbits", "method": "gptq", "models": ["decoder"], "calibration": LINES}
+    project.recipe(recipe({name: f"export/{name}.onnx" for name in ("encoder", "decoder")}, {"q4": step}))
+    assert project.build(*ALL).built == {"decoder:q4"} and states(cluster) == ["COMPLETED"]
+    assert_like_clean_build(project)
 
 
 def test_models_spread_over_the_workers_beyond_the_thread_count(project, cluster):

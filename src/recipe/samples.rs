@@ -7,7 +7,8 @@ use super::item::{Item, TomlTable, TomlValue};
 use super::model_parts::{DECODING_KEYS, ModelParts, StepModel};
 use super::publish::companion_locations;
 use crate::samples::{
-    AudioOptions, ConstantValue, FileKind, LineOptions, Picking, SampleForm, SideFile, TextRows,
+    AudioOptions, ConstantValue, FileKind, ImageOptions, LineOptions, Picking, SampleForm,
+    SideFile, TextRows,
 };
 use crate::source::Location;
 
@@ -122,8 +123,27 @@ impl Samples {
         };
         samples.parts = ModelParts::read(table, model, needs.transcripts)?;
 
-        if let Some(parts) = &samples.parts {
-            let encoder = &model.all[parts.encoder].location;
+        let fed = samples
+            .parts
+            .as_ref()
+            .map_or(model.index, |parts| parts.encoder);
+        let encoder = &model.all[fed].location;
+        let lacks_preparation = match &samples.form {
+            SampleForm::Images(options) => *options == ImageOptions::default(),
+            SampleForm::Audio(options) => options.features.is_none(),
+            _ => false,
+        };
+        if lacks_preparation && !table.contains("preprocessor") {
+            samples.search_for(
+                SideFile::Preprocessor,
+                &["preprocessor_config.json"],
+                encoder,
+            );
+        }
+        if table.contains("lines") && !table.contains("tokenizer") {
+            samples.search_for(SideFile::Tokenizer, &["tokenizer.json"], encoder);
+        }
+        if samples.parts.is_some() {
             samples.search_for(
                 SideFile::Generation,
                 &["generation_config.json", "config.json"],
@@ -266,10 +286,6 @@ fn read_form(form_key: &str, item: &Item, table: &TomlTable) -> Result<SampleFor
 
 fn read_audio_options(item: &Item, table: &TomlTable) -> Result<AudioOptions> {
     let options: AudioOptions = item.deserialize()?;
-    if options.features.is_none() && !table.contains("preprocessor") {
-        let error = item.error("`audio` needs a `preprocessor` or `features`");
-        return Err(error.help("`features` is \"raw\", \"whisper\", \"nemo\" or \"kaldi\""));
-    }
     if let Some((key, expected)) = options.fault() {
         return Err(table
             .get(key)

@@ -51,7 +51,10 @@ impl<'a> AudioFeeder<'a> {
         if let Some((key, expected)) = options.fault() {
             bail!("bad `{key}`: expected {expected}");
         }
-        let kind = options.features.unwrap_or(FeatureKind::Raw);
+        let kind = options.features.context(
+            "`audio` needs a `preprocessor` or `features`, since no preprocessor_config.json lies beside the model; \
+             `features` is \"raw\", \"whisper\", \"nemo\" or \"kaldi\"",
+        )?;
         let inputs = assign_roles(source, inputs)?;
         let audio_input = inputs.iter().find(|(_, role)| *role == AudioRole::Audio);
         let (input, _) = audio_input.context("the model has no input for audio")?;
