@@ -60,9 +60,9 @@ def test_a_merged_decoder_is_fed_step_by_step(project):
 
 
 def test_both_branches_are_calibrated(project):
-    assert "no sample" not in project.build().stderr
+    assert "rounded to nearest" not in project.build().stderr
     project.recipe(recipe(PARTS, {"q4": GPTQ | {"calibration": LINES | {"max_tokens": 1}}}))
-    assert "no sample" in project.build().stderr
+    assert "rounded to nearest" in project.build().stderr
 
 
 def test_a_decoder_in_two_files(project):
@@ -137,7 +137,7 @@ def deaf_encoder(io, frames):
 
 def nemo_parts(is_tdt):
     io = "(float[b,128,t] audio_signal, int64[b] length) => (float[1,64,24] outputs, int64[1] lengths)"
-    models = [deaf_encoder(io, normal(1, 64, 24, scale=0.05)), transducer.decoder()]
+    models = [deaf_encoder(io, normal(1, 64, 24, scale=0.3)), transducer.decoder()]
     models.append(transducer.joiner(transducer.VOCABULARY + 1 + is_tdt * transducer.DURATIONS))
     # Louder tokens, so that the decoder has a say.
     models[1].graph.initializer[0].CopyFrom(onnx.numpy_helper.from_array(normal(41, 64), "table"))

@@ -143,7 +143,7 @@ BAD = {
     "one_number": (npz(x=3), ["at least one"]),
     "no_arrays": (npz(), ["no array `x`"]),
     "pickled": (npz(x=np.array([VALUES[0], None], object)), ["pickled"]),
-    "text": (npz(x=VALUES.astype(str)), ["not real numbers"]),
+    "text": (npz(x=VALUES.astype(str)), ["does not fit the input `x`", "x: string[7, 3, 4]"]),
     "complex": (npz(x=VALUES * 1j), ["not real numbers"]),
     "nan": (npz(x=VALUES * np.nan), ["NaN"]),
     "empty_file": (b"", ["not a .npz"]),

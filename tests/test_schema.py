@@ -47,7 +47,8 @@ def test_schema_is_draft_7_and_its_references_resolve(validator):
     Draft7Validator.check_schema(schema)
     assert schema["$schema"] == "http://json-schema.org/draft-07/schema#"
     references = set(re.findall(r'"\$ref": "(.*?)"', json.dumps(schema)))
-    assert references == {f"#/definitions/{name}" for name in schema["definitions"]}
+    conditional = {f"#/properties/{name}" for name in ("models", "files", "steps", "publish")}
+    assert references == conditional | {f"#/definitions/{name}" for name in schema["definitions"]}
 
 
 @pytest.mark.parametrize("name", RECIPES)

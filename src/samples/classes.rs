@@ -5,8 +5,9 @@ use std::collections::BTreeMap;
 use anyhow::{Context, Result, ensure};
 use serde::Deserialize;
 
+use super::json::read_json;
 use super::sample::Labels;
-use super::source::{SampleFiles, SideFile, read_json};
+use super::source::{SampleFiles, SideFile};
 
 /// What a gate's `labels` says to take them from subfolders.
 pub const FOLDER_LABELS: &str = "folders";

@@ -1,10 +1,8 @@
 //! The files of some sample data, and what a recipe says of them.
 
 use std::collections::BTreeMap;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
-use anyhow::{Context, Result};
-use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use super::constants::ConstantValue;
@@ -62,10 +60,4 @@ impl SampleFile {
     pub(super) fn naming(&self) -> String {
         format!("with the samples in {}", self.shown)
     }
-}
-
-pub fn read_json<T: DeserializeOwned>(path: &Path) -> Result<T> {
-    let text = fs_err::read_to_string(path)?;
-    serde_json::from_str(text.trim_start_matches('\u{feff}'))
-        .context("it is not the JSON that was expected")
 }

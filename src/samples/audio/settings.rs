@@ -7,7 +7,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::decode::{MAX_SECONDS, SAMPLE_RATES};
-use crate::samples::source::read_json;
+use crate::samples::json::read_json;
 
 const MAX_MEL_BINS: usize = 512;
 

@@ -10,7 +10,7 @@ use serde_json::Value;
 
 use super::geometry::{Geometry, ImageSize, Scaling};
 use super::settings::{ImageSettings, PerChannel};
-use crate::samples::source::read_json;
+use crate::samples::json::read_json;
 
 /// The processors for which a single number is the shortest edge. For the others it is a square.
 const BY_SHORTEST_EDGE: [&str; 8] = [

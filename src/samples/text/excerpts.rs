@@ -3,10 +3,10 @@
 use std::path::Path;
 
 use anyhow::{Context, Result, anyhow, ensure};
-use serde::{Deserialize, Serialize};
 use tokenizers::Tokenizer;
 
 use super::file as text_file;
+use super::options::TextRows;
 use super::roles::{TokenRow, fixed_length};
 use super::tokenizer::tokenizer_of;
 use crate::samples::input::InputSpec;
@@ -15,14 +15,6 @@ use crate::samples::source::SampleFiles;
 
 /// Enough text for one token in any language, on average.
 const BYTES_PER_TOKEN: usize = 16;
-
-/// How a text is cut into samples.
-#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
-pub struct TextRows {
-    /// The tokens of one sample, special ones included.
-    pub length: usize,
-    pub count: usize,
-}
 
 pub fn for_each_excerpt(
     source: &SampleFiles,

@@ -1,10 +1,9 @@
 //! One sample for each line of a file, or for each cell of a column.
 
 use anyhow::{Context, Result, anyhow, ensure};
-use schemars::JsonSchema;
-use serde::{Deserialize, Serialize};
 use tokenizers::{PostProcessor, Tokenizer, TruncationParams};
 
+use super::options::LineOptions;
 use super::records::{self, Columns, TextRecord};
 use super::roles::{TokenRow, fixed_length, is_past};
 use super::table;
@@ -20,15 +19,6 @@ use crate::samples::source::{SampleFile, SampleFiles};
 const DEFAULT_MAX_TOKENS: usize = 256;
 /// Enough to show a model some padding, and too little to swamp its statistics.
 const PADDING_MULTIPLE: usize = 8;
-
-#[derive(Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[serde(default)]
-pub struct LineOptions {
-    /// The column of a CSV, TSV or JSON Lines file that holds the text.
-    pub column: Option<String>,
-    /// Every row is cut or padded to this many tokens.
-    pub length: Option<usize>,
-}
 
 pub fn for_each_line(
     source: &SampleFiles,
