@@ -92,6 +92,7 @@ def test_a_column_of_labels(project, tokenizer):
         ("a.txt", b"x" * (2 << 20), "limit of 1 MiB"),
         ("a.csv", b"id,sentence\n1,one\n", "its first row has `id`, `sentence`"),
         ("a.jsonl", b'{"text": "one"}\n{"text": "tw', "line 2"),
+        ("a.jsonl", b'{"text": "one", "score": NaN}', "JSON has no NaN"),
         ("a.xlsx", b"PK", "save it as CSV"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

@@ -3,7 +3,7 @@
 use std::io::{BufRead, BufReader, Read};
 use std::path::Path;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use serde_json::Value;
 
 use crate::suggest;
@@ -95,7 +95,17 @@ pub fn visit_unless_blank(
 /// The text and the label.
 fn read_json_line(json: &str, columns: Columns) -> Result<(String, Option<String>)> {
     const EXPECTED: &str = "JSON Lines has one whole object on each line";
-    let fields = match serde_json::from_str(json).context(EXPECTED)? {
+    let value = serde_json::from_str(json).map_err(|error| {
+        // Python writes these, though JSON lacks them.
+        let rest = json
+            .get(error.column().saturating_sub(1)..)
+            .unwrap_or_default();
+        if rest.starts_with("NaN") || rest.starts_with("Infinity") {
+            return anyhow!("JSON has no NaN or Infinity; write null in their place");
+        }
+        anyhow!(error).context(EXPECTED)
+    });
+    let fields = match value? {
         Value::Object(fields) => fields,
         Value::String(text) if columns.text.is_none() && columns.label.is_none() => {
             return Ok((text, None));

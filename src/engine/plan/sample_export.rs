@@ -1,0 +1,76 @@
+//! The graph of `qbuild samples`.
+
+use super::planner::RecipePlanner;
+use super::targets::wanted_steps;
+use crate::engine::graph::{ActionGraph, ActionKind, Input, Role};
+use crate::engine::options::SampleExport;
+use crate::recipe::{Recipe, RecipeError, SamplePurpose};
+
+/// Writing samples converts nothing, unless a step makes them.
+pub fn plan_sample_export(
+    recipe: &Recipe,
+    targets: &[String],
+    export: &SampleExport,
+) -> Result<ActionGraph, RecipeError> {
+    let mut graph = ActionGraph::default();
+    let mut planner = RecipePlanner::new(&mut graph, 0, recipe);
+    let wanted = wanted_steps(recipe, targets);
+    for target in &wanted {
+        let Some((step, purpose)) = samples_to_export(recipe, *target, export.is_held_out) else {
+            continue;
+        };
+        let model = recipe.steps[step].model;
+        let mut inputs = vec![Input::required(Role::Model, planner.model(model))];
+        let role = match purpose {
+            SamplePurpose::Calibration => Role::Calibration,
+            SamplePurpose::HeldOut => Role::HeldOut,
+        };
+        inputs.extend(
+            planner
+                .samples(step, purpose)
+                .map(|id| Input::required(role, id)),
+        );
+        let mut folder = export.folder.clone();
+        if wanted.len() > 1 {
+            folder.push(&recipe.models[model].name);
+        }
+        let limit = export.limit.unwrap_or(usize::MAX);
+        planner.add(
+            ActionKind::WriteSamples {
+                step,
+                folder,
+                limit,
+            },
+            inputs,
+        );
+    }
+    if graph.ids().len() == 0 {
+        let lacking = if export.is_held_out {
+            "`verify` with `data`"
+        } else {
+            "sample data"
+        };
+        return Err(RecipeError::plain(format!(
+            "`{}` has no {lacking}",
+            targets.join(", ")
+        )));
+    }
+    Ok(graph)
+}
+
+/// The calibration of a step or of one that it starts from, or else its gate's data.
+fn samples_to_export(
+    recipe: &Recipe,
+    target: usize,
+    is_held_out: bool,
+) -> Option<(usize, SamplePurpose)> {
+    let mut choices = Vec::new();
+    if !is_held_out {
+        let chain = std::iter::successors(Some(target), |step| recipe.steps[*step].from);
+        choices.extend(chain.map(|step| (step, SamplePurpose::Calibration)));
+    }
+    choices.push((target, SamplePurpose::HeldOut));
+    choices
+        .into_iter()
+        .find(|(step, purpose)| recipe.steps[*step].samples_for(*purpose).is_some())
+}
