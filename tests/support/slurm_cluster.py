@@ -2,21 +2,31 @@
 
 import contextlib
 import os
+import pwd
 import shlex
 import shutil
 import subprocess
+import sys
+import sysconfig
 import tempfile
 import time
 from pathlib import Path
 
+from support.project import ROOT
+
 NODES = {"one", "two"}
-PATH = f"{os.environ['PATH']}:/usr/sbin:/sbin"
+PREFIX = ROOT / "target/servers/slurm/usr"
+LIBRARIES = PREFIX / "lib" / sysconfig.get_config_var("MULTIARCH")
+LIBRARY_PATH = f"{LIBRARIES}:{LIBRARIES}/slurm-wlm"
 
 CONFIG = """
 ClusterName=tests
 SlurmctldHost=localhost(127.0.0.1)
-SlurmUser=root
-AuthInfo=socket={folder}/munge.socket
+SlurmUser={user}
+SlurmdUser={user}
+PluginDir={libraries}/slurm-wlm
+AuthType=auth/none
+CredType=cred/none
 StateSaveLocation={folder}/state
 SlurmdSpoolDir={folder}/spool-%n
 SlurmctldPidFile={folder}/controller.pid
@@ -37,22 +47,26 @@ PartitionName=main Nodes=one,two Default=YES
 PartitionName=other Nodes=two
 """
 
-# Slurm's address lookup fails if 127.0.0.1 is the only address.
+# Runs inside the namespaces. Slurm's address lookup fails if 127.0.0.1 is the only address.
 START = """
-set -e
-ip link set lo up
-ip address add 127.0.0.2/8 dev lo
-hostname localhost
-munged -F -f --key-file="$PWD/munge.key" --socket="$PWD/munge.socket" --pid-file="$PWD/munge.pid" \
-    --seed-file="$PWD/munge.seed" &
-until [ -S munge.socket ]; do sleep 0.02; done
-slurmctld -D &
-until ss -Hltn | grep -q :6817; do sleep 0.02; done
-slurmd -D -N one &
-slurmd -D -N two &
-touch started
-wait
+import fcntl, os, pathlib, shutil, socket, struct, subprocess, time
+SET_FLAGS, SET_ADDRESS, UP = 0x8914, 0x8916, 1
+control = socket.socket()
+fcntl.ioctl(control, SET_FLAGS, struct.pack("16sH22x", b"lo", UP))
+fcntl.ioctl(control, SET_ADDRESS, struct.pack("16sH2x4s16x", b"lo:1", socket.AF_INET, socket.inet_aton("127.0.0.2")))
+socket.sethostname("localhost")
+controller = subprocess.Popen(["slurmctld-wlm", "-D"])
+while controller.poll() is None and socket.socket().connect_ex(("127.0.0.1", 6817)):
+    time.sleep(0.02)
+workers = [subprocess.Popen(["slurmd-wlm", "-D", "-N", name, "-d", shutil.which("slurmstepd-wlm")]) for name in ("one", "two")]
+pathlib.Path("started").touch()
+while True:
+    os.wait()
 """
+# Anyone but root needs a user namespace to make the others. Root must not have one, since Slurm then sets groups.
+IS_ROOT = os.getuid() == 0
+NEW_USER = [] if IS_ROOT else ["--map-current-user", "--keep-caps"]
+ENTER_USER = [] if IS_ROOT else ["--user", "--preserve-credentials"]
 
 
 def until(condition, what):
@@ -67,7 +81,7 @@ class Cluster:
     def __init__(self):
         # Not under pytest's folder, whose path may be too long for a socket.
         self.folder, self.process = Path(tempfile.mkdtemp(prefix="slurm-")), None
-        self.env = {"SLURM_CONF": str(self.folder / "slurm.conf"), "PATH": f"{self.folder}/bin:{PATH}"}
+        self.env = {"SLURM_CONF": str(self.folder / "slurm.conf"), "PATH": f"{self.folder}/bin:{os.environ['PATH']}"}
         self.brake, self.earlier = self.folder / "brake", set()
 
     def script(self, name, text):
@@ -75,36 +89,36 @@ class Cluster:
         (self.folder / name).chmod(0o755)
 
     def start(self):
-        for program in ["slurmctld", "slurmd", "sbatch", "munged", "ip"]:
-            assert shutil.which(program, path=PATH), f"{program} is missing; run scripts/install-servers"
+        assert PREFIX.exists(), "Slurm is missing; run scripts/install-servers"
         for name in ["bin", "state", "spool-one", "spool-two"]:
             (self.folder / name).mkdir()
-        (self.folder / "slurm.conf").write_text(CONFIG.format(folder=self.folder))
-        (self.folder / "munge.key").touch(0o600)
-        (self.folder / "munge.key").write_bytes(os.urandom(128))
+        (self.folder / "slurm.conf").write_text(
+            CONFIG.format(folder=self.folder, libraries=LIBRARIES, user=pwd.getpwuid(os.getuid()).pw_name)
+        )
         folder = shlex.quote(str(self.folder))
         self.script("prolog", f"env -0 >{folder}/$SLURM_JOB_ID.env; while [ -e {folder}/brake ]; do sleep 0.05; done")
         # When the first process of a PID namespace dies, all do. The signals pass pytest's own death on to it.
-        unshare = ["unshare", "--net", "--uts", "--pid", "--mount-proc", "--kill-child"]
+        unshare = ["unshare", *NEW_USER, "--net", "--uts", "--pid", "--mount-proc", "--kill-child"]
         with (self.folder / "log").open("w") as log:
             self.process = subprocess.Popen(
-                ["setpriv", "--pdeathsig=KILL", *unshare, "sh", "-c", START],
+                ["setpriv", "--pdeathsig=KILL", *unshare, sys.executable, "-c", START],
                 cwd=self.folder,
-                env=self.env | {"PATH": PATH},
+                env=self.env | {"LD_LIBRARY_PATH": LIBRARY_PATH, "PATH": f"{PREFIX}/sbin:{os.environ['PATH']}"},
                 stdout=log,
                 stderr=log,
             )
         # qbuild stays outside, and finds the real commands behind these.
         for program in ["sbatch", "squeue", "scancel", "sinfo"]:
-            enter = ["nsenter", f"--target={self.process.pid}", "--net", "--uts", shutil.which(program, path=PATH)]
-            self.script(f"bin/{program}", f'exec {shlex.join(enter)} "$@"')
+            enter = ["nsenter", f"--target={self.process.pid}", *ENTER_USER, "--net", "--uts"]
+            real = ["env", f"LD_LIBRARY_PATH={LIBRARY_PATH}", str(PREFIX / "bin" / program)]
+            self.script(f"bin/{program}", f'exec {shlex.join(enter + real)} "$@"')
         try:
             until(self.is_ready, "the workers")
         except AssertionError as error:
             raise RuntimeError(f"Slurm did not start:\n{(self.folder / 'log').read_text()[-3000:]}") from error
 
     def is_ready(self):
-        assert self.process.poll() is None, "making namespaces takes root"
+        assert self.process.poll() is None, "the cluster has ended"
         if not (self.folder / "started").exists():
             return False
         return set(self.run("sinfo", "--noheader", "--Node", "--format=%t").split()) == {"idle"}
