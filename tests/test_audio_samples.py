@@ -112,6 +112,11 @@ def test_a_fixed_length_is_cut_or_padded(project):
     np.testing.assert_array_equal(short["wave"][0, 0], np.pad(hum(0.5), (0, 8000)))
 
 
+def test_a_channel_axis_may_come_last(project):
+    save_clip(project, "clips/a.wav", hum())
+    np.testing.assert_array_equal(feeds_of(project, "float[b,t,1] wave", RAW)[0]["wave"], hum()[None, :, None])
+
+
 def test_a_long_clip_is_refused_unless_only_its_start_is_read(project):
     save_clip(project, "clips/lecture.flac", np.zeros(601 * 8000), 8000, "PCM_16")
     stderr = refusal_of(project, WAVE, RAW)

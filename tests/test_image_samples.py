@@ -145,6 +145,11 @@ def test_an_unreadable_file_is_named(project, spoil, complaint):
     assert "photos/b.jpg" in stderr and complaint in stderr
 
 
+def test_a_thin_strip_is_refused_before_it_is_resized(project):
+    save_image(project, "photos/strip.png", Image.new("L", (5_000_000, 1)))
+    assert "120 million" in refusal_of(project, "float[b,3,224,224] x", PHOTOS)
+
+
 def test_other_formats_are_not_passed_over_in_silence(project):
     project.write("photos/IMG_1.HEIC", "")
     assert "IMG_1.HEIC" in refusal_of(project, ANY_SIZE, PHOTOS, status=2)

@@ -109,6 +109,8 @@ def test_each_model_gets_a_folder(project):
     """)
     write(project, "s")
     assert [len(read_feeds(project.folder / "feeds" / name)) for name in "ab"] == [8, 8]
+    project.recipe((project.folder / "recipe.toml").read_text().replace("b =", '"../b" ='))
+    assert "would leave the folder" in write(project, "s", status=2).stderr
 
 
 def test_nothing_is_lost(project):

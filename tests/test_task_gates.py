@@ -11,7 +11,7 @@ from support.git import Repository, include
 from support.graphs import case, normal
 from support.judge import recipe, toml
 from support.models import files
-from support.seq2seq import HEAD, LINES, ROTATION, encoder, merged_decoder, save_export
+from support.seq2seq import HEAD, LINES, ROTATION, cached_decoder, encoder, first_decoder, merged_decoder, save_export
 
 PARTS = {"encoder": "export/encoder.onnx", "decoder": "export/decoder.onnx"}
 WORD_COUNT = 13
@@ -57,10 +57,29 @@ def test_word_errors_are_counted_and_shown(project):
     assert all(step["verify"]["cached"] for step in project.build().report["steps"])
 
 
-@pytest.mark.parametrize("head", [normal(64, 64), np.full((64, 64), np.nan, np.float32), confusing(HEAD, 1, 3)])
+@pytest.mark.parametrize("head", [normal(64, 64), confusing(HEAD, 1, 3)])
 def test_a_decoder_that_is_ruined_only_after_its_first_step_fails(project, head):
     swapped_parts(project, encoder(), merged_decoder(head), max_wer=0.3)
     assert "word error rate" in project.build(status=1).stderr and files(project.out) == {}
+
+
+def test_a_nan_among_the_scores_fails(project):
+    head = HEAD.copy()
+    head[:, 50] = np.nan
+    swapped_parts(project, encoder(), merged_decoder(head), max_wer=0.3)
+    assert "`logits` has NaN" in project.build(status=1).stderr
+
+
+def test_a_decoder_in_two_files_is_judged_whole(project):
+    swapped_parts(project, encoder(), first_decoder())
+    project.save(first_decoder(), "export/decoder.onnx")
+    for folder in ("export", "new"):
+        project.save(cached_decoder(), f"{folder}/later.onnx")
+    step = SWAP | {"for": {"encoder": {"verify": {"data": LINES, "max_wer": 0}}}}
+    project.recipe(recipe(PARTS | {"later": "export/later.onnx"}, {"s": step}))
+    assert project.build().report["steps"][0]["verify"]["word_errors"]["words"] == WORD_COUNT
+    project.save(cached_decoder(-HEAD), "new/later.onnx")
+    assert "word error rate" in project.build(status=1).stderr
 
 
 def test_the_parts_of_a_variant_are_judged_together(project):
@@ -73,6 +92,16 @@ def test_the_parts_of_a_variant_are_judged_together(project):
 
     project.recipe(recipe(PARTS, {"s": SWAP | {"models": ["decoder"], "verify": {"data": LINES, "max_wer": 0}}}))
     assert project.build().steps("failed") == set()
+
+
+def test_a_budget_searches_again_for_another_decoder(project):
+    save_export(project)
+    gate = {"data": LINES, "max_wer": 0.5}
+    step = {"op": "nbits", "models": ["encoder"], "budget": "verify", "calibration": LINES, "verify": gate}
+    project.recipe(recipe(PARTS, {"s": step}))
+    project.build()
+    project.save(merged_decoder(2 * HEAD), "export/decoder.onnx")
+    assert project.build().built == {"encoder:s"}
 
 
 def ctc(body):
@@ -101,6 +130,12 @@ def test_words_count_in_true_half_precision(project, frames):
     one_step(project, op="fp16", verify=frames)
     build = project.build(status=1)
     assert verdict(build)["word_errors"]["in_true_half_precision"] and "in true half precision" in build.stderr
+
+
+def test_rows_that_only_fill_a_batch_add_no_words(project, frames):
+    project.save(case("logits = Identity(x)", "(float[3,t,4] x) => (float[3,t,4] logits)").model)
+    one_step(project, op="fp16", verify=frames)
+    assert verdict(project.build())["word_errors"]["words"] == 2
 
 
 def test_a_model_that_hears_nothing_cannot_pass(project, frames):
@@ -134,6 +169,17 @@ def test_a_voice_is_judged_by_its_sound(project, changes, status):
     assert sound["output"] == "audio" and sound["noise"] > 0 and sound["samples"] == 3
     assert ("spectral distance of `audio`" in build.stderr) == (status == 1)
     assert verdict(project.build("--force", status=status))["spectral_distance"] == sound
+
+
+def test_every_named_waveform_is_judged(project):
+    io = "(float[1,4096] x) => (float[1,4096] left, float[1,4096] right)"
+    source = case("left = Identity(x) right = Neg(x)", io)
+    project.save(source.model)
+    project.save(case("left = Identity(x) right = Sqrt(x)", io).model, "new/model.onnx")
+    save_feeds(project.folder / "notes", [source.feeds])
+    for outputs, complaint in [(["left", "right"], "of `right` cannot be measured"), (["left", "rihgt"], "`right`?")]:
+        one_step(project, verify={"data": "notes", "max_spectral_distance": 1, "outputs": outputs}, **SWAP)
+        assert complaint in project.build(status=1).stderr
 
 
 def test_a_spectral_gate_needs_a_waveform(project):
@@ -206,6 +252,17 @@ def test_a_program_that_cannot_run_is_no_pass(project):
     assert "absent.txt does not exist" in project.build("-k", status=2).stderr
     one_step(project, op="nbits", verify={"run": ["true"], "inputs": {"fp32.onnx": "model.onnx"}})
     assert "fp32.onnx" in project.build(status=2).stderr and files(project.out) == {}
+
+
+def test_an_includes_condition_does_not_win_over_the_including_file(project):
+    two_layers(project)
+    project.write("base.toml", "vars.on = true\nwhen.on.steps.s = { verify = false, block_size = 64 }")
+    one_step(project, op="nbits", verify={"run": ["false"]})
+    project.recipe('include = ["base.toml"]\n' + (project.folder / "recipe.toml").read_text())
+    build = project.build(status=1)
+    assert "`false` ended" in build.stderr
+    size = build.report["steps"][0]["bytes"]
+    assert project.build("--set=on=false", status=1).report["steps"][0]["bytes"] > size
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,7 @@
 
 use anyhow::{Result, ensure};
 
-use super::steps::Encoded;
+use super::steps::{Encoded, require_sound};
 use crate::kernels::distance::argmax;
 
 /// `vocabulary_size` is what the model's list of tokens has, if there is one.
@@ -32,11 +32,10 @@ pub fn decode(
         .or(vocabulary_size.filter(|size| *size < classes))
         .unwrap_or(0);
 
-    let scores = logits.numbers();
-    let frames = scores
-        .chunks_exact(classes)
-        .take(encoded.frame_count(logits.shape[1]));
-    let mut tokens = Vec::from_iter(frames.map(argmax));
+    let mut scores = logits.numbers();
+    scores.truncate(classes * encoded.frame_count(logits.shape[1]));
+    require_sound(&logits.name, &scores)?;
+    let mut tokens = Vec::from_iter(scores.chunks_exact(classes).map(argmax));
     tokens.dedup();
     tokens.retain(|token| *token != blank);
     Ok(tokens)

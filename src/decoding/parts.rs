@@ -6,7 +6,7 @@ use anyhow::{Result, bail};
 use serde::{Deserialize, Serialize};
 
 use crate::onnx::{Interface, Port};
-use crate::runtime::present_names;
+use crate::runtime::{is_present, present_names};
 use crate::samples::InputSpec;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -28,6 +28,7 @@ pub struct PartCandidate {
     /// `None` for a model that is no kind of decoder.
     role: Option<PartRole>,
     has_past: bool,
+    has_presents: bool,
     gives_scores: bool,
 }
 
@@ -41,6 +42,7 @@ impl PartCandidate {
             name: name.to_owned(),
             role: role_of(&inputs, &outputs),
             has_past: inputs.iter().any(|input| input.name.starts_with("past")),
+            has_presents: outputs.iter().any(|output| is_present(&output.name)),
             gives_scores: outputs.first().is_some_and(is_scores),
         })
     }
@@ -89,6 +91,12 @@ pub fn choose_parts(candidates: &[PartCandidate], own: usize) -> Result<BTreeMap
     let mut parts = BTreeMap::from([(Encoder, 0)]);
     for role in needed {
         parts.insert(*role, choose(candidates, own, *role)?);
+    }
+    // A decoder that leaves its presents to another takes only the first step.
+    let first = parts.get(&Decoder).map(|position| &candidates[*position]);
+    if first.is_some_and(|first| first.has_presents && !first.has_past) && is_there(&CachedDecoder)
+    {
+        parts.insert(CachedDecoder, choose(candidates, own, CachedDecoder)?);
     }
     Ok(parts)
 }

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 
 use super::parts::PartRole;
 use crate::runtime::{LoadedModel, Tensor};
@@ -95,5 +95,16 @@ pub(super) fn last_scores(logits: &Tensor) -> Result<Vec<f64>> {
     let width =
         width.with_context(|| format!("the output `{}` has no scores of tokens", logits.name))?;
     let mut scores = logits.numbers();
-    Ok(scores.split_off(scores.len() - width))
+    let scores = scores.split_off(scores.len() - width);
+    require_sound(&logits.name, &scores)?;
+    Ok(scores)
+}
+
+/// Runtimes differ on which token such scores pick. Minus infinity only rules a token out.
+pub(super) fn require_sound(output: &str, scores: &[f64]) -> Result<()> {
+    ensure!(
+        scores.iter().all(|score| *score < f64::INFINITY),
+        "the output `{output}` has NaN or infinite values"
+    );
+    Ok(())
 }

@@ -8,9 +8,9 @@ use super::variables::Variables;
 
 const CONDITIONAL_KEYS: [&str; 4] = ["models", "files", "steps", "publish"];
 
-/// They merge as an include's tables do, and win over the rest.
-pub fn apply(root: &mut TomlTable, variables: &Variables) -> Result<()> {
-    for TomlEntry { key, value } in root.table("when")?.entries() {
+/// They win over the other tables of their own file.
+pub fn apply(file: &mut TomlTable, variables: &Variables) -> Result<()> {
+    for TomlEntry { key, value } in file.table("when")?.entries() {
         let tables = value.table()?;
         tables.reject_unknown(&CONDITIONAL_KEYS, &format!("`when.{}`", key.text()?))?;
         let is_set = match variables.value_of(key)?.to_json() {
@@ -21,7 +21,7 @@ pub fn apply(root: &mut TomlTable, variables: &Variables) -> Result<()> {
             Json::Number(_) | Json::Null => true,
         };
         if is_set {
-            root.merge(tables.clone());
+            file.merge(tables.clone());
         }
     }
     Ok(())

@@ -60,9 +60,32 @@ pub struct LoadOptions {
     pub allows_commands: bool,
 }
 
+/// One file's own tables, and the files that it includes.
+pub struct IncludeTree {
+    includes: Vec<IncludeTree>,
+    own: TomlTable,
+}
+
+impl IncludeTree {
+    /// A later include wins over an earlier one, and the file itself wins over all. `prepare` edits each file's own
+    /// tables first.
+    pub fn merged(&self, prepare: &impl Fn(&mut TomlTable) -> Result<()>) -> Result<TomlTable> {
+        let mut merged = TomlTable::default();
+        for include in &self.includes {
+            merged.merge(include.merged(prepare)?);
+        }
+        let mut own = self.own.clone();
+        prepare(&mut own)?;
+        merged.merge(own);
+        Ok(merged)
+    }
+}
+
 /// A recipe with its includes merged in.
 pub struct MergedRecipe {
+    /// Without the tables that wait for a variable.
     pub root: TomlTable,
+    pub tree: IncludeTree,
     /// The recipe's own file, then those that it includes.
     pub paths: Vec<PathBuf>,
     pub lock: LockFile,
@@ -78,14 +101,14 @@ impl MergedRecipe {
         let lock =
             LockFile::beside(path).map_err(|error| RecipeError::plain(format!("{error:#}")))?;
         let mut reader = IncludeReader::new(options, lock);
-        let root = reader.read_file(path, None)?;
-        Ok(reader.finish(root))
+        let tree = reader.read_file(path, None)?;
+        reader.finish(tree)
     }
 
     pub fn from_text(name: &str, text: String, options: &LoadOptions) -> Result<Self> {
         let mut reader = IncludeReader::new(options, LockFile::default());
-        let root = reader.read_text(name, text, Path::new(""))?;
-        Ok(reader.finish(root))
+        let tree = reader.read_text(name, text, Path::new(""))?;
+        reader.finish(tree)
     }
 }
 
@@ -119,14 +142,15 @@ impl<'a> IncludeReader<'a> {
         }
     }
 
-    fn finish(self, root: TomlTable) -> MergedRecipe {
-        MergedRecipe {
-            root,
+    fn finish(self, tree: IncludeTree) -> Result<MergedRecipe> {
+        Ok(MergedRecipe {
+            root: tree.merged(&|_| Ok(()))?,
+            tree,
             paths: self.paths,
             lock: self.lock,
             git: self.git,
             git_includes: self.git_includes,
-        }
+        })
     }
 
     /// The git include that the file which is being read is, or came through.
@@ -135,7 +159,7 @@ impl<'a> IncludeReader<'a> {
     }
 
     /// Errors about the file as a whole point at `included_by`, the entry of an `include` list.
-    fn read_file(&mut self, path: &Path, included_by: Option<&Item>) -> Result<TomlTable> {
+    fn read_file(&mut self, path: &Path, included_by: Option<&Item>) -> Result<IncludeTree> {
         let name = path.display().to_string();
         let unreadable = |cause| unreadable_error(path, &cause, included_by);
         if std::fs::metadata(path).map_err(unreadable)?.len() > MAX_FILE_BYTES {
@@ -165,9 +189,9 @@ impl<'a> IncludeReader<'a> {
 
         self.paths.push(path.to_owned());
         self.open_files.push(file);
-        let table = self.read_text(&name, text, path.parent().unwrap_or(path));
+        let tree = self.read_text(&name, text, path.parent().unwrap_or(path));
         self.open_files.pop();
-        table
+        tree
     }
 
     fn refuse_cycle(&self, file: &OpenRecipeFile, included_by: Option<&Item>) -> Result<()> {
@@ -188,8 +212,7 @@ impl<'a> IncludeReader<'a> {
         Err(file_error(message, included_by))
     }
 
-    /// A later include wins over an earlier one, and the text itself wins over all.
-    fn read_text(&mut self, name: &str, text: String, folder: &Path) -> Result<TomlTable> {
+    fn read_text(&mut self, name: &str, text: String, folder: &Path) -> Result<IncludeTree> {
         let document = Arc::new(Document {
             name: name.to_owned(),
             text,
@@ -202,17 +225,16 @@ impl<'a> IncludeReader<'a> {
         }
         own.reject_unknown(TOP_LEVEL_KEYS, "a recipe")?;
 
-        let mut merged = TomlTable::default();
-        if let Some(includes) = own.remove("include") {
-            for include in includes.array()? {
-                merged.merge(self.read_include(include, folder)?);
+        let mut includes = Vec::new();
+        if let Some(list) = own.remove("include") {
+            for include in list.array()? {
+                includes.push(self.read_include(include, folder)?);
             }
         }
-        merged.merge(own);
-        Ok(merged)
+        Ok(IncludeTree { includes, own })
     }
 
-    fn read_include(&mut self, include: &Item, folder: &Path) -> Result<TomlTable> {
+    fn read_include(&mut self, include: &Item, folder: &Path) -> Result<IncludeTree> {
         if let TomlValue::Table(_) = include.value {
             return self.read_from_git(include, folder);
         }
@@ -237,7 +259,7 @@ impl<'a> IncludeReader<'a> {
         self.read_file(&path, Some(include))
     }
 
-    fn read_from_git(&mut self, include: &Item, base: &Path) -> Result<TomlTable> {
+    fn read_from_git(&mut self, include: &Item, base: &Path) -> Result<IncludeTree> {
         let table = include.table()?;
         table.reject_unknown(&["git", "rev", "path"], "an include")?;
         let required = |key| {
@@ -292,9 +314,9 @@ impl<'a> IncludeReader<'a> {
         });
         self.open_includes.push(self.git_includes.len());
         self.git_includes.push(git);
-        let table = self.read_file(&path, Some(include));
+        let tree = self.read_file(&path, Some(include));
         self.open_includes.pop();
-        table
+        tree
     }
 
     fn pinned_commit(

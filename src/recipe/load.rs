@@ -63,10 +63,11 @@ fn override_applies(name: &str, own_variables: &TomlTable, all_variables: &[Toml
     !is_known || variables::defines(own_variables, name)
 }
 
-fn read_recipe(mut merged: MergedRecipe, options: &LoadOptions) -> Result<Recipe> {
+fn read_recipe(merged: MergedRecipe, options: &LoadOptions) -> Result<Recipe> {
     let variables = Variables::new(merged.root.table("vars")?, &options.overrides)?;
-    conditions::apply(&mut merged.root, &variables)?;
-    let root = &merged.root;
+    let root = merged
+        .tree
+        .merged(&|file| conditions::apply(file, &variables))?;
     let model_table = root.table("models")?;
     let mut access = FileAccess::new(&merged.git_includes, options);
     access.check_before_search(&model_table, &variables)?;

@@ -35,6 +35,7 @@ pub use commands::{
 };
 pub use description::{Producer, Recipe};
 pub use error::{RecipeError, Span};
+pub use file_names::fault as file_name_fault;
 pub use gate::Gate;
 pub use includes::LoadOptions;
 pub use load::RecipePath;

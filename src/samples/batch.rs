@@ -63,6 +63,7 @@ impl<'a> Batcher<'a> {
         (self.visit)(Sample {
             inputs,
             labels,
+            filler_rows: self.size.saturating_sub(rows.len()),
             origin,
         })
     }
@@ -115,6 +116,7 @@ mod tests {
             let sample = Sample {
                 inputs,
                 labels: Some(Labels::new(vec![row as f64])),
+                filler_rows: 0,
                 origin: String::new(),
             };
             batcher.push(sample).unwrap();

@@ -19,6 +19,11 @@ pub struct InputSpec {
 }
 
 impl InputSpec {
+    /// Counted from one. Axes at the end are the same with a batch axis and without.
+    pub(super) fn fixed_size_from_end(&self, axis: usize) -> Option<usize> {
+        self.fixed_size(self.shape.len().checked_sub(axis)?)
+    }
+
     /// As an encoded canonical model declares them, so that no runtime need load it.
     pub fn all_of(model: &[u8]) -> Result<Vec<Self>> {
         let mut inputs = Vec::new();

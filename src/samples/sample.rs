@@ -8,6 +8,8 @@ pub struct Sample {
     /// In the order of the model's inputs.
     pub inputs: Vec<Array>,
     pub labels: Option<Labels>,
+    /// How many rows at its end only fill up a fixed batch.
+    pub filler_rows: usize,
     /// Its file, and its row or line there.
     pub origin: String,
 }

@@ -63,8 +63,10 @@ def first_decoder():
     return model(first_step(*names), f"({TOKENS}, {STATES}) => ({outputs(*names)})")
 
 
-def cached_decoder():
-    return model(later_step("logits", OWN_PRESENT), f"({TOKENS}, {PASTS}) => ({outputs('logits', OWN_PRESENT)})")
+def cached_decoder(later_head=HEAD):
+    return model(
+        later_step("logits", OWN_PRESENT), f"({TOKENS}, {PASTS}) => ({outputs('logits', OWN_PRESENT)})", later_head
+    )
 
 
 def save_export(project):

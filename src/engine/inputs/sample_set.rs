@@ -171,7 +171,7 @@ impl SampleSet {
         if !self.values.is_empty() {
             add("values", json!(self.values));
         }
-        if let Some(decoding) = self.fed_by_decoding() {
+        if let Some(decoding) = &self.decoding {
             let models = Vec::from_iter(self.models().map(|model| model.digest));
             add(
                 "decoding",

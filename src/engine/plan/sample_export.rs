@@ -4,7 +4,7 @@ use super::planner::RecipePlanner;
 use super::targets::wanted_steps;
 use crate::engine::graph::{ActionGraph, ActionKind, Input, Role};
 use crate::engine::options::SampleExport;
-use crate::recipe::{Recipe, RecipeError, SamplePurpose};
+use crate::recipe::{Recipe, RecipeError, SamplePurpose, file_name_fault};
 
 /// Writing samples converts nothing, unless a step makes them.
 pub fn plan_sample_export(
@@ -32,7 +32,14 @@ pub fn plan_sample_export(
         );
         let mut folder = export.folder.clone();
         if wanted.len() > 1 {
-            folder.push(&recipe.models[model].name);
+            let source = &recipe.models[model];
+            if let Some(fault) = file_name_fault(&source.name, "folder of samples") {
+                return Err(source
+                    .span
+                    .error(fault)
+                    .help("rename the model, or name one as `MODEL:STEP`"));
+            }
+            folder.push(&source.name);
         }
         let limit = export.limit.unwrap_or(usize::MAX);
         planner.add(

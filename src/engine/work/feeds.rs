@@ -22,6 +22,8 @@ const MASK: &str = "attention_mask";
 pub struct Feeds {
     pub tensors: Vec<Tensor>,
     pub labels: Option<Labels>,
+    /// How many rows at its end only fill up a fixed batch.
+    pub filler_rows: usize,
     /// Its file, and its row, line or decoding step there.
     pub origin: String,
 }
@@ -51,6 +53,7 @@ pub fn for_each_feed(
             visit(Feeds {
                 tensors: tensors.collect::<Result<_>>()?,
                 labels: sample.labels,
+                filler_rows: sample.filler_rows,
                 origin: sample.origin,
             })
         })
@@ -91,6 +94,7 @@ fn for_each_decoding_step(
                     visit(Feeds {
                         tensors: feeds.to_vec(),
                         labels: None,
+                        filler_rows: 0,
                         origin: format!("{origin}, step {}", count - count_before),
                     })?;
                 }

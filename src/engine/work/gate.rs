@@ -1,6 +1,6 @@
 //! Measures a result against its fp32 model, as a step's `verify` asks.
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 
 use super::limits::check_limits;
 use super::measurements::{Sharing, measure_json};
@@ -12,6 +12,7 @@ use crate::engine::report::Verdict;
 use crate::onnx::Interface;
 use crate::recipe::Gate;
 use crate::runtime::Measurement;
+use crate::suggest;
 
 /// Limits are no part of a measurement's key, so changing one runs no model. `other_parts` are the results that
 /// transcribe together with this one.
@@ -29,7 +30,7 @@ pub fn judge(
     verdict.measurement = if gate.compares_outputs() {
         measure_outputs(pair, gate, samples, &mut verdict.cached)?
     } else {
-        compare_interfaces(pair)?
+        compare_interfaces(pair, gate)?
     };
     if let Some(samples) = samples {
         measure_task(pair, gate, samples, other_parts, &mut verdict)?;
@@ -87,10 +88,18 @@ fn measure_outputs(
 }
 
 /// Finds only which outputs are missing.
-fn compare_interfaces(pair: ModelPair) -> Result<Measurement> {
+fn compare_interfaces(pair: ModelPair, gate: &Gate) -> Result<Measurement> {
     let store = &pair.source.session.store;
     let before = Interface::of(&store.read(pair.source.artifact.digest)?)?.outputs;
     let after = Interface::of(&store.read(pair.result)?)?.outputs;
+    for name in &gate.outputs {
+        let known = before.iter().map(|port| port.name.as_str());
+        ensure!(
+            known.clone().any(|known| known == name),
+            "`outputs` names `{name}`, which is no output; {}",
+            suggest::hint(name, known)
+        );
+    }
     let names = before.into_iter().map(|port| port.name);
     Ok(Measurement {
         missing_outputs: names
@@ -117,20 +126,31 @@ fn measure_task(
         verdict.word_errors = Some(errors);
     }
     if gate.max_spectral_distance.is_some() {
-        let output = gate.outputs.first().map(String::as_str);
-        let key = pair.key(&(
-            "sound",
-            pair.source.artifact.digest,
-            samples.digest()?,
-            output,
-        ))?;
-        let sound = measure_json(session, key, pair.label, Sharing::WithRemote, || {
-            verdict.cached = false;
-            let _activity = session.activity(format!("measuring {}", pair.label));
-            measure_sound(pair, samples, output)
-        })?;
-        sample_count = sound.samples;
-        verdict.spectral_distance = Some(sound);
+        let mut outputs = Vec::from_iter(gate.outputs.iter().map(|name| Some(name.as_str())));
+        if outputs.is_empty() {
+            outputs.push(None);
+        }
+        for output in outputs {
+            let key = pair.key(&(
+                "sound",
+                pair.source.artifact.digest,
+                samples.digest()?,
+                output,
+            ))?;
+            let sound = measure_json(session, key, pair.label, Sharing::WithRemote, || {
+                verdict.cached = false;
+                let _activity = session.activity(format!("measuring {}", pair.label));
+                measure_sound(pair, samples, output)
+            })?;
+            sample_count = sound.samples;
+            let worst = &mut verdict.spectral_distance;
+            if worst
+                .as_ref()
+                .is_none_or(|worst| sound.distance > worst.distance)
+            {
+                *worst = Some(sound);
+            }
+        }
     }
     if !gate.compares_outputs() {
         verdict.measurement.samples = sample_count;

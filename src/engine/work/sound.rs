@@ -8,7 +8,6 @@ use super::staged::OpenModel;
 use crate::engine::inputs::SampleSet;
 use crate::engine::report::SpectralDistance;
 use crate::runtime::{Purpose, Spectrogram, Tensor, named, with_rounded_halves, with_seeded_noise};
-use crate::suggest;
 
 /// All that is compared with the reference draws other noise than it does, and the same as each other.
 const REFERENCE_SEED: u8 = 0;
@@ -104,8 +103,5 @@ fn waveform_among<'a>(outputs: &'a [Tensor], name: Option<&str>) -> Result<&'a T
             "`max_spectral_distance` needs a waveform, and the model has no output of real numbers",
         );
     };
-    named(outputs, name).with_context(|| {
-        let hint = suggest::hint(name, outputs.iter().map(|output| output.name.as_str()));
-        format!("`outputs` names `{name}`, which is no output; {hint}")
-    })
+    named(outputs, name).with_context(|| format!("`outputs` names `{name}`, which is no output"))
 }

@@ -167,7 +167,9 @@ impl<'a> Transcriber<'a> {
                 outputs: encoder.model.run(&feeds.tensors)?,
                 feeds: feeds.tensors,
             };
-            texts.extend(greedy.transcribe(&mut decoders, &encoded)?);
+            let mut rows = greedy.transcribe(&mut decoders, &encoded)?;
+            rows.truncate(rows.len().saturating_sub(feeds.filler_rows));
+            texts.extend(rows);
             Ok(())
         })?;
         Ok(texts)

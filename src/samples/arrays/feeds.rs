@@ -203,19 +203,15 @@ impl ArrayMatcher<'_> {
                 InputSource::FirstStep => None,
             });
         }
-        let mut filled = Vec::new();
-        for (input, array) in self.inputs.iter().zip(&given) {
-            if array.is_none() {
-                filled.push(self.first_step_value(input, &given)?);
+        for (position, input) in self.inputs.iter().enumerate() {
+            if given[position].is_none() {
+                given[position] = Some(self.first_step_value(input, &given)?);
             }
         }
-        let mut filled = filled.into_iter();
-        let inputs = given
-            .into_iter()
-            .filter_map(|array| array.or_else(|| filled.next()));
         Ok(Sample {
-            inputs: inputs.collect(),
+            inputs: given.into_iter().flatten().collect(),
             labels,
+            filler_rows: 0,
             origin,
         })
     }

@@ -59,18 +59,8 @@ impl<'a> AudioFeeder<'a> {
         let audio_input = inputs.iter().find(|(_, role)| *role == AudioRole::Audio);
         let (input, _) = audio_input.context("the model has no input for audio")?;
 
-        // The axes are counted from the end, since the batch axis may be missing.
-        let size = |from_end: usize| input.fixed_size(input.shape.len().checked_sub(from_end)?);
-        let is_time_last = match (size(2), size(1)) {
-            _ if kind == FeatureKind::Raw => true,
-            (Some(_), None) => true,
-            (None, Some(_)) => false,
-            (Some(first), Some(last)) if first != last => {
-                let bins = options.mel_bins.unwrap_or(DEFAULT_MEL_BINS);
-                first == bins || last != bins && first < last
-            }
-            _ => kind != FeatureKind::Kaldi,
-        };
+        let size = |from_end: usize| input.fixed_size_from_end(from_end);
+        let is_time_last = is_time_last(kind, input, options.mel_bins.unwrap_or(DEFAULT_MEL_BINS));
         let (bins, mut fixed_length) = if is_time_last {
             (size(2), size(1))
         } else {
@@ -158,7 +148,7 @@ impl<'a> AudioFeeder<'a> {
         let width = features.width;
         let frames = features.values.len() / width;
         let own_axes = match self.kind {
-            FeatureKind::Raw => vec![frames],
+            FeatureKind::Raw if self.is_time_last => vec![frames],
             _ if self.is_time_last => vec![width, frames],
             _ => vec![frames, width],
         };
@@ -173,6 +163,25 @@ impl<'a> AudioFeeder<'a> {
         }
         let bands = (0..width).flat_map(|band| features.values.iter().skip(band).step_by(width));
         Array::from_floats(shape, &Vec::from_iter(bands.copied()))
+    }
+}
+
+/// Which of the input's last two axes is time. The other has the bands, or a single channel.
+fn is_time_last(kind: FeatureKind, input: &InputSpec, mel_bins: usize) -> bool {
+    let before_last = input.fixed_size_from_end(2);
+    let last = input.fixed_size_from_end(1);
+    if kind == FeatureKind::Raw {
+        return last != Some(1);
+    }
+    match (before_last, last) {
+        (Some(_), None) => true,
+        (None, Some(_)) => false,
+        // Where neither size is the number of bands, a clip has more frames than bands.
+        (Some(first), Some(last)) if first != last => {
+            first == mel_bins || last != mel_bins && first < last
+        }
+        // Whisper and NeMo have time last, and Kaldi first.
+        _ => kind != FeatureKind::Kaldi,
     }
 }
 

@@ -37,8 +37,7 @@ impl<'a> ImageFeeder<'a> {
         let pixel_input = inputs.iter().find(|(_, role)| *role == ImageRole::Pixels);
         let (input, _) = pixel_input.context("the model has no input for an image")?;
 
-        // The axes are counted from the end, since the batch axis may be missing.
-        let size = |from_end: usize| input.fixed_size(input.shape.len().checked_sub(from_end)?);
+        let size = |from_end: usize| input.fixed_size_from_end(from_end);
         let is_channels = |from_end: usize| matches!(size(from_end), Some(1 | 3));
         let layout = match options.layout {
             Some(layout) => layout,
@@ -71,7 +70,7 @@ impl<'a> ImageFeeder<'a> {
         }
         settings.override_with(options, fixed)?;
         let is_grey = match options.channels {
-            Some(order) => matches!(order, ChannelOrder::Grey | ChannelOrder::Gray),
+            Some(order) => order == ChannelOrder::Grey,
             None => channels == Some(1),
         };
         Ok(Self {

@@ -65,6 +65,12 @@ impl Geometry {
         };
         let size = self.scaling.size_for(original).checked()?;
         if size != original {
+            // The height changes first.
+            let halfway = ImageSize {
+                width: original.width,
+                ..size
+            };
+            halfway.checked()?;
             image = imageops::resize(&image, size.width, size.height, self.filter);
         }
         let Some(canvas) = self.canvas else {

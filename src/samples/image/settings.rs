@@ -59,8 +59,8 @@ pub enum ChannelOrder {
     Rgb,
     #[serde(alias = "BGR")]
     Bgr,
+    #[serde(alias = "gray")]
     Grey,
-    Gray,
 }
 
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize, JsonSchema)]

@@ -69,6 +69,7 @@ pub fn for_each_line(
             visit(Sample {
                 inputs: feeds,
                 labels: record.label.as_deref().map(read_label).transpose()?,
+                filler_rows: 0,
                 origin: format!("{}, line {}", file.shown, record.line),
             })
         };
