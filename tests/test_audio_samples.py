@@ -103,6 +103,12 @@ def test_a_recording_that_was_piped_has_no_length(project):
     np.testing.assert_array_equal(feeds_of(project, WAVE, RAW)[0]["wave"][0], expected)
 
 
+def test_an_mp3_is_read_beyond_its_stated_end(project):
+    path = save_clip(project, "clips/a.mp3", hum(), subtype="MPEG_LAYER_III")
+    path.write_bytes(2 * path.read_bytes())
+    assert 48000 <= feeds_of(project, WAVE, RAW)[0]["wave"].size < 52000
+
+
 def test_a_fixed_length_is_cut_or_padded(project):
     save_clip(project, "clips/long.wav", hum(2))
     save_clip(project, "clips/short.wav", hum(0.5))
@@ -140,6 +146,7 @@ def test_what_audio_cannot_feed_is_said_with_the_cure(project):
     save_clip(project, "clips/a.wav", speech())
     assert "`preprocessor` or `features`" in refusal_of(project, WAVE, CLIPS)
     assert "{ audio = " in refusal_of(project, WAVE, "clips", status=2)
+    assert "does not take audio" in refusal_of(project, "float[b,c,h,w] pixels", RAW)
     assert "values = " in refusal_of(project, f"{WAVE}, int64 sr", RAW)
     (feed,) = feeds_of(project, f"{WAVE}, int64 sr", RAW | {"values": {"sr": 16000}})
     np.testing.assert_array_equal(feed["sr"], np.int64(16000), strict=True)

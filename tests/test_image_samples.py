@@ -61,7 +61,31 @@ def test_the_preprocessor_beside_the_model_is_found_unless_keys_replace_it(proje
     (feed,) = feeds_of(project, ANY_SIZE, PHOTOS)
     np.testing.assert_array_equal(feed["pixel_values"], np.full((1, 3, 32, 32), -1))
     (feed,) = feeds_of(project, ANY_SIZE, PHOTOS | {"size": 8})
-    np.testing.assert_array_equal(feed["pixel_values"], np.zeros((1, 3, 8, 8)))
+    np.testing.assert_array_equal(feed["pixel_values"], np.full((1, 3, 8, 8), -1))
+    (feed,) = feeds_of(project, ANY_SIZE, PHOTOS | {"size": 8, "mean": 1})
+    np.testing.assert_array_equal(feed["pixel_values"], np.full((1, 3, 8, 8), -1))
+
+
+def test_a_timm_models_config(project):
+    config = {
+        "input_size": [3, 64, 64],
+        "crop_pct": 0.95,
+        "interpolation": "bicubic",
+        "mean": [0.5] * 3,
+        "std": [2] * 3,
+    }
+    image = photo(200, 100)
+    save_image(project, "photos/a.png", image)
+    expected = (planes(image.resize((134, 67), Image.BICUBIC).crop((35, 2, 99, 66))) - 0.5) / 2
+    for keys, data in [(config, PHOTOS), ({"pretrained_cfg": config}, PHOTOS | {"preprocessor": "config.json"})]:
+        project.write("config.json", json.dumps(keys))
+        assert relative_error(expected, feeds_of(project, ANY_SIZE, data)[0]["pixel_values"]) < 0.01
+
+
+def test_a_broken_link_is_named(project):
+    save_image(project, "photos/a.png", photo())
+    (project.folder / "photos/b.jpg").symlink_to("absent.jpg")
+    assert "photos/b.jpg" in refusal_of(project, ANY_SIZE, PHOTOS, status=2)
 
 
 def test_files_as_cameras_and_phones_save_them(project):

@@ -78,7 +78,8 @@ def test_a_column_of_labels(project, tokenizer):
     table[4:6] = np.eye(2)
     body = "e = Gather(table, input_ids) y = ReduceMax<axes = [1], keepdims = 0>(e)"
     project.save(case(body, io, table=table).model)
-    project.write("a.csv", "text,label\none,0\ntwo,1\ntwo,0\ntwo,1\n")
+    project.write("a.csv", "text,label\none,0\ntwo,1\ntwo,negative\ntwo,POSITIVE\n")
+    project.write("config.json", json.dumps({"id2label": {"0": "NEGATIVE", "1": "POSITIVE"}}))
     one_step(project, op="fp16", verify={"data": {"lines": "a.csv"}, "labels": "label"})
     assert verdict(project.build())["accuracy_before"] == 0.75
 

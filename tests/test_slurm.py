@@ -15,7 +15,7 @@ from support.models import WIDTH, assert_like_clean_build, blobs, files, layers
 from support.project import QBUILD, Build, Project
 from support.s3_server import isolated
 from support.seq2seq import LINES, save_export
-from support.slurm_cluster import NODES, Cluster, until
+from support.slurm_cluster import NODES, PREFIX, Cluster, until
 
 SLURM = ["--executor", "slurm", "--remote", "shared"]
 ALL = [*SLURM, "--slurm-min-size", "0"]
@@ -448,7 +448,7 @@ def test_it_submits_from_inside_a_job(project, cluster):
     project.write("hosts", "one\ntwo\n")
     outer = ["--wait", "--nodes=2", "--ntasks-per-node=1", "--mem-per-cpu=200M", "--output=/dev/null"]
     # A job is in the cluster's namespaces already, and needs no wrappers.
-    command = [script, "env", f"PATH={os.environ['PATH']}", QBUILD, "recipe.toml", *ALL]
+    command = [script, "env", f"PATH={PREFIX}/bin:{os.environ['PATH']}", QBUILD, "recipe.toml", *ALL]
     cluster.run("sbatch", *outer, f"--chdir={project.folder}", *command)
     assert states(cluster) == ["COMPLETED"] * 2
     assert_like_clean_build(project)

@@ -36,7 +36,7 @@ pub fn run(args: SamplesArgs) -> Result<u8> {
     )?;
     if args.run.json {
         print_json(&json!({ "sets": sets }));
-    } else {
+    } else if !args.run.quiet {
         sets.iter().for_each(print_set);
     }
     Ok(SUCCESS)

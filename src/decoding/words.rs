@@ -23,6 +23,8 @@ pub struct WordErrors {
 pub struct TranscriptPair {
     /// Counted from zero.
     pub sample: usize,
+    /// Present if each sample is a file.
+    pub file: Option<String>,
     pub fp32: String,
     pub result: String,
 }
@@ -46,6 +48,7 @@ impl WordErrors {
                 most_errors = distance;
                 worst = Some(TranscriptPair {
                     sample,
+                    file: None,
                     fp32: reference.clone(),
                     result: result.clone(),
                 });

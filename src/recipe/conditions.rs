@@ -18,7 +18,8 @@ pub fn apply(file: &mut TomlTable, variables: &Variables) -> Result<()> {
             Json::String(text) => !text.is_empty(),
             Json::Array(items) => !items.is_empty(),
             Json::Object(entries) => !entries.is_empty(),
-            Json::Number(_) | Json::Null => true,
+            Json::Number(number) => number.as_f64() != Some(0.0),
+            Json::Null => true,
         };
         if is_set {
             file.merge(tables.clone());

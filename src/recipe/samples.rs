@@ -7,8 +7,7 @@ use super::item::{Item, TomlTable, TomlValue};
 use super::model_parts::{DECODING_KEYS, ModelParts, StepModel};
 use super::publish::companion_locations;
 use crate::samples::{
-    AudioOptions, ConstantValue, FileKind, ImageOptions, LineOptions, Picking, SampleForm,
-    SideFile, TextRows,
+    AudioOptions, ConstantValue, FileKind, LineOptions, Picking, SampleForm, SideFile, TextRows,
 };
 use crate::source::Location;
 
@@ -129,11 +128,12 @@ impl Samples {
             .map_or(model.index, |parts| parts.encoder);
         let encoder = &model.all[fed].location;
         let lacks_preparation = match &samples.form {
-            SampleForm::Images(options) => *options == ImageOptions::default(),
+            SampleForm::Images(options) => !options.are_complete(),
             SampleForm::Audio(options) => options.features.is_none(),
             _ => false,
         };
-        if lacks_preparation && !table.contains("preprocessor") {
+        let seeks_preparation = lacks_preparation && !table.contains("preprocessor");
+        if seeks_preparation {
             samples.search_for(
                 SideFile::Preprocessor,
                 &["preprocessor_config.json"],
@@ -154,12 +154,10 @@ impl Samples {
                 samples.search_for(SideFile::Vocabulary, &names, encoder);
             }
         }
-        if needs.labels && samples.form.file_kind().is_media() {
-            samples.search_for(
-                SideFile::ModelConfig,
-                &["config.json"],
-                &model.all[model.index].location,
-            );
+        let kind = samples.form.file_kind();
+        if needs.labels && kind != FileKind::Arrays || seeks_preparation && kind == FileKind::Images
+        {
+            samples.search_for(SideFile::ModelConfig, &["config.json"], encoder);
         }
         Ok(samples)
     }

@@ -1,4 +1,4 @@
-//! Labels from the names of subfolders.
+//! Labels from the names of subfolders, and from the names that a model gives its classes.
 
 use std::collections::BTreeMap;
 
@@ -20,7 +20,7 @@ pub struct FolderClasses {
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
-struct ModelConfig {
+pub struct ModelConfig {
     id2label: BTreeMap<usize, String>,
 }
 
@@ -33,12 +33,7 @@ impl FolderClasses {
     /// A folder's class is the one of its name in the model's config, or else its number, or else its place among the
     /// sorted folders.
     pub fn new(source: &SampleFiles) -> Result<Self> {
-        let config: ModelConfig = match source.side_files.get(&SideFile::ModelConfig) {
-            Some(file) => {
-                read_json(&file.path).with_context(|| format!("cannot read {}", file.shown))?
-            }
-            None => ModelConfig::default(),
-        };
+        let config = ModelConfig::of(source)?;
         let folders = &source.subfolders;
         let named = Vec::from_iter(folders.iter().map(|folder| config.class_named(folder)));
         let numbered: Option<Vec<usize>> = folders.iter().map(|name| name.parse().ok()).collect();
@@ -76,6 +71,26 @@ impl FolderClasses {
 }
 
 impl ModelConfig {
+    /// It names no class if the model has none beside it.
+    pub fn of(source: &SampleFiles) -> Result<Self> {
+        match source.side_files.get(&SideFile::ModelConfig) {
+            Some(file) => {
+                read_json(&file.path).with_context(|| format!("cannot read {}", file.shown))
+            }
+            None => Ok(Self::default()),
+        }
+    }
+
+    /// For a cell with a class's number or name.
+    pub fn labels_of_cell(&self, cell: &str) -> Result<Labels> {
+        let named = || Some(self.class_named(cell)? as f64);
+        let class = cell.trim().parse().ok().or_else(named);
+        let class = class.with_context(|| {
+            format!("the label `{cell}` is neither a number nor a class in the model's config.json")
+        })?;
+        Ok(Labels::new(vec![class]))
+    }
+
     /// ImageNet's classes have several names each, as in "tabby, tabby cat".
     fn class_named(&self, folder: &str) -> Option<usize> {
         let plain = |name: &str| name.trim().to_lowercase().replace('_', " ");

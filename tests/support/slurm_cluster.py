@@ -58,7 +58,8 @@ socket.sethostname("localhost")
 controller = subprocess.Popen(["slurmctld-wlm", "-D"])
 while controller.poll() is None and socket.socket().connect_ex(("127.0.0.1", 6817)):
     time.sleep(0.02)
-workers = [subprocess.Popen(["slurmd-wlm", "-D", "-N", name, "-d", shutil.which("slurmstepd-wlm")]) for name in ("one", "two")]
+worker = ["slurmd-wlm", "-D", "-d", shutil.which("slurmstepd-wlm")]
+workers = [subprocess.Popen([*worker, "-N", name]) for name in ("one", "two")]
 pathlib.Path("started").touch()
 while True:
     os.wait()

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Result, bail, ensure};
 
 use super::artifact::Artifact;
-use super::finder::{ALL_FILES, Listing, SourceFinder};
+use super::finder::{ALL_FILES, Listing, SourceFinder, folder_search};
 use super::sample_set::{SampleArtifact, SampleSet};
 use super::source_files::ArtifactKind;
 use crate::paths::{has_extension, with_slashes};
@@ -92,6 +92,9 @@ impl SourceFinder<'_> {
     ) -> Result<Vec<(String, Location)>> {
         let folder = &samples.location;
         let kind = samples.form.file_kind();
+        if let Some(folder) = folder.local().filter(|_| kind.is_media()) {
+            self.refuse_broken_links(samples, folder)?;
+        }
         let all_names = listing.keys().map(|name| with_slashes(name));
         let unread = Vec::from_iter(all_names.filter(|name| kind.cannot_read(name)));
         let names = sample_names(kind, listing.keys().cloned().collect());
@@ -122,6 +125,17 @@ impl SourceFinder<'_> {
             .iter()
             .map(|name| (with_slashes(name), listing[name].clone()))
             .collect())
+    }
+
+    /// Tools that version data leave such links for what was never fetched.
+    fn refuse_broken_links(&self, samples: &Samples, folder: &Path) -> Result<()> {
+        let search = folder_search(self.request, self.session.options, folder, ALL_FILES)?;
+        for name in sample_names(samples.form.file_kind(), search.run()?.special_files) {
+            let path = folder.join(name);
+            let message = format!("{} is a link that leads nowhere", path.display());
+            ensure!(path.exists(), error_at(samples.span.as_ref(), message));
+        }
+        Ok(())
     }
 
     fn with_hint_of_media(&self, folder: &Location, error: RecipeError) -> Result<RecipeError> {

@@ -215,8 +215,12 @@ fn describe_word_errors(errors: &WordErrors, required: f64) -> String {
     );
     if let Some(worst) = &errors.worst {
         text += &format!(
-            "\n  in sample {}, fp32 writes {:?}\n  and the result {:?}",
-            worst.sample,
+            "\n  in {}, fp32 writes {:?}\n  and the result {:?}",
+            worst.file.clone().unwrap_or(format!(
+                "sample {} of {}",
+                worst.sample + 1,
+                errors.samples
+            )),
             opening(&worst.fp32),
             opening(&worst.result)
         );

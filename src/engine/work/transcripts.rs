@@ -79,6 +79,17 @@ impl<'a> Transcriber<'a> {
                 };
             }
         }
+        if let Some(worst) = errors
+            .worst
+            .as_mut()
+            .filter(|_| self.samples.form.file_kind().is_media())
+        {
+            worst.file = self
+                .samples
+                .files
+                .get(worst.sample)
+                .map(|file| file.shown.clone());
+        }
         Ok(errors)
     }
 

@@ -19,7 +19,11 @@ pub const SAMPLE_RATES: RangeInclusive<u32> = 1000..=384_000;
 /// The resampler's filter is about this many input samples long.
 const FILTER_LENGTH: usize = 2048;
 
-const UNKNOWN_FORMAT: &str = "it is no WAV, FLAC or MP3 audio";
+/// Two frames of MP3.
+const MAX_ENCODER_PADDING: usize = 2304;
+
+const UNKNOWN_FORMAT: &str =
+    "it is no WAV, FLAC or MP3 audio of a kind that qbuild reads; convert it to FLAC";
 
 struct Clip {
     samples: Vec<f32>,
@@ -86,20 +90,26 @@ fn decode(path: &Path, seconds: Option<f64>) -> Result<Clip> {
     let is_length_exact = parameters.bits_per_sample.is_some();
 
     let mut samples = Vec::new();
+    let mut past_end = 0;
     let mut interleaved: Vec<f32> = Vec::new();
-    while samples.len() <= max_samples {
-        let packet = match format.next_packet() {
+    while samples.len() <= max_samples + MAX_ENCODER_PADDING {
+        let mut packet = match format.next_packet() {
             Ok(Some(packet)) => packet,
             Ok(None) => break,
             Err(Error::IoError(error)) if error.kind() == ErrorKind::UnexpectedEof => break,
             Err(error) => return Err(error).context("it is damaged"),
         };
+        past_end += std::mem::take(&mut packet.trim_end).get() as usize;
         let audio = decoder.decode(&packet).context("it is damaged")?;
         let channels = audio.spec().channels().count().max(1);
         interleaved.resize(audio.samples_interleaved(), 0.0);
         audio.copy_to_slice_interleaved(&mut interleaved);
         let frames = interleaved.chunks_exact(channels);
         samples.extend(frames.map(|frame| frame.iter().sum::<f32>() / channels as f32));
+    }
+    // An MP3's stated end may be a guess, or that of the first of several files that were joined.
+    if past_end <= MAX_ENCODER_PADDING {
+        samples.truncate(samples.len().saturating_sub(past_end));
     }
     if samples.len() > max_samples {
         ensure!(seconds.is_some(), too_long());

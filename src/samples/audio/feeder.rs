@@ -59,6 +59,12 @@ impl<'a> AudioFeeder<'a> {
         let audio_input = inputs.iter().find(|(_, role)| *role == AudioRole::Audio);
         let (input, _) = audio_input.context("the model has no input for audio")?;
 
+        let max_rank = if kind == FeatureKind::Raw { 3 } else { 4 };
+        ensure!(
+            input.shape.len() <= max_rank,
+            "the input {input} does not take audio with these `features`"
+        );
+
         let size = |from_end: usize| input.fixed_size_from_end(from_end);
         let is_time_last = is_time_last(kind, input, options.mel_bins.unwrap_or(DEFAULT_MEL_BINS));
         let (bins, mut fixed_length) = if is_time_last {

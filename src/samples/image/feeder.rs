@@ -8,6 +8,7 @@ use image::RgbImage;
 use super::decode::read_image;
 use super::preprocessor::read_preprocessor;
 use super::settings::{ChannelOrder, FixedSize, ImageLayout, ImageOptions, ImageSettings};
+use super::timm::read_timm_config;
 use crate::onnx::DataType;
 use crate::samples::array::Array;
 use crate::samples::input::InputSpec;
@@ -53,11 +54,7 @@ impl<'a> ImageFeeder<'a> {
             width: width.map(|size| size as u32),
         };
 
-        let mut settings = match source.side_files.get(&SideFile::Preprocessor) {
-            Some(file) => read_preprocessor(&file.path)
-                .with_context(|| format!("cannot use {}", file.shown))?,
-            None => ImageSettings::plain(fixed),
-        };
+        let mut settings = stated_settings(source, options)?.unwrap_or(ImageSettings::plain(fixed));
         // A model that takes whole numbers normalizes them itself.
         if !input.is_real() {
             settings.scale = 1.0;
@@ -131,6 +128,23 @@ impl<'a> ImageFeeder<'a> {
         }
         Array::from_floats(shape, &values)
     }
+}
+
+/// Those of the preprocessor, or else of a timm model's config.
+fn stated_settings(source: &SampleFiles, options: &ImageOptions) -> Result<Option<ImageSettings>> {
+    let preprocessor = source.side_files.get(&SideFile::Preprocessor);
+    let config = source
+        .side_files
+        .get(&SideFile::ModelConfig)
+        .filter(|_| !options.are_complete());
+    let Some(file) = preprocessor.or(config) else {
+        return Ok(None);
+    };
+    let settings = match read_timm_config(&file.path) {
+        Ok(None) if preprocessor.is_some() => read_preprocessor(&file.path).map(Some),
+        settings => settings,
+    };
+    settings.with_context(|| format!("cannot use {}", file.shown))
 }
 
 /// An exporter may have fixed the mask at a size of its own, which the model then scales.

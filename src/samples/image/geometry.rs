@@ -35,8 +35,18 @@ pub struct Geometry {
     pub filter: FilterType,
     /// The image is then centred on a canvas of this size, which crops or pads it.
     pub canvas: Option<ImageSize>,
+    pub centring: Centring,
     /// The canvas's shade of grey.
     pub background: u8,
+}
+
+/// How an offset of half a pixel is rounded.
+#[derive(Clone, Copy)]
+pub enum Centring {
+    /// As transformers does.
+    Down,
+    /// As torchvision does.
+    ToEven,
 }
 
 impl ImageSize {
@@ -77,7 +87,13 @@ impl Geometry {
             return Ok(image);
         };
         let canvas = canvas.checked()?;
-        let offset = |inner: u32, outer: u32| -(i64::from(inner) - i64::from(outer)).div_euclid(2);
+        let offset = |inner: u32, outer: u32| {
+            let margin = (f64::from(inner) - f64::from(outer)) / 2.0;
+            match self.centring {
+                Centring::Down => -margin.floor() as i64,
+                Centring::ToEven => -margin.round_ties_even() as i64,
+            }
+        };
         let mut centred =
             RgbImage::from_pixel(canvas.width, canvas.height, Rgb([self.background; 3]));
         let left = offset(size.width, canvas.width);

@@ -5,6 +5,7 @@ mod feeder;
 mod geometry;
 mod preprocessor;
 mod settings;
+mod timm;
 
 pub use feeder::ImageFeeder;
 pub use settings::ImageOptions;

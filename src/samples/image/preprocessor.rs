@@ -8,7 +8,7 @@ use image::imageops::FilterType;
 use serde::Deserialize;
 use serde_json::Value;
 
-use super::geometry::{Geometry, ImageSize, Scaling};
+use super::geometry::{Centring, Geometry, ImageSize, Scaling};
 use super::settings::{ImageSettings, PerChannel};
 use crate::samples::json::read_json;
 
@@ -166,6 +166,7 @@ impl ProcessorConfig {
             scaling: Scaling::Keep,
             filter,
             canvas: None,
+            centring: Centring::Down,
             background: 0,
         };
         if self.do_center_crop != Some(false) && self.crop_size.is_some() {

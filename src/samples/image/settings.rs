@@ -5,7 +5,7 @@ use image::imageops::FilterType;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::geometry::{Geometry, ImageSize, Scaling};
+use super::geometry::{Centring, Geometry, ImageSize, Scaling};
 
 /// YOLO's.
 const LETTERBOX_GREY: u8 = 114;
@@ -86,6 +86,14 @@ pub struct FixedSize {
     pub width: Option<u32>,
 }
 
+impl ImageOptions {
+    /// Whether they say all that the files beside a model would: its size, and its range of values.
+    pub fn are_complete(&self) -> bool {
+        let has_size = self.size.is_some() || self.resize.is_some();
+        has_size && (self.scale.is_some() || self.mean.is_some() || self.std.is_some())
+    }
+}
+
 impl PerChannel {
     pub fn values(self) -> [f32; 3] {
         match self {
@@ -117,6 +125,7 @@ impl ImageSettings {
                 scaling,
                 filter: FilterType::Triangle,
                 canvas: None,
+                centring: Centring::Down,
                 background: 0,
             },
             scale: 1.0 / 255.0,

@@ -11,8 +11,9 @@ use super::tokenizer::tokenizer_of;
 use crate::onnx::DataType;
 use crate::paths::has_extension;
 use crate::samples::array::Array;
+use crate::samples::classes::ModelConfig;
 use crate::samples::input::InputSpec;
-use crate::samples::sample::{Labels, Sample, VisitSample};
+use crate::samples::sample::{Sample, VisitSample};
 use crate::samples::source::{SampleFile, SampleFiles};
 
 /// A longer line is cut, unless the model or the recipe has a length.
@@ -51,6 +52,7 @@ pub fn for_each_line(
     if !takes_strings {
         encoder = Some(LineEncoder::new(source, options, inputs)?);
     }
+    let config = ModelConfig::of(source)?;
     let mut position = 0;
     for_each_record(file, columns, &mut |record| {
         let is_picked = picked.next_if_eq(&position).is_some();
@@ -68,7 +70,11 @@ pub fn for_each_line(
             };
             visit(Sample {
                 inputs: feeds,
-                labels: record.label.as_deref().map(read_label).transpose()?,
+                labels: record
+                    .label
+                    .as_deref()
+                    .map(|cell| config.labels_of_cell(cell))
+                    .transpose()?,
                 filler_rows: 0,
                 origin: format!("{}, line {}", file.shown, record.line),
             })
@@ -104,14 +110,6 @@ fn for_each_record(
 
 fn as_string(text: &str, input: &InputSpec) -> Array {
     Array::from_strings(vec![1; input.shape.len()], &[text])
-}
-
-fn read_label(text: &str) -> Result<Labels> {
-    let class = text
-        .trim()
-        .parse()
-        .map_err(|_| anyhow!("the label `{text}` is not the number of a class"))?;
-    Ok(Labels::new(vec![class]))
 }
 
 struct LineEncoder {

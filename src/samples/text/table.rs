@@ -60,7 +60,7 @@ pub fn for_each_row(
         }
         ensure!(
             filled <= filled_width(&header.names),
-            "line {line} has more cells than the header; put a text with `{}` in it between double quotes",
+            "line {line} has more cells than the header; put a text with `{}` in it between double quotes, with no space before them",
             char::from(header.delimiter).escape_default()
         );
         let cell = |column: usize| {
@@ -158,6 +158,8 @@ enum CellState {
     Quoted,
     /// At a quote that ends a quoted cell, unless another follows.
     AfterQuote,
+    /// In the spaces after that quote.
+    Closed,
 }
 
 /// Where a quoted cell starts that is never closed, or that goes on after its closing quote. A reader of tables would
@@ -180,14 +182,17 @@ fn line_of_stray_quote(path: &Path, delimiter: u8) -> Result<Option<usize>> {
                     CellState::Quoted
                 }
                 CellState::AfterQuote if byte == b'"' => CellState::Quoted,
-                CellState::AfterQuote if byte != b' ' => {
+                CellState::AfterQuote | CellState::Closed if byte == b' ' => CellState::Closed,
+                CellState::AfterQuote | CellState::Closed => {
                     stray.get_or_insert(opened_on);
                     CellState::Unquoted
                 }
                 _ => CellState::Unquoted,
             };
             quoted_bytes += 1;
-            if state == CellState::Quoted && quoted_bytes > MAX_RECORD_BYTES {
+            // Two lone quotes in a file without quoting would swallow the rows between them.
+            let swallows_row = byte == b'\t' && delimiter == b'\t' && line > opened_on;
+            if state == CellState::Quoted && (quoted_bytes > MAX_RECORD_BYTES || swallows_row) {
                 stray.get_or_insert(opened_on);
             }
         }
@@ -244,6 +249,19 @@ mod tests {
         assert_eq!(
             texts("text\n\"two\r\nlines\"\n", b'\t').unwrap(),
             ["two\nlines"]
+        );
+    }
+
+    #[test]
+    fn quotes_that_are_part_of_a_text_stay() {
+        let content = "text\tid\n\"Good, he said.\t1\nbad\t2\nThe end.\"\t3\n";
+        assert_eq!(
+            texts(content, b'\t').unwrap(),
+            ["\"Good, he said.", "bad", "The end.\""]
+        );
+        assert_eq!(
+            texts("text\n\"Up\" is good\n", b'\t').unwrap(),
+            ["\"Up\" is good"]
         );
     }
 

@@ -16,7 +16,7 @@ pub struct TokenizerFile {
 
 pub(super) fn tokenizer_of(source: &SampleFiles) -> Result<TokenizerFile> {
     let file = source.side_files.get(&SideFile::Tokenizer);
-    read_tokenizer(file.context("the model takes tokens, and no tokenizer.json lies beside it; give the samples a `tokenizer`")?)
+    read_tokenizer(file.context("the model takes no strings, and no tokenizer.json lies beside it; give the samples a `tokenizer`")?)
 }
 
 pub fn read_tokenizer(file: &SampleFile) -> Result<TokenizerFile> {
