@@ -251,7 +251,7 @@ impl ActionContext<'_> {
 
     pub fn samples(self) -> Option<SampleSet> {
         match &self.last_produced()?.product {
-            Product::Samples(samples) => Some(samples.clone()),
+            Product::Samples(samples) => Some(SampleSet::clone(samples)),
             _ => None,
         }
     }

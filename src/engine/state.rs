@@ -47,7 +47,7 @@ pub enum Product {
     /// What a command gets or writes. A single file that it gets has an empty name.
     Files(Arc<BTreeMap<String, Artifact>>),
     PublishedSources(Vec<PublishedSource>),
-    Samples(SampleSet),
+    Samples(Box<SampleSet>),
     Ranking(Ranking),
     WrittenSamples(WrittenSamples),
     /// A check that passed, or files that are in place.

@@ -46,9 +46,8 @@ pub fn samples(action: ActionContext, samples: &Samples) -> Result<Progress> {
         // Looking beside a model that cannot be read might only repeat that error.
         return Ok(Progress::Unavailable);
     }
-    Ok(Progress::read(Product::Samples(
-        finder(action).samples(samples)?,
-    )))
+    let samples = finder(action).samples(samples)?;
+    Ok(Progress::read(Product::Samples(Box::new(samples))))
 }
 
 pub fn parts(action: ActionContext, step: &RecipeStep, purpose: SamplePurpose) -> Result<Progress> {
@@ -94,7 +93,7 @@ pub fn parts(action: ActionContext, step: &RecipeStep, purpose: SamplePurpose) -
         }
     }
     samples.decoding = Some(decoding);
-    Ok(Progress::read(Product::Samples(samples)))
+    Ok(Progress::read(Product::Samples(Box::new(samples))))
 }
 
 pub fn command_input(action: ActionContext, source: &NamedSource) -> Result<Progress> {
