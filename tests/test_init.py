@@ -1,8 +1,6 @@
 """`qbuild init` writes a recipe that builds as it stands."""
 
-import json
 import subprocess
-import sys
 import tomllib
 
 import numpy as np
@@ -10,7 +8,7 @@ import onnxruntime
 import pytest
 from onnx import TensorProto, helper
 
-import test_conventions_sherpa as nemo
+from support import transducer as nemo
 from support.models import EXTERNAL, WIDTH, files, layers, model_of, value, weight
 
 VARIANTS = ["q4", "q4f16", "fp16", "int8"]
@@ -120,10 +118,7 @@ def test_nemo_transducer_gets_the_metadata_that_sherpa_onnx_needs(project):
     assert printed(project, "asr")["vars"]["metadata"] == nemo.METADATA | {"url": "tdt"}
     project.run("init", "asr")
     assert built(project, "asr.toml") == plain(*PARTS) | {"tokens.txt"}
-    command = [sys.executable, "-c", nemo.DECODE, *VARIANTS]
-    done = subprocess.run(command, cwd=project.out, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    assert [bool(json.loads(line)) for line in done.stdout.splitlines()] == [True] * len(VARIANTS)
+    assert [bool(tokens) for tokens in nemo.heard_by_sherpa(project.out, VARIANTS)] == [True] * len(VARIANTS)
 
     encoder = nemo.encoder()
     helper.set_model_props(encoder, {"normalize_type": ""})

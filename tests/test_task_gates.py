@@ -10,8 +10,21 @@ from support.calibration import one_step, save_feeds, two_layers, verdict
 from support.git import Repository, include
 from support.graphs import case, normal
 from support.judge import recipe, toml
+from support.media import save_clip, speech
 from support.models import files
-from support.seq2seq import HEAD, LINES, ROTATION, cached_decoder, encoder, first_decoder, merged_decoder, save_export
+from support.project import ROOT
+from support.seq2seq import (
+    END,
+    HEAD,
+    LINES,
+    ROTATION,
+    TABLE,
+    cached_decoder,
+    encoder,
+    first_decoder,
+    merged_decoder,
+    save_export,
+)
 
 PARTS = {"encoder": "export/encoder.onnx", "decoder": "export/decoder.onnx"}
 WORD_COUNT = 13
@@ -44,6 +57,23 @@ def test_a_good_variant_passes_and_is_not_measured_again(project):
     assert errors["encoder"] == errors["decoder"]
     assert [errors["decoder"][key] for key in ("wer", "words", "samples")] == [0, WORD_COUNT, 4]
     assert all(step["verify"]["cached"] for step in project.build().report["steps"])
+
+
+def test_the_whisper_recipe_with_clips(project):
+    """Its encoder hears the same sentence in every clip."""
+    save_export(project)
+    states = TABLE[[[5, 9, 33, END]]] @ ROTATION
+    io = "(float[b,80,3000] input_features) => (float[1,4,64] last_hidden_state)"
+    body = "level = ReduceMean(input_features) quiet = Mul(level, tiny) last_hidden_state = Add(states, quiet)"
+    project.save(case(body, io, states=states, tiny=np.float32(1e-3)).model, "export/encoder_model.onnx")
+    project.save(merged_decoder(), "export/decoder_model_merged.onnx")
+    project.write("export/preprocessor_config.json", json.dumps({"feature_extractor_type": "WhisperFeatureExtractor"}))
+    project.write("export/config.json", "{}")
+    for seed in range(4):
+        save_clip(project, f"clips/{seed}.wav", speech(seed=seed))
+    build = project.build("q4f16", "--set=source=export", "--set=clips=clips", recipe=ROOT / "recipes/whisper.toml")
+    counts = [step["verify"]["word_errors"] for step in build.report["steps"]]
+    assert [(count["errors"], count["words"]) for count in counts] == [(0, 6)] * 4
 
 
 def test_word_errors_are_counted_and_shown(project):
