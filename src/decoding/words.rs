@@ -3,8 +3,6 @@
 use anyhow::{Result, ensure};
 use serde::Serialize;
 
-use crate::kernels::alignment::edit_distance;
-
 /// Its names are those of `--json`.
 #[derive(Clone, Serialize)]
 pub struct WordErrors {
@@ -41,7 +39,7 @@ impl WordErrors {
         let mut worst = None;
         for (sample, (reference, result)) in references.iter().zip(results).enumerate() {
             let expected = words_of(reference);
-            let distance = edit_distance(&expected, &words_of(result));
+            let distance = strsim::generic_levenshtein(&expected, &words_of(result));
             words += expected.len();
             errors += distance;
             if distance > most_errors {
@@ -105,6 +103,15 @@ mod tests {
         let references = Vec::from_iter(pairs.iter().map(|pair| pair.0.to_owned()));
         let results = Vec::from_iter(pairs.iter().map(|pair| pair.1.to_owned()));
         WordErrors::between(&references, &results)
+    }
+
+    #[test]
+    fn each_kind_of_edit_counts_once() {
+        let edits = |reference, result| errors(&[("a", "a"), (reference, result)]).unwrap().errors;
+        assert_eq!(edits("k i t t e n", "s i t t i n g"), 3);
+        assert_eq!(edits("", "a b c"), 3);
+        assert_eq!(edits("a b c", ""), 3);
+        assert_eq!(edits("a b c", "a b c"), 0);
     }
 
     #[test]

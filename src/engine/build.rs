@@ -1,6 +1,7 @@
 //! The engine's entry points. Each plans a graph, runs it, and reads its answer from the finished actions.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use anyhow::Result;
 
@@ -12,7 +13,7 @@ use super::options::{BuildRequest, Options, SampleExport};
 use super::outline::{RunOutline, outline_nodes};
 use super::report::{OutputOrigin, OutputReport, Ranking, Report, StepReport, WrittenSamples};
 use super::session::Session;
-use super::state::Product;
+use super::state::{Produced, Product};
 use super::{actions, plan, run};
 use crate::publish::Receipt;
 
@@ -83,16 +84,13 @@ pub fn rank(
 ) -> Result<Vec<Ranking>> {
     plan::select_requests(std::slice::from_ref(request), &options.targets)?;
     let graph = plan::plan_ranking(&request.recipe, &options.targets, samples);
-    run_for_products(
-        request,
-        options,
-        &graph,
-        observer,
-        |product| match product {
-            Product::Ranking(ranking) => Some(ranking.clone()),
-            _ => None,
-        },
-    )
+    let mut rankings = Vec::new();
+    for produced in run_for_products(request, options, &graph, observer)? {
+        if let Product::Ranking(ranking) = &produced.product {
+            rankings.push(ranking.clone());
+        }
+    }
+    Ok(rankings)
 }
 
 /// Writes the feeds that each target's model gets.
@@ -104,41 +102,33 @@ pub fn write_samples(
 ) -> Result<Vec<WrittenSamples>> {
     plan::select_requests(std::slice::from_ref(request), &options.targets)?;
     let graph = plan::plan_sample_export(&request.recipe, &options.targets, export)?;
-    run_for_products(
-        request,
-        options,
-        &graph,
-        observer,
-        |product| match product {
-            Product::WrittenSamples(written) => Some(written.clone()),
-            _ => None,
-        },
-    )
+    let mut sets = Vec::new();
+    for produced in run_for_products(request, options, &graph, observer)? {
+        if let Product::WrittenSamples(written) = &produced.product {
+            sets.push(written.clone());
+        }
+    }
+    Ok(sets)
 }
 
 /// Runs a graph that publishes nothing, and fails with its first error.
-fn run_for_products<T>(
+fn run_for_products(
     request: &BuildRequest,
     options: &Options,
     graph: &ActionGraph,
     observer: &dyn Observer,
-    pick: impl Fn(&Product) -> Option<T>,
-) -> Result<Vec<T>> {
+) -> Result<Vec<Arc<Produced>>> {
     let session = Session::new(options, observer)?;
     let run = Run::new(&session, graph, std::slice::from_ref(request), &[request]);
     run::run_all(&run);
-    let mut picked = Vec::new();
+    let mut products = Vec::new();
     for id in graph.ids() {
         if let Some(error) = run.state(id).errors.pop() {
             return Err(error);
         }
-        picked.extend(
-            run.at(id)
-                .produced()
-                .and_then(|produced| pick(&produced.product)),
-        );
+        products.extend(run.at(id).produced());
     }
-    Ok(picked)
+    Ok(products)
 }
 
 /// Pins all that a recipe can read, and drops what it no longer does. It runs no step. Returns the changes.

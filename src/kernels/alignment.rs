@@ -1,22 +1,4 @@
-//! Distances between two sequences that need not be equally long.
-
-/// The fewest insertions, deletions and substitutions that turn one into the other.
-pub fn edit_distance<T: PartialEq>(first: &[T], second: &[T]) -> usize {
-    let mut above: Vec<usize> = (0..=second.len()).collect();
-    for (row, one) in first.iter().enumerate() {
-        let mut current = vec![row + 1];
-        for (column, other) in second.iter().enumerate() {
-            let substituted = above[column] + usize::from(one != other);
-            current.push(
-                substituted
-                    .min(above[column + 1] + 1)
-                    .min(current[column] + 1),
-            );
-        }
-        above = current;
-    }
-    above[second.len()]
-}
+//! The distance between two sequences that need not be equally long.
 
 /// The mean distance between frames of `width` values, along the warping of time that makes it least. The distance of
 /// two frames is the root of their mean squared difference. Neither sequence may be empty.
@@ -42,14 +24,6 @@ pub fn warped_distance(first: &[f32], second: &[f32], width: usize) -> f64 {
 #[cfg(test)]
 mod tests {
     use super::*;
-
-    #[test]
-    fn each_kind_of_edit_counts_once() {
-        assert_eq!(edit_distance(b"kitten", b"sitting"), 3);
-        assert_eq!(edit_distance(b"", b"abc"), 3);
-        assert_eq!(edit_distance(b"abc", b""), 3);
-        assert_eq!(edit_distance(b"abc", b"abc"), 0);
-    }
 
     #[test]
     fn warping_forgives_time_but_not_level() {

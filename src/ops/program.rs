@@ -5,7 +5,7 @@ use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 use std::process::ExitStatus;
 
-use anyhow::{Context as _, Result, ensure};
+use anyhow::{Context as _, Result};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
@@ -46,15 +46,9 @@ pub struct ProgramEnding {
 }
 
 impl Command {
-    /// Runs in `folder`, and fails if the program does. If it runs long, `show` gets its lines as it prints them.
-    pub fn run_in(&self, folder: &Path, show: ShowLines) -> Result<()> {
-        let ending = self.attempt_in(folder, show)?;
-        ensure!(ending.status.success(), ending.description);
-        Ok(())
-    }
-
-    /// As `run_in`, but fails only if the program cannot start.
-    pub fn attempt_in(&self, folder: &Path, show: ShowLines) -> Result<ProgramEnding> {
+    /// Runs in `folder`, and fails only if the program cannot start. If it runs long, `show` gets its lines as it
+    /// prints them.
+    pub fn run_in(&self, folder: &Path, show: ShowLines) -> Result<ProgramEnding> {
         let folder = std::path::absolute(folder)?;
         let name = &self.run[0];
         let mut program = std::process::Command::new(prepare_program(name, &folder)?);

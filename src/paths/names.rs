@@ -31,6 +31,12 @@ pub fn has_extension(name: impl AsRef<OsStr>, extension: &str) -> bool {
     end.eq_ignore_ascii_case(extension.as_bytes())
 }
 
+pub fn has_any_extension(name: &str, extensions: &[&str]) -> bool {
+    extensions
+        .iter()
+        .any(|extension| has_extension(name, extension))
+}
+
 /// A path with `/` between its parts, as recipes, lock files and manifests write it. A byte that is not UTF-8 is
 /// spelled as in `\xE9`, so that such names stay apart and can be told in a message.
 pub fn with_slashes(path: &Path) -> String {

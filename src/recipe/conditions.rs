@@ -6,7 +6,7 @@ use super::error::Result;
 use super::item::{TomlEntry, TomlTable};
 use super::variables::Variables;
 
-const CONDITIONAL_KEYS: [&str; 4] = ["models", "files", "steps", "publish"];
+pub const CONDITIONAL_KEYS: [&str; 4] = ["models", "files", "steps", "publish"];
 
 /// They win over the other tables of their own file.
 pub fn apply(file: &mut TomlTable, variables: &Variables) -> Result<()> {

@@ -3,6 +3,7 @@
 use serde_json::{Map, Value, json};
 
 use super::commands::{COMMAND_OP, INPUTS_KEY, PROGRAM_KEYS};
+use super::conditions::CONDITIONAL_KEYS;
 use super::gate::Gate;
 use super::includes::BUILT_IN_RECIPES;
 use super::publish::Publish;
@@ -25,7 +26,7 @@ pub fn schema() -> Value {
         "publish": or_variable(table(keys_of(&schema_of::<Publish>()))),
     }));
     let mut conditional = json!({});
-    for key in ["models", "files", "steps", "publish"] {
+    for key in CONDITIONAL_KEYS {
         conditional[key] = json!({ "$ref": format!("#/properties/{key}") });
     }
     root["properties"]["when"] = table_of(

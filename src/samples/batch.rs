@@ -53,7 +53,6 @@ impl<'a> Batcher<'a> {
             Labels {
                 values: all.flat_map(|labels| labels.values.clone()).collect(),
                 class_count: labels.class_count,
-                batch_share: rows.len() as f64 / self.size as f64,
             }
         });
         let origin = match rows.len() {
@@ -63,7 +62,7 @@ impl<'a> Batcher<'a> {
         (self.visit)(Sample {
             inputs,
             labels,
-            filler_rows: self.size.saturating_sub(rows.len()),
+            batch_share: rows.len() as f64 / self.size as f64,
             origin,
         })
     }
@@ -103,7 +102,7 @@ mod tests {
         let mut visit = |sample: Sample| {
             let labels = sample.labels.unwrap();
             let values = Vec::from_iter(sample.inputs.iter().map(Array::reals));
-            batches.push((values, labels.values, labels.batch_share));
+            batches.push((values, labels.values, sample.batch_share));
             Ok(())
         };
         let mut batcher = Batcher::new(&inputs, &mut visit);
@@ -116,7 +115,7 @@ mod tests {
             let sample = Sample {
                 inputs,
                 labels: Some(Labels::new(vec![row as f64])),
-                filler_rows: 0,
+                batch_share: 1.0,
                 origin: String::new(),
             };
             batcher.push(sample).unwrap();

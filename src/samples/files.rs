@@ -97,7 +97,7 @@ fn for_each_file(
             visit(Sample {
                 labels: labels.transpose()?,
                 inputs: feed(file)?,
-                filler_rows: 0,
+                batch_share: 1.0,
                 origin: file.shown.clone(),
             })
         };

@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 use super::audio::AudioOptions;
 use super::image::ImageOptions;
 use super::text::{LineOptions, TextRows};
-use crate::paths::has_extension;
+use crate::paths::has_any_extension;
 
 /// Its JSON is a part of cache keys and of the manifest.
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
@@ -68,7 +68,7 @@ impl FileKind {
             Self::Images => &[".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp"],
             Self::Audio => &[".wav", ".wave", ".flac", ".mp3"],
         };
-        extensions.iter().any(|end| has_extension(name, end))
+        has_any_extension(name, extensions)
     }
 
     /// Whether a file is surely meant as a sample, but has a format that is not read.
@@ -82,7 +82,7 @@ impl FileKind {
                 ".m4a", ".aac", ".ogg", ".opus", ".webm", ".wma", ".aif", ".aiff", ".amr", ".sph",
             ],
         };
-        extensions.iter().any(|end| has_extension(name, end))
+        has_any_extension(name, extensions)
     }
 
     pub fn formats(self) -> &'static str {

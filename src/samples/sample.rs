@@ -8,8 +8,8 @@ pub struct Sample {
     /// In the order of the model's inputs.
     pub inputs: Vec<Array>,
     pub labels: Option<Labels>,
-    /// How many rows at its end only fill up a fixed batch.
-    pub filler_rows: usize,
+    /// The share of its rows that are samples. Those after them only fill up a fixed batch.
+    pub batch_share: f64,
     /// Its file, and its row or line there.
     pub origin: String,
 }
@@ -20,8 +20,6 @@ pub struct Labels {
     pub values: Vec<f64>,
     /// How many classes the model must have, if the labels were numbered by their order.
     pub class_count: Option<usize>,
-    /// The share of the batch that has labels. The rest only fills it up.
-    pub batch_share: f64,
 }
 
 impl Labels {
@@ -29,7 +27,6 @@ impl Labels {
         Self {
             values,
             class_count: None,
-            batch_share: 1.0,
         }
     }
 }

@@ -5,11 +5,12 @@ use std::path::PathBuf;
 
 use crate::consumers::consumer_of;
 use crate::engine::context::{ActionContext, Run};
-use crate::engine::inputs::{Artifact, ArtifactKind, DeclaredInput};
+use crate::engine::inputs::{Artifact, ArtifactKind, DeclaredInput, first_on_disk};
 use crate::engine::options::{BuildRequest, Options};
 use crate::onnx::data_locations;
 use crate::publish::{Claims, Guard};
 use crate::recipe::{NamedSource, Recipe, RecipeError, companion_locations};
+use crate::source::Location;
 use crate::store::Store;
 
 /// Guards the files that the recipes name, which needs nothing to be listed or read.
@@ -106,10 +107,8 @@ fn local_companions(recipe: &Recipe) -> Vec<PathBuf> {
         return paths;
     };
     for name in &recipe.publish.companions {
-        // The first that exists is the one that a build reads.
         let locations = companion_locations(&model.location, name);
-        let mut local = locations.iter().filter_map(|location| location.local());
-        if let Some(path) = local.find(|path| path.is_file()) {
+        if let Some(path) = first_on_disk(&locations).and_then(Location::local) {
             paths.push(path.to_owned());
         }
     }

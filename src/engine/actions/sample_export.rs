@@ -90,7 +90,7 @@ fn earlier_files(folder: &Path, samples: &SampleSet) -> Result<Vec<PathBuf>> {
         );
     }
     let mut paths = Vec::new();
-    for name in files_matching(folder, "*.[nN][pP][zZ]")? {
+    for name in files_matching(folder, "*.npz")? {
         let path = folder.join(name);
         ensure!(
             is_written_by_qbuild(&path),

@@ -72,8 +72,7 @@ impl<'a> DeclaredInput<'a> {
                 .map(|file| side_file(&file.location)),
         );
         for search in &samples.side_searches {
-            let is_there = |location: &&Location| location.local().is_some_and(Path::is_file);
-            inputs.extend(search.locations.iter().find(is_there).map(side_file));
+            inputs.extend(first_on_disk(&search.locations).map(side_file));
         }
         inputs
     }
@@ -120,4 +119,11 @@ impl<'a> DeclaredInput<'a> {
             },
         }])
     }
+}
+
+/// The one that a build reads, of the places where it looks for a file.
+pub fn first_on_disk(locations: &[Location]) -> Option<&Location> {
+    locations
+        .iter()
+        .find(|location| location.local().is_some_and(Path::is_file))
 }

@@ -1,6 +1,6 @@
 //! Turns the locations that a recipe names into artifacts: on disk, on the hub, or among a step's files.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -20,8 +20,13 @@ use crate::source::{Hub, HubEvent, Location, Network, NotDownloaded, Unconfirmed
 /// The files of the steps that have run, by step and by name.
 pub type StepFiles = HashMap<String, Arc<BTreeMap<String, Artifact>>>;
 
-/// A folder's files, by their paths from it.
-pub(super) type Listing = BTreeMap<PathBuf, Location>;
+/// What a glob found in a folder, by the paths from it.
+#[derive(Default)]
+pub(super) struct Listing {
+    pub files: BTreeMap<PathBuf, Location>,
+    /// Pipes, devices and broken links.
+    pub special_files: BTreeSet<PathBuf>,
+}
 
 pub(super) const ALL_FILES: &str = "**/*";
 
@@ -167,11 +172,11 @@ impl SourceFinder<'_> {
 
     /// The files of a folder by name, or one file with an empty name.
     pub fn command_input(&self, source: &NamedSource) -> Result<BTreeMap<String, Artifact>> {
-        let single_file = || Listing::from([(PathBuf::new(), source.location.clone())]);
+        let single_file = || BTreeMap::from([(PathBuf::new(), source.location.clone())]);
         let mut files = BTreeMap::new();
         for (name, location) in self
             .list(&source.location, ALL_FILES)?
-            .unwrap_or_else(single_file)
+            .map_or_else(single_file, |listing| listing.files)
         {
             let name = as_text(&name).map_err(|error| source.span.error(error.to_string()))?;
             // A folder on disk has its models' data files in it. Any other model is laid out anew.
@@ -272,12 +277,16 @@ impl SourceFinder<'_> {
 
     fn list_local(&self, folder: &Path, pattern: &str) -> Result<Listing> {
         let search = folder_search(self.request, self.session.options, folder, pattern)?;
-        let mut listing = Listing::new();
-        for name in self.session.options.lookups.search(search)?.files {
+        let found = self.session.options.lookups.search(search)?;
+        let mut files = BTreeMap::new();
+        for name in found.files {
             let location = Location::Local(folder.join(&name));
-            listing.insert(name, location);
+            files.insert(name, location);
         }
-        Ok(listing)
+        Ok(Listing {
+            files,
+            special_files: found.special_files,
+        })
     }
 
     fn list_made(&self, step: &str, folder: &str, pattern: &str) -> Result<Option<Listing>> {
@@ -286,7 +295,7 @@ impl SourceFinder<'_> {
         } else {
             format!("{folder}/")
         };
-        let mut listing = Listing::new();
+        let mut listing = Listing::default();
         for path in self
             .step_files
             .get(step)
@@ -294,7 +303,7 @@ impl SourceFinder<'_> {
             .flat_map(|files| files.keys())
         {
             if let Some(name) = path.strip_prefix(&prefix) {
-                listing.insert(
+                listing.files.insert(
                     name.into(),
                     Location::Made {
                         step: step.to_owned(),
@@ -303,11 +312,13 @@ impl SourceFinder<'_> {
                 );
             }
         }
-        if listing.is_empty() {
+        if listing.files.is_empty() {
             return Ok(None);
         }
         let pattern = Pattern::new(pattern)?;
-        listing.retain(|name, _| pattern.matches_path_with(name, IN_FOLDER));
+        listing
+            .files
+            .retain(|name, _| pattern.matches_path_with(name, IN_FOLDER));
         Ok(Some(listing))
     }
 }

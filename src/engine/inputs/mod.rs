@@ -12,7 +12,7 @@ mod source_files;
 mod storage;
 
 pub use artifact::Artifact;
-pub use declared::{DeclaredInput, LocalFile};
+pub use declared::{DeclaredInput, LocalFile, first_on_disk};
 pub use finder::{PublishedSource, SourceFinder, StepFiles, recipe_hub};
 pub use pins::{PinUpdate, pin_everything, update_pins, used_pins};
 pub use sample_set::{Decoding, ModelPart, SampleSet};

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Result, bail, ensure};
 
 use super::artifact::Artifact;
-use super::finder::{ALL_FILES, Listing, SourceFinder, folder_search};
+use super::finder::{ALL_FILES, Listing, SourceFinder};
 use super::sample_set::{SampleArtifact, SampleSet};
 use super::source_files::ArtifactKind;
 use crate::paths::{has_extension, with_slashes};
@@ -93,11 +93,11 @@ impl SourceFinder<'_> {
         let folder = &samples.location;
         let kind = samples.form.file_kind();
         if let Some(folder) = folder.local().filter(|_| kind.is_media()) {
-            self.refuse_broken_links(samples, folder)?;
+            refuse_broken_links(samples, folder, listing.special_files)?;
         }
-        let all_names = listing.keys().map(|name| with_slashes(name));
+        let all_names = listing.files.keys().map(|name| with_slashes(name));
         let unread = Vec::from_iter(all_names.filter(|name| kind.cannot_read(name)));
-        let names = sample_names(kind, listing.keys().cloned().collect());
+        let names = sample_names(kind, listing.files.keys().cloned().collect());
         let formats = kind.formats();
         if names.is_empty() {
             let error = |message| error_at(samples.span.as_ref(), message);
@@ -123,24 +123,18 @@ impl SourceFinder<'_> {
         }
         Ok(names
             .iter()
-            .map(|name| (with_slashes(name), listing[name].clone()))
+            .map(|name| (with_slashes(name), listing.files[name].clone()))
             .collect())
-    }
-
-    /// Tools that version data leave such links for what was never fetched.
-    fn refuse_broken_links(&self, samples: &Samples, folder: &Path) -> Result<()> {
-        let search = folder_search(self.request, self.session.options, folder, ALL_FILES)?;
-        for name in sample_names(samples.form.file_kind(), search.run()?.special_files) {
-            let path = folder.join(name);
-            let message = format!("{} is a link that leads nowhere", path.display());
-            ensure!(path.exists(), error_at(samples.span.as_ref(), message));
-        }
-        Ok(())
     }
 
     fn with_hint_of_media(&self, folder: &Location, error: RecipeError) -> Result<RecipeError> {
         let listing = self.list(folder, ALL_FILES)?.unwrap_or_default();
-        let has = |kind: FileKind| listing.keys().any(|name| kind.reads(&with_slashes(name)));
+        let has = |kind: FileKind| {
+            listing
+                .files
+                .keys()
+                .any(|name| kind.reads(&with_slashes(name)))
+        };
         Ok(if has(FileKind::Images) {
             error.help("for its images, write `{ images = FOLDER, preprocessor = \"preprocessor_config.json\" }`")
         } else if has(FileKind::Audio) {
@@ -166,6 +160,20 @@ pub(super) fn sample_names(kind: FileKind, mut names: BTreeSet<PathBuf>) -> BTre
         names.retain(|name| has_extension(name, ".npz"));
     }
     names
+}
+
+/// Tools that version data leave such links for what was never fetched.
+fn refuse_broken_links(
+    samples: &Samples,
+    folder: &Path,
+    special_files: BTreeSet<PathBuf>,
+) -> Result<()> {
+    for name in sample_names(samples.form.file_kind(), special_files) {
+        let path = folder.join(name);
+        let message = format!("{} is a link that leads nowhere", path.display());
+        ensure!(path.exists(), error_at(samples.span.as_ref(), message));
+    }
+    Ok(())
 }
 
 fn named_by(location: &Location, artifact: Artifact) -> SampleArtifact {

@@ -130,10 +130,7 @@ pub fn attempt_command(
     files: &CommandFiles,
     task: &str,
 ) -> Result<ProgramEnding> {
-    let directory = CommandDir::new(session, files)?;
-    command.attempt_in(&directory.folder(), &|lines| {
-        session.observer.notify(Event::Printed { task, lines })
-    })
+    CommandDir::new(session, files)?.attempt(command, task)
 }
 
 /// Holds the folder that a command runs in, so that what it writes to `..` goes too.
@@ -197,6 +194,12 @@ impl<'a> CommandDir<'a> {
     }
 
     fn run(&self, command: &Command, task: &str) -> Result<()> {
+        let ending = self.attempt(command, task)?;
+        ensure!(ending.status.success(), ending.description);
+        Ok(())
+    }
+
+    fn attempt(&self, command: &Command, task: &str) -> Result<ProgramEnding> {
         let observer = self.session.observer;
         command.run_in(&self.folder(), &|lines| {
             observer.notify(Event::Printed { task, lines })

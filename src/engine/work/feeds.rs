@@ -22,8 +22,8 @@ const MASK: &str = "attention_mask";
 pub struct Feeds {
     pub tensors: Vec<Tensor>,
     pub labels: Option<Labels>,
-    /// How many rows at its end only fill up a fixed batch.
-    pub filler_rows: usize,
+    /// The share of its rows that are samples. Those after them only fill up a fixed batch.
+    pub batch_share: f64,
     /// Its file, and its row, line or decoding step there.
     pub origin: String,
 }
@@ -53,7 +53,7 @@ pub fn for_each_feed(
             visit(Feeds {
                 tensors: tensors.collect::<Result<_>>()?,
                 labels: sample.labels,
-                filler_rows: sample.filler_rows,
+                batch_share: sample.batch_share,
                 origin: sample.origin,
             })
         })
@@ -94,7 +94,7 @@ fn for_each_decoding_step(
                     visit(Feeds {
                         tensors: feeds.to_vec(),
                         labels: None,
-                        filler_rows: 0,
+                        batch_share: 1.0,
                         origin: format!("{origin}, step {}", count - count_before),
                     })?;
                 }

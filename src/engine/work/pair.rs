@@ -124,7 +124,7 @@ pub fn compare(
         let padding = Padding::of(&ports.inputs, &ports.outputs, &feeds, &before);
         comparison.add(&before, &after, &padding);
         if let Some(labels) = &sample.labels {
-            comparison.add_labels(&before, &after, labels, labelled_output)?;
+            comparison.add_labels(&before, &after, labels, sample.batch_share, labelled_output)?;
         }
         if decoded_samples < DECODED_SAMPLES
             && let Some(decoder) = Decoder::of(&inputs, &before)

@@ -179,7 +179,7 @@ impl<'a> Transcriber<'a> {
                 feeds: feeds.tensors,
             };
             let mut rows = greedy.transcribe(&mut decoders, &encoded)?;
-            rows.truncate(rows.len().saturating_sub(feeds.filler_rows));
+            rows.truncate((rows.len() as f64 * feeds.batch_share).round() as usize);
             texts.extend(rows);
             Ok(())
         })?;

@@ -53,6 +53,7 @@ impl Comparison {
         before: &[Tensor],
         after: &[Tensor],
         labels: &Labels,
+        batch_share: f64,
         labelled: Option<&str>,
     ) -> Result<()> {
         let mut outputs = before.iter().filter(|output| output.has_numbers());
@@ -60,7 +61,7 @@ impl Comparison {
         let old = old.context("the model has no output of numbers to compare with `labels`")?;
         let labelled_rows = |output: &Tensor| {
             let mut predictions = Predictions::of(output);
-            let count = (predictions.values.len() as f64 * labels.batch_share).round();
+            let count = (predictions.values.len() as f64 * batch_share).round();
             predictions.values.truncate(count as usize);
             predictions
         };

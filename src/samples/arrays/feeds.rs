@@ -7,7 +7,7 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 
 use super::file::ArrayFile;
 use crate::onnx::DataType;
-use crate::paths::has_extension;
+use crate::paths::has_any_extension;
 use crate::samples::array::Array;
 use crate::samples::form::{FileKind, SampleForm};
 use crate::samples::input::InputSpec;
@@ -80,10 +80,9 @@ fn open<'a>(file: &'a SampleFile, form: &SampleForm) -> Result<ArrayFile<'a>> {
 }
 
 fn likely_form(name: &str) -> Option<&'static str> {
-    let has_any = |extensions: &[&str]| extensions.iter().any(|end| has_extension(name, end));
-    if has_any(&[".csv", ".tsv", ".jsonl", ".ndjson"]) {
+    if has_any_extension(name, &[".csv", ".tsv", ".jsonl", ".ndjson"]) {
         Some("lines = FILE, column = NAME, tokenizer = FILE")
-    } else if has_any(&[".txt"]) {
+    } else if has_any_extension(name, &[".txt"]) {
         Some("lines = FILE, tokenizer = FILE")
     } else if FileKind::Images.reads(name) {
         Some("images = FILE, preprocessor = FILE")
@@ -211,7 +210,7 @@ impl ArrayMatcher<'_> {
         Ok(Sample {
             inputs: given.into_iter().flatten().collect(),
             labels,
-            filler_rows: 0,
+            batch_share: 1.0,
             origin,
         })
     }

@@ -35,7 +35,7 @@ pub fn for_each_excerpt(
         visit(Sample {
             inputs: row.feeds(source, inputs)?,
             labels: None,
-            filler_rows: 0,
+            batch_share: 1.0,
             origin: format!("{}, row {index}", file.shown),
         })?;
     }

@@ -9,7 +9,7 @@ use super::roles::{TokenRow, fixed_length, is_past};
 use super::table;
 use super::tokenizer::tokenizer_of;
 use crate::onnx::DataType;
-use crate::paths::has_extension;
+use crate::paths::has_any_extension;
 use crate::samples::array::Array;
 use crate::samples::classes::ModelConfig;
 use crate::samples::input::InputSpec;
@@ -75,7 +75,7 @@ pub fn for_each_line(
                     .as_deref()
                     .map(|cell| config.labels_of_cell(cell))
                     .transpose()?,
-                filler_rows: 0,
+                batch_share: 1.0,
                 origin: format!("{}, line {}", file.shown, record.line),
             })
         };
@@ -88,16 +88,18 @@ fn for_each_record(
     columns: Columns,
     visit: &mut dyn FnMut(TextRecord) -> Result<()>,
 ) -> Result<()> {
-    let has_any = |extensions: &[&str]| extensions.iter().any(|end| has_extension(&file.name, end));
     ensure!(
-        !has_any(&[".xlsx", ".xls", ".ods", ".parquet", ".arrow", ".gz", ".zip"]),
+        !has_any_extension(
+            &file.name,
+            &[".xlsx", ".xls", ".ods", ".parquet", ".arrow", ".gz", ".zip"]
+        ),
         "it is no text file; save it as CSV, TSV or JSON Lines"
     );
-    if has_any(&[".jsonl", ".ndjson", ".json"]) {
+    if has_any_extension(&file.name, &[".jsonl", ".ndjson", ".json"]) {
         records::for_each_json_line(&file.path, columns, visit)
-    } else if has_any(&[".csv"]) {
+    } else if has_any_extension(&file.name, &[".csv"]) {
         table::for_each_row(&file.path, b',', columns, visit)
-    } else if has_any(&[".tsv", ".tab"]) || columns.text.is_some() {
+    } else if has_any_extension(&file.name, &[".tsv", ".tab"]) || columns.text.is_some() {
         table::for_each_row(&file.path, b'\t', columns, visit)
     } else {
         ensure!(
