@@ -75,7 +75,7 @@ fn read_model(bytes: &[u8], storage: &MemoryStorage) -> Result<Vec<u8>> {
 
 fn raise_opset(model: &[u8]) -> Result<Vec<u8>> {
     let mut graph = Graph::decode(model)?;
-    graph.require_opset(Opset::V21)?;
+    graph.require_opset(Opset::NEWEST)?;
     graph.encode()
 }
 

@@ -1,5 +1,10 @@
 //! Writes text into recipes, so that it stays text.
 
+use serde_json::{Map, Value};
+
+/// A longer list of texts has a line for each.
+const MAX_LINE: usize = 100;
+
 /// Doubles braces, so that they are not read as variables.
 pub fn escaped(text: &str) -> String {
     text.replace('{', "{{").replace('}', "}}")
@@ -7,9 +12,7 @@ pub fn escaped(text: &str) -> String {
 
 /// A TOML string on one line. JSON's escapes are all valid there.
 pub fn quoted(text: &str) -> String {
-    serde_json::Value::from(text)
-        .to_string()
-        .replace('\u{7f}', "\\u007f")
+    Value::from(text).to_string().replace('\u{7f}', "\\u007f")
 }
 
 /// A TOML string that a recipe reads as exactly this text.
@@ -40,5 +43,35 @@ pub fn list<'a>(items: impl IntoIterator<Item = &'a str>, indent: &str) -> Strin
         "[]".to_owned()
     } else {
         format!("[\n{lines}{indent}]")
+    }
+}
+
+/// A line of TOML for each key, which a recipe reads as exactly this value.
+pub fn lines(keys: &Map<String, Value>) -> String {
+    let mut text = String::new();
+    for (name, value) in keys {
+        let mut spelled = inline(value);
+        let texts: Option<Vec<&str>> = value
+            .as_array()
+            .and_then(|items| items.iter().map(Value::as_str).collect());
+        if let Some(texts) = texts.filter(|_| spelled.len() > MAX_LINE) {
+            spelled = list(texts, "");
+        }
+        text += &format!("{} = {spelled}\n", key(name));
+    }
+    text
+}
+
+fn inline(value: &Value) -> String {
+    match value {
+        Value::String(text) => literal(text),
+        Value::Array(items) => format!("[{}]", Vec::from_iter(items.iter().map(inline)).join(", ")),
+        Value::Object(keys) => {
+            let entries = keys
+                .iter()
+                .map(|(name, value)| format!("{} = {}", key(name), inline(value)));
+            format!("{{ {} }}", Vec::from_iter(entries).join(", "))
+        }
+        other => other.to_string(),
     }
 }

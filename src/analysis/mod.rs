@@ -2,6 +2,7 @@
 
 pub mod hazards;
 pub mod operators;
+pub mod outputs;
 mod property;
 pub mod roles;
 #[cfg(test)]

@@ -152,6 +152,9 @@ impl ProgressDisplay {
         if let Some(coverage) = &step.weights {
             text += &format!(": {}", describe_coverage(coverage));
         }
+        for note in &step.notes {
+            text += &format!("\n{} {}", " ".repeat(VERB_WIDTH), one_line(note));
+        }
         text
     }
 }

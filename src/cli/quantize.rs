@@ -31,7 +31,7 @@ fn prepare(args: &QuantizeArgs) -> Result<PreparedBuild> {
 fn make_recipe(args: &QuantizeArgs) -> Result<Recipe> {
     if args.preset.tensorrt {
         bail!(
-            "TensorRT needs static quantization, and so sample data; write a recipe with an `int8-static` step"
+            "TensorRT needs static quantization, and so sample data; write a recipe with a step that has `op = \"auto\"`, `target = \"tensorrt\"` and `calibration`"
         );
     }
     if let Ok(input) = args.onnx_model.canonicalize()

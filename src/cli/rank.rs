@@ -1,4 +1,4 @@
-//! `qbuild rank`: the nodes that a step damages most, and lines that exclude them.
+//! `qbuild rank`: the nodes that a step damages most, lines that exclude them, and options that help.
 
 use std::path::PathBuf;
 
@@ -59,6 +59,7 @@ pub fn run(args: RankArgs) -> Result<u8> {
             ));
         } else {
             print_table(&ranking.nodes, args.top.max(MIN_ROWS));
+            print_options(ranking);
             print_exclusions(ranking, &request.recipe, args.top);
         }
     }
@@ -92,6 +93,26 @@ fn print_table(nodes: &[RankedNode], row_count: usize) {
         ("share", Align::Right),
     ];
     table::print(&columns, rows);
+}
+
+/// Better options help every node, so they come before exclusions.
+fn print_options(ranking: &Ranking) {
+    let Some(last) = ranking.options.last() else {
+        return;
+    };
+    let keys = ranking
+        .options
+        .iter()
+        .flat_map(|suggestion| suggestion.set.clone())
+        .collect();
+    to_stdout(&format!(
+        "\n# These options take the step's relative error from {} to {}. Put them in [steps.{}] and rank again,\n\
+         # or let `op = \"auto\"` do both:\n{}",
+        table::figure(ranking.relative_error),
+        table::figure(last.relative_error),
+        printable(&ranking.step),
+        spelling::lines(&keys).trim_end()
+    ));
 }
 
 /// The step's `exclude`, with the worst `count` nodes added.

@@ -8,6 +8,7 @@ use super::report::{FIGURE_TITLES, Variant};
 use super::table::{self, Align};
 use super::terminal::{count, printable, size, to_stdout};
 use crate::engine::{OutputReport, Report, Status, StepReport};
+use crate::ops::TrialReport;
 
 pub fn print(reports: &[Report], is_dry_run: bool, elapsed: Duration) {
     let variants = Variant::all(reports);
@@ -21,7 +22,7 @@ pub fn print(reports: &[Report], is_dry_run: bool, elapsed: Duration) {
         to_stdout(&printable(&report));
     }
     print_sums(&outputs);
-    print_budget_choices(&steps);
+    print_choices(&steps);
     to_stdout(&closing_line(&steps, is_dry_run, elapsed));
 }
 
@@ -124,17 +125,60 @@ fn print_sums(outputs: &[&OutputReport]) {
     }
 }
 
-fn print_budget_choices(steps: &[&StepReport]) {
+fn print_choices(steps: &[&StepReport]) {
     for step in steps {
-        if let Some(weights) = &step.weights
-            && let Some(lines) = &weights.choice
-        {
-            let label = printable(&step.label);
+        let Some(lines) = step
+            .weights
+            .as_ref()
+            .and_then(|weights| weights.choice.as_ref())
+        else {
+            continue;
+        };
+        let label = printable(&step.label);
+        if step.op == "nbits" {
             to_stdout(&format!(
                 "\n# What the budget of {label} chose. In its place, these lines give the same bytes:\n{lines}"
             ));
+        } else {
+            print_trials(&label, &step.trials);
+            to_stdout(&format!(
+                "\n# What {label} chose. In its place, these steps give the same bytes:\n{lines}"
+            ));
         }
     }
+}
+
+fn print_trials(label: &str, trials: &[TrialReport]) {
+    let title = format!("what {label} tried");
+    let columns = [
+        (title.as_str(), Align::Left),
+        ("size", Align::Right),
+        ("time", Align::Right),
+        ("error", Align::Left),
+        ("verdict", Align::Left),
+    ];
+    let mut rows = Vec::new();
+    for trial in trials {
+        let error = trial.error.as_ref().map(|error| {
+            format!(
+                "{} {} of {}",
+                error.figure,
+                table::figure(error.measured),
+                error.limit
+            )
+        });
+        rows.push(vec![
+            trial.candidate.clone(),
+            trial.bytes.map(size).unwrap_or_default(),
+            trial
+                .time
+                .map(|time| format!("{time:.2}"))
+                .unwrap_or_default(),
+            error.unwrap_or_default(),
+            trial.verdict.clone(),
+        ]);
+    }
+    table::print_section(&columns, &rows, rows.len());
 }
 
 /// Such as "3 steps in 0.50 s: 1 built, 2 cached".

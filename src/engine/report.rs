@@ -7,7 +7,7 @@ use serde_json::{Map, Value};
 
 use crate::decoding::WordErrors;
 use crate::onnx::{Interface, Port};
-use crate::ops::Coverage;
+use crate::ops::{Coverage, TrialReport};
 use crate::publish::Findings;
 use crate::recipe::Recipe;
 use crate::runtime::{Latency, Measurement};
@@ -60,6 +60,10 @@ pub struct StepReport {
     pub latency: Option<Latency>,
     /// What is wrong with the result although it did not fail, and what to do.
     pub warnings: Vec<String>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub notes: Vec<String>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub trials: Vec<TrialReport>,
 }
 
 impl StepReport {
@@ -82,6 +86,8 @@ impl StepReport {
             verify: None,
             latency: None,
             warnings: Vec::new(),
+            notes: Vec::new(),
+            trials: Vec::new(),
         }
     }
 
@@ -200,6 +206,16 @@ pub struct Ranking {
     pub step: String,
     /// Worst first.
     pub nodes: Vec<RankedNode>,
+    /// Of the output that suffers most from the whole step.
+    pub relative_error: f64,
+    /// Each lowers that error, on top of those before it.
+    pub options: Vec<SuggestedOptions>,
+}
+
+#[derive(Clone, Serialize)]
+pub struct SuggestedOptions {
+    pub set: Map<String, Value>,
+    pub relative_error: f64,
 }
 
 #[derive(Clone, Serialize)]

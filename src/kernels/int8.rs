@@ -16,9 +16,28 @@ pub struct Scheme {
     pub symmetric: bool,
     /// Uses seven bits, so that pairs of products fit the 16-bit sums of CPUs without VNNI.
     pub reduced: bool,
+    /// Uses 16 bits.
+    pub wide: bool,
 }
 
 impl Scheme {
+    /// The lowest and the highest code that its type holds.
+    pub fn type_range(self) -> (i32, i32) {
+        match (self.signed, self.wide) {
+            (true, true) => (i16::MIN.into(), i16::MAX.into()),
+            (true, false) => (i8::MIN.into(), i8::MAX.into()),
+            (false, true) => (0, u16::MAX.into()),
+            (false, false) => (0, u8::MAX.into()),
+        }
+    }
+
+    /// One value's code. [`Quantizer`] is the quick way for 8 bits.
+    pub fn code(self, value: f32, scale: f32, zero_point: i32) -> i32 {
+        let (first, last) = self.type_range();
+        let steps = (value / scale).round_ties_even() as i32;
+        steps.saturating_add(zero_point).clamp(first, last)
+    }
+
     /// The scale and zero point for a range that includes zero.
     pub fn fit(self, low: f32, high: f32) -> (f32, i32) {
         let (first_code, last_code) = self.code_range();
@@ -43,12 +62,12 @@ impl Scheme {
 
     /// The codes that the two ends of a range get.
     fn code_range(self) -> (f64, f64) {
-        match (self.signed, self.reduced) {
+        let (first, last) = self.type_range();
+        match (self.signed, self.reduced && !self.wide) {
             (true, true) => (-64.0, 64.0),
-            (true, false) if self.symmetric => (-127.0, 127.0),
-            (true, false) => (-128.0, 127.0),
             (false, true) => (0.0, 127.0),
-            (false, false) => (0.0, 255.0),
+            (true, false) if self.symmetric => (f64::from(-last), f64::from(last)),
+            _ => (f64::from(first), f64::from(last)),
         }
     }
 }

@@ -4,6 +4,7 @@
 pub mod alignment;
 mod block_format;
 pub mod bnb4;
+pub mod channels;
 pub mod distance;
 pub mod extremes;
 pub mod float16;

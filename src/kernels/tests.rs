@@ -199,6 +199,7 @@ fn eight_bit_codes_follow_the_formula() {
             signed,
             symmetric: signed,
             reduced,
+            wide: false,
         };
         for simd in paths() {
             check_eight_bit_codes(simd, &matrix, channels, scheme);

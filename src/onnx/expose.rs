@@ -126,7 +126,7 @@ impl Graph {
         self.add_output(body, value);
     }
 
-    fn add_output(&mut self, scope: ScopeId, value: ValueId) {
+    pub fn add_output(&mut self, scope: ScopeId, value: ValueId) {
         self[scope].outputs.push(value);
         self[scope].declared_outputs.push(ValueInfoProto::default());
     }

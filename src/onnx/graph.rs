@@ -171,6 +171,15 @@ impl Graph {
         self.constant(value)
     }
 
+    /// The number in a fixed constant of one element, which broadcasts no vector to a higher rank.
+    pub fn scalar(&self, value: ValueId) -> Option<f32> {
+        let tensor = self.fixed_constant(value)?;
+        if tensor.element_count() != 1 || tensor.dims.len() > 1 {
+            return None;
+        }
+        tensor.small_values()?.pop()
+    }
+
     /// Whether a caller can feed another value in place of this initializer.
     pub fn is_overridable(&self, value: ValueId) -> bool {
         let is_listed = self[value].is_input && self[value].is_constant();
@@ -179,6 +188,11 @@ impl Graph {
 
     pub fn producer(&self, value: ValueId) -> Option<&Node> {
         self[value].producer.map(|node| &self[node])
+    }
+
+    /// The producer of a value, if it is this standard operator.
+    pub fn producer_of_kind(&self, value: ValueId, op: &str) -> Option<&Node> {
+        self.producer(value).filter(|node| node.standard_op() == op)
     }
 
     /// The name by which users know a node: its own, or else that of its first output.
@@ -245,6 +259,22 @@ impl Graph {
         self[value].is_input = false;
     }
 
+    /// Has a node read a new constant at this input, which it need not have had.
+    pub fn set_constant_input(
+        &mut self,
+        node: NodeId,
+        index: usize,
+        suffix: &str,
+        tensor: TensorProto,
+    ) -> ValueId {
+        let name = [self.label(node), suffix].concat();
+        let constant = self.add_initializer(self[node].scope, &name, tensor);
+        let inputs = &mut self[node].inputs;
+        inputs.resize(inputs.len().max(index + 1), None);
+        inputs[index] = Some(constant);
+        constant
+    }
+
     /// A constant of another scope as a copy in `scope`. Any other value stays what it is.
     pub fn constant_in(&mut self, scope: ScopeId, value: ValueId) -> ValueId {
         if self[value].scope == scope {
@@ -298,6 +328,11 @@ impl Graph {
         self[to].name = std::mem::replace(&mut self[from].name, renamed);
     }
 
+    /// Gives a node's name to the one that replaces it.
+    pub fn hand_over_node_name(&mut self, from: NodeId, to: NodeId) {
+        self[to].name = self[from].name.take();
+    }
+
     /// Removes a node with one input and one output, which the producer of its input then writes directly.
     /// Nothing else may read that input.
     pub fn bypass(&mut self, node: NodeId) {
@@ -336,6 +371,11 @@ impl Graph {
     pub(super) fn declare(&mut self, value: ValueId, declared: &ValueInfoProto) {
         self.declarations
             .insert(value, declared.encode_to_vec().into());
+    }
+
+    /// For a value whose shape has changed.
+    pub fn forget_shape(&mut self, value: ValueId) {
+        self.declarations.remove(&value);
     }
 
     pub(super) fn take_declaration(&mut self, value: ValueId) -> Option<ValueInfoProto> {

@@ -3,8 +3,10 @@
 #[cfg(test)]
 pub mod builder;
 mod chains;
+mod coded_ports;
 mod constant;
 mod diagnose;
+mod dimensions;
 mod einsum;
 mod encoded;
 mod expose;
@@ -46,6 +48,7 @@ mod write;
 
 #[cfg(test)]
 pub use chains::STEPS_WALKED;
+pub use coded_ports::with_float_ports;
 pub use encoded::{node_count, read_encoded_outline, with_metadata};
 pub use expose::{Owners, Visibility};
 pub use flow::{Flow, FlowNode};
@@ -54,7 +57,7 @@ pub use ids::{NodeId, ScopeId, Slot, ValueId};
 pub use interface::{Interface, Port, declared_inputs, fixed_size};
 pub use locate::Extent;
 pub use node::{MICROSOFT, Node, STANDARD};
-pub use opset::Opset;
+pub use opset::{Opset, OpsetRefused};
 pub use origins::Through;
 pub use pieces::{INLINE_BYTES, PIECE_BYTES};
 pub use proto::tensor_proto::DataType;

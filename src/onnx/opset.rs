@@ -12,6 +12,15 @@ use super::upgrade::{NodeUpgrade, needs_shapes};
 /// Older opsets broadcast differently, and ONNX Runtime does not run them.
 const OLDEST: i64 = 7;
 
+#[derive(Debug, thiserror::Error)]
+#[error(
+    "cannot move the model from opset {current} to {wanted}; export it with opset {wanted} or newer"
+)]
+pub struct OpsetRefused {
+    current: i64,
+    wanted: i64,
+}
+
 /// An opset that a model can be moved to.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Opset(i64);
@@ -19,19 +28,15 @@ pub struct Opset(i64);
 impl Opset {
     pub const V11: Self = Self(11);
     pub const V13: Self = Self(13);
-    /// The last one whose changes `upgrade` knows. In later ones ONNX Runtime lacks kernels, such as RoiAlign's.
-    pub const V21: Self = Self(21);
+    /// The last one whose changes `upgrade` knows.
+    pub const NEWEST: Self = Self(23);
 
-    #[cfg_attr(
-        not(test),
-        allow(dead_code, reason = "for ops whose nodes came after opset 13")
-    )]
     pub fn new(version: i64) -> Result<Self> {
         ensure!(
-            (Self::V11.0..=Self::V21.0).contains(&version),
+            (Self::V11.0..=Self::NEWEST.0).contains(&version),
             "qbuild can move a model to opsets {} to {}, and not to {version}",
             Self::V11.0,
-            Self::V21.0
+            Self::NEWEST.0
         );
         Ok(Self(version))
     }
@@ -43,7 +48,8 @@ impl Opset {
             12..=14 => 7,
             15..=18 => 8,
             19..=20 => 9,
-            _ => 10,
+            21..=22 => 10,
+            _ => 11,
         }
     }
 }
@@ -56,9 +62,7 @@ impl Graph {
         if current >= wanted {
             return Ok(());
         }
-        let advice = format!(
-            "cannot move the model from opset {current} to {wanted}; export it with opset {wanted} or newer"
-        );
+        let advice = OpsetRefused { current, wanted };
         ensure!(current >= OLDEST, advice);
         self.upgrade_nodes(current, target).context(advice)?;
 

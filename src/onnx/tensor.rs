@@ -47,6 +47,15 @@ impl DataType {
         )
     }
 
+    /// The raw form of `values` in this type, which is boolean or an integer of whole bytes.
+    pub fn encode_integers(self, values: &[i64]) -> Vec<u8> {
+        let width = self.bits().unwrap_or(8) as usize / 8;
+        let bytes = values.iter().map(|value| value.to_le_bytes());
+        bytes
+            .flat_map(|bytes| bytes.into_iter().take(width))
+            .collect()
+    }
+
     /// The raw form of `values` in this type, which widens to float.
     pub fn encode(self, values: &[f32]) -> Vec<u8> {
         match self {
@@ -92,6 +101,19 @@ impl TensorProto {
     pub fn from_ints(values: &[i64]) -> Self {
         let bytes = values.iter().flat_map(|value| value.to_le_bytes());
         Self::inline(DataType::Int64, &[values.len()], bytes.collect())
+    }
+
+    /// Of an integer type of whole bytes, or of booleans. The type must hold the values.
+    pub fn from_integers(element: DataType, dims: &[usize], values: &[i64]) -> Self {
+        Self::inline(element, dims, element.encode_integers(values))
+    }
+
+    /// The same values under other dimensions.
+    pub fn reshaped(&self, dims: &[usize]) -> Self {
+        Self {
+            dims: dims.iter().map(|size| *size as i64).collect(),
+            ..self.clone()
+        }
     }
 
     /// An int64 scalar.

@@ -23,6 +23,19 @@ const EXPERIMENTAL: &[&str] = &[
     "ScaledTanh",
 ];
 
+/// As of ONNX Runtime 1.23, the first to load opset 23.
+const WITHOUT_KERNEL_IN_22: &[&str] = &[
+    "GlobalLpPool",
+    "LpNormalization",
+    "MaxRoiPool",
+    "Multinomial",
+    "RandomNormal",
+    "RandomNormalLike",
+    "RandomUniform",
+    "RandomUniformLike",
+    "RoiAlign",
+];
+
 /// Whether knowing shapes helps to convert this node, which is at `opset`.
 pub fn needs_shapes(node: &Node, opset: i64) -> bool {
     match node.standard_op() {
@@ -134,6 +147,10 @@ impl NodeUpgrade<'_> {
             },
 
             (21, "GroupNormalization") => self.spread_over_channels()?,
+
+            (22, op) if WITHOUT_KERNEL_IN_22.contains(&op) => {
+                bail!("ONNX Runtime cannot run this operator in opset 22")
+            }
             _ => {}
         }
         Ok(())

@@ -12,6 +12,14 @@ impl Uses {
     pub fn of(&self, value: ValueId) -> &[Slot] {
         self.0.get(value.0)
     }
+
+    /// The node that reads a value, with the input's position, if nothing else does.
+    pub fn sole_reader(&self, value: ValueId) -> Option<(NodeId, usize)> {
+        match self.of(value) {
+            [Slot::Input(node, index)] => Some((*node, *index)),
+            _ => None,
+        }
+    }
 }
 
 impl Graph {

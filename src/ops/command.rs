@@ -32,10 +32,7 @@ impl Op for Command {
     }
 
     fn apply(&self, model: &[u8], context: &Context) -> Result<Converted> {
-        Ok(Converted {
-            model: (context.run_command)(self, model)?,
-            coverage: None,
-        })
+        Ok(Converted::plain((context.run_command)(self, model)?))
     }
 }
 

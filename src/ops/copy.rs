@@ -11,9 +11,6 @@ pub struct CopyModel {}
 
 impl Op for CopyModel {
     fn apply(&self, model: &[u8], _: &Context) -> Result<Converted> {
-        Ok(Converted {
-            model: model.to_vec(),
-            coverage: None,
-        })
+        Ok(Converted::plain(model.to_vec()))
     }
 }

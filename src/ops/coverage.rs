@@ -12,9 +12,23 @@ pub struct Coverage {
     pub kept: Vec<Kept>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub warnings: Vec<String>,
-    /// What a budget chose, as lines of a recipe that give the same bytes.
+    /// What a budget or a search chose, as lines of a recipe that give the same bytes.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub choice: Option<String>,
+}
+
+impl Coverage {
+    /// Of this step and the next together.
+    pub fn followed_by(self, mut next: Self) -> Self {
+        // What the next step leaves of this one's scales is no weight.
+        next.kept
+            .retain(|kept| self.kept.iter().any(|earlier| earlier.name == kept.name));
+        Self {
+            converted: self.converted + next.converted,
+            warnings: [self.warnings, next.warnings].concat(),
+            ..next
+        }
+    }
 }
 
 /// A large weight that stays in float.

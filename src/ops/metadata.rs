@@ -23,10 +23,9 @@ pub struct Metadata {
 
 impl Op for Metadata {
     fn apply(&self, model: &[u8], _: &Context) -> Result<Converted> {
-        Ok(Converted {
-            model: with_metadata(model, |entries| self.edit(entries))?,
-            coverage: None,
-        })
+        Ok(Converted::plain(with_metadata(model, |entries| {
+            self.edit(entries)
+        })?))
     }
 
     fn normalize(&mut self) -> Result<(), OptionError> {

@@ -1,10 +1,13 @@
 //! What an op is: options, and a pass from one encoded model to another.
 
 use anyhow::Result;
+use serde_json::Value;
 
 use super::coverage::Coverage;
+use super::judge::Judge;
 use super::options::OptionError;
 use super::program::Command;
+use super::remarks::Remarks;
 use super::runner::ModelRunner;
 use super::shared::selection::Selection;
 use crate::onnx::Node;
@@ -43,14 +46,24 @@ pub trait Op: Send + Sync {
         false
     }
 
-    /// Whether the step's `target` can change the op's result.
-    fn adapts_to_target(&self) -> bool {
+    /// Whether this `target` can change the op's result.
+    fn adapts_to(&self, _target: Target) -> bool {
         false
     }
 
     /// What to expect of a result, and what to try if it measures badly. `None` for an op that loses nothing.
     fn advice(&self) -> Option<Advice> {
         None
+    }
+
+    /// Where the result must run if the step has no `target`.
+    fn default_target(&self) -> Option<Target> {
+        None
+    }
+
+    /// Other values for some options, which often make a result more accurate.
+    fn alternatives(&self) -> Vec<Value> {
+        Vec::new()
     }
 
     /// Takes an encoded canonical model.
@@ -62,6 +75,18 @@ pub struct Converted {
     pub model: Vec<u8>,
     /// Present for the ops that convert weights.
     pub coverage: Option<Coverage>,
+    pub remarks: Remarks,
+}
+
+impl Converted {
+    /// Of an op that has nothing to report.
+    pub fn plain(model: Vec<u8>) -> Self {
+        Self {
+            model,
+            coverage: None,
+            remarks: Remarks::default(),
+        }
+    }
 }
 
 /// Each cure can follow the word "try".
@@ -94,7 +119,10 @@ pub enum Calibration {
 pub enum Goal {
     /// The size of the published files, and so their layout.
     Size,
+    /// The gate, on its own data.
     Gate,
+    /// The gate's limits or else the usual ones, on calibration samples.
+    Quality,
 }
 
 /// Writes an encoded model out for a command, runs that, and reads the model that it wrote.
@@ -106,6 +134,8 @@ pub struct Context<'a> {
     pub tensors: Evaluator<'a>,
     /// Present if the step has `calibration`.
     pub runner: Option<&'a dyn ModelRunner>,
+    /// Present if the step has `calibration`, and the op's goal is [`Goal::Quality`].
+    pub judge: Option<&'a dyn Judge>,
     /// Present if the step has one, and the op adapts to it.
     pub target: Option<Target>,
     pub run_command: RunCommand<'a>,
@@ -119,6 +149,7 @@ impl<'a> Context<'a> {
         Self {
             tensors,
             runner: None,
+            judge: None,
             target: None,
             run_command: &|_, _| anyhow::bail!("no command can run here"),
             progress: &|_, _| (),

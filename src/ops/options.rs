@@ -29,6 +29,12 @@ impl OptionError {
         }
     }
 
+    /// The same error, of an entry in the list at `key`.
+    pub(super) fn inside(mut self, key: &str, index: usize) -> Self {
+        self.path.splice(..0, [key.to_owned(), index.to_string()]);
+        self
+    }
+
     pub(super) fn unless(holds: bool, key: &str, message: &str) -> Result<(), Self> {
         if holds {
             Ok(())
@@ -36,6 +42,15 @@ impl OptionError {
             Err(Self::at(key, message))
         }
     }
+}
+
+// A key that was added to an op stays out of its JSON while it has its default, so that caches keep their hits.
+pub(super) fn is_false(flag: &bool) -> bool {
+    !flag
+}
+
+pub(super) fn is_true(flag: &bool) -> bool {
+    *flag
 }
 
 fn spell_segment(segment: &Segment) -> String {

@@ -8,6 +8,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
+use super::auto::Auto;
 use super::bnb4::Bnb4;
 use super::copy::CopyModel;
 use super::fp16::Fp16;
@@ -17,12 +18,13 @@ use super::int8_weights::Int8Weights;
 use super::metadata::Metadata;
 use super::nbits::NBits;
 use super::op::Op;
+use super::optimize::Optimize;
 use super::options::{OptionError, schema_of};
 use super::program::Command;
 use super::shared::selection::pattern_for;
 
 /// Raise an op's version whenever its bytes change, or its results take a form that an earlier
-/// release would misread from a shared cache.
+/// release would misread from a shared cache. That of `auto` rises with those of the ops that it applies.
 pub const OP_KINDS: &[OpKind] = &[
     OpKind::of::<NBits>("nbits", 3),
     OpKind::of::<Fp16>("fp16", 3),
@@ -30,6 +32,8 @@ pub const OP_KINDS: &[OpKind] = &[
     OpKind::of::<Int8Weights>("int8-weights", 3),
     OpKind::of::<Int8Static>("int8-static", 3),
     OpKind::of::<Bnb4>("bnb4", 3),
+    OpKind::of::<Optimize>("optimize", 1),
+    OpKind::of::<Auto>("auto", 1),
     OpKind::of::<Metadata>("metadata", 1),
     OpKind::of::<CopyModel>("copy", 1),
     OpKind::of::<Command>("command", 1),
@@ -95,10 +99,22 @@ impl ConfiguredOp {
 
     /// The same op, applied to one node alone. A budget would have nothing to choose between.
     pub fn only(&self, node: &str) -> Result<Self, OptionError> {
+        self.without_budget()?
+            .with([("only".to_owned(), [pattern_for(node)].into())])
+    }
+
+    pub fn without_budget(&self) -> Result<Self, OptionError> {
+        self.with(self.op.goal().map(|_| ("budget".to_owned(), Value::Null)))
+    }
+
+    /// The same op, with other values for some options.
+    pub fn with(
+        &self,
+        changes: impl IntoIterator<Item = (String, Value)>,
+    ) -> Result<Self, OptionError> {
         let mut options = self.options.clone();
-        options["only"] = [pattern_for(node)].into();
-        if self.op.goal().is_some() {
-            options["budget"] = Value::Null;
+        for (key, value) in changes {
+            options[key] = value;
         }
         self.kind.configure(options)
     }

@@ -30,6 +30,13 @@ impl SampleRuns<'_> {
     }
 }
 
+#[derive(Clone, Copy, PartialEq)]
+pub enum SampleShare {
+    All,
+    /// Those that a [`Judge`](super::judge::Judge) does not set aside.
+    ForFitting,
+}
+
 /// Models are encoded and canonical.
 pub trait ModelRunner: Sync {
     /// Identifies a question about the step's input model, its data and the runtime. A question has a
@@ -41,6 +48,9 @@ pub trait ModelRunner: Sync {
 
     /// Calls `visit` with the index and the outputs of each sample, in order.
     fn run(&self, model: &[u8], runs: SampleRuns, visit: VisitOutputs) -> Result<()>;
+
+    /// The runner that a step would have which starts from `model`, and has only a share of the samples.
+    fn starting_from(&self, model: &[u8], share: SampleShare) -> Box<dyn ModelRunner + '_>;
 
     fn new_spilled_value(&self) -> Result<SpilledValue>;
 

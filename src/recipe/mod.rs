@@ -19,6 +19,7 @@ mod model_parts;
 mod models;
 mod named_source;
 mod output;
+mod plain_steps;
 mod publish;
 mod references;
 mod samples;

@@ -2,10 +2,12 @@
 
 use std::sync::LazyLock;
 
+use serde_json::{Map, Value};
+
 use super::commands::{COMMAND_OP, CommandSetup, INPUTS_KEY, MODEL_IN, MODEL_OUT};
 use super::error::{Result, Span};
 use super::gate::Gate;
-use super::item::{Item, TomlTable};
+use super::item::{Item, TomlEntry, TomlTable};
 use super::model_parts::StepModel;
 use super::output::{OUTPUT_KEYS, StepOutput};
 use super::samples::{SampleNeeds, Samples};
@@ -42,6 +44,8 @@ pub struct RecipeStep {
     pub target: Option<Target>,
     pub output: Option<StepOutput>,
     pub setup: CommandSetup,
+    /// Those of its keys that any step may have, with their variables filled in.
+    pub common_keys: Map<String, Value>,
     /// The place of its `from` in the recipe.
     pub(super) from_span: Option<Span>,
 }
@@ -77,11 +81,7 @@ impl RecipeStep {
 
     /// The step's `target`, if that bears on the bytes of its result.
     pub fn target_of_op(&self) -> Option<Target> {
-        if self.op.op.adapts_to_target() {
-            self.target
-        } else {
-            None
-        }
+        self.target.filter(|target| self.op.op.adapts_to(*target))
     }
 
     /// Leaves `from` empty, since the indices of steps are known only once all are read.
@@ -96,6 +96,13 @@ impl RecipeStep {
         let kind = &OP_KINDS[op_index];
         let mut table = step.table()?.clone();
         check_keys(&table, kind.name, &OP_KEYS[op_index])?;
+
+        let mut common_keys = Map::new();
+        for TomlEntry { key, value } in table.entries() {
+            if COMMON_KEYS.contains(&key.text()?) || OUTPUT_KEYS.contains(&key.text()?) {
+                common_keys.insert(key.text()?.to_owned(), value.to_json());
+            }
+        }
 
         // What is left of the table after these is the op's own options.
         table.remove("op");
@@ -129,10 +136,11 @@ impl RecipeStep {
             model: model.index,
             name: name.to_owned(),
             from: None,
+            target: target.or(op.op.default_target()),
             op,
             calibration,
             verify,
-            target,
+            common_keys,
             output,
             setup,
             from_span: from.map(|from| from.span),

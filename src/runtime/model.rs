@@ -41,6 +41,23 @@ pub struct LoadedModel {
     slowest_run: Duration,
 }
 
+/// What a result is compared with: a loaded model, or a record of one.
+pub trait Reference {
+    fn outputs_for(&mut self, feeds: &[Tensor]) -> Result<Vec<Tensor>>;
+
+    fn slowest_run(&self) -> Duration;
+}
+
+impl Reference for LoadedModel {
+    fn outputs_for(&mut self, feeds: &[Tensor]) -> Result<Vec<Tensor>> {
+        self.run(feeds)
+    }
+
+    fn slowest_run(&self) -> Duration {
+        self.slowest_run
+    }
+}
+
 impl LoadedModel {
     pub fn load(
         runtime: &Runtime,
@@ -70,8 +87,8 @@ impl LoadedModel {
     }
 
     /// From now on, a run that takes far longer than those of `reference` so far counts as hung.
-    pub fn keep_pace_with(&mut self, reference: &Self) {
-        self.run_limit = SHORT_WAIT.max(reference.slowest_run * MAX_SLOWDOWN);
+    pub fn keep_pace_with(&mut self, reference: &dyn Reference) {
+        self.run_limit = SHORT_WAIT.max(reference.slowest_run() * MAX_SLOWDOWN);
     }
 
     /// Each input takes the feed of its name, in its own type.

@@ -60,6 +60,10 @@ pub enum Summary {
     Histogram {
         reach: f32,
     },
+    /// The numbers of a `ChannelSummary` for each entry of the second axis, or else of the last.
+    Channels {
+        are_first: bool,
+    },
 }
 
 pub struct Message<T> {

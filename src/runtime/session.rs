@@ -13,6 +13,7 @@ use ort::value::{DynValue, Outlet, PrimitiveTensorElementType, TensorElementType
 use super::library::Runtime;
 use super::protocol::{Purpose, Reading, Summary};
 use super::tensor::Tensor;
+use crate::kernels::channels::ChannelSummary;
 use crate::kernels::extremes::Extremes;
 use crate::kernels::histogram;
 use crate::onnx::DataType;
@@ -229,6 +230,26 @@ fn summarize(name: &str, value: &DynValue, summary: Summary) -> Result<Tensor> {
             histogram::add(&mut counts, reach, floats()?);
             let shape = vec![counts.len()];
             Ok(Tensor::new(name, DataType::Uint64, shape, &counts))
+        }
+        Summary::Channels { are_first } => {
+            let (shape, values) = value.try_extract_tensor::<f32>()?;
+            let axis = if are_first {
+                1
+            } else {
+                shape.len().saturating_sub(1)
+            };
+            let mut numbers = Vec::new();
+            if !values.is_empty() && axis < shape.len() {
+                let run: i64 = shape[axis + 1..].iter().product();
+                let channels = ChannelSummary::of(values, shape[axis] as usize, run as usize);
+                numbers.extend(channels.into_iter().flat_map(ChannelSummary::to_numbers));
+            }
+            Ok(Tensor::new(
+                name,
+                DataType::Double,
+                vec![numbers.len()],
+                &numbers,
+            ))
         }
     }
 }

@@ -23,6 +23,11 @@ const TICK: Duration = Duration::from_millis(100);
 #[error("{0}")]
 pub struct ModelRefused(String);
 
+/// ONNX Runtime crashed on a model, or hung.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct ModelFailed(String);
+
 pub struct Worker {
     requests: BufWriter<Box<dyn Write + Send>>,
     replies: Receiver<Message<Reply>>,
@@ -83,15 +88,17 @@ impl Worker {
                 Err(RecvTimeoutError::Disconnected) => {
                     let ending = self.process.take().map(WorkerProcess::ending);
                     let ending = ending.unwrap_or_default();
-                    bail!("ONNX Runtime crashed while {task}{ending}");
+                    bail!(ModelFailed(format!(
+                        "ONNX Runtime crashed while {task}{ending}"
+                    )));
                 }
             }
         }
         self.process = None;
-        bail!(
+        bail!(ModelFailed(format!(
             "ONNX Runtime was still {task} after {} s; if it needs longer, pass `--model-timeout`",
             limit.as_secs_f64()
-        )
+        )))
     }
 }
 

@@ -111,6 +111,15 @@ pub enum Split {
     Odd,
 }
 
+impl Split {
+    pub fn other(self) -> Self {
+        match self {
+            Self::Even => Self::Odd,
+            Self::Odd => Self::Even,
+        }
+    }
+}
+
 impl Picking {
     /// In rising order.
     pub fn positions(self, total: usize) -> impl Iterator<Item = usize> {

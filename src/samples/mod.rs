@@ -25,7 +25,7 @@ pub use audio::AudioOptions;
 pub use classes::{FOLDER_LABELS, subfolder_of};
 pub use constants::ConstantValue;
 pub use files::for_each_sample;
-pub use form::{FileKind, Picking, SampleForm};
+pub use form::{FileKind, Picking, SampleForm, Split};
 pub use image::ImageOptions;
 pub use input::InputSpec;
 pub use json::read_json;

@@ -65,6 +65,19 @@ impl Target {
         self.warning_count(&[form]).is_some()
     }
 
+    /// Whether a form brings neither an error nor a warning.
+    pub fn suits(self, form: Form) -> bool {
+        self.finding(form).is_none()
+    }
+
+    /// Of those that the table knows, the newest that suits the target.
+    pub fn newest_opset(self) -> i64 {
+        const NEWEST_KNOWN: i64 = 29;
+        let mut versions = (1..=NEWEST_KNOWN).rev();
+        let newest = versions.find(|version| self.suits(Form::Opset(*version)));
+        newest.unwrap_or(NEWEST_KNOWN)
+    }
+
     fn finding(self, form: Form) -> Option<Finding> {
         let version = self.version.unwrap_or(self.platform.newest_version());
         if let Some(limit) = limit_in(self.platform, version, form) {

@@ -68,8 +68,12 @@ impl Form {
             Self::DynamicInt8 => "`fp16` or `int8-static`",
             Self::SignedIntegerConv => "`ops` without \"Conv\", or `weight_type = \"uint8\"`",
             Self::SignedActivations => "`activation_type = \"uint8\"`",
-            Self::AsymmetricCodes | Self::QuantizedBias | Self::RuntimeOperator => "`fp16`",
-            Self::ExpandedConvWeights => "`int8-static`",
+            Self::AsymmetricCodes => {
+                "`op = \"auto\"`, or `activation_type = \"int8\"` with `symmetric = true`"
+            }
+            Self::QuantizedBias => "`quantize_bias = false`",
+            Self::RuntimeOperator => "`op = \"auto\"` or `fp16`",
+            Self::ExpandedConvWeights => "`expand = \"load\"` in `int8-weights`, or `int8-static`",
             Self::HalfResize
             | Self::HalfCubicResize
             | Self::HalfLargePool
@@ -77,7 +81,7 @@ impl Form {
                 "an `fp16` step on the fp32 export, which keeps that node in fp32"
             }
             Self::ControlFlow => "an export without them",
-            Self::FreeDimensions => "an export with fixed shapes",
+            Self::FreeDimensions => "an `optimize` step with `dims` or `shapes` before it",
         }
     }
 }

@@ -36,6 +36,11 @@ impl Platform {
         Self::NAMES[self as usize]
     }
 
+    /// Whether it has integer arithmetic of its own, for which the kernels of a CPU cannot stand in.
+    pub fn is_accelerator(self) -> bool {
+        matches!(self, Self::Tensorrt | Self::Qnn)
+    }
+
     /// The newest version of ONNX Runtime that the table knows for it.
     pub(super) fn newest_version(self) -> u32 {
         match self {
@@ -50,6 +55,15 @@ pub struct Target {
     pub platform: Platform,
     /// Without one, a file must run in the newest version, and should in all.
     pub(super) version: Option<u32>,
+}
+
+impl From<Platform> for Target {
+    fn from(platform: Platform) -> Self {
+        Self {
+            platform,
+            version: None,
+        }
+    }
 }
 
 impl FromStr for Target {

@@ -48,6 +48,12 @@ impl UsedForms {
         Ok(Self(used.collect()))
     }
 
+    pub fn without(mut self, other: &Self) -> Self {
+        self.0
+            .retain(|used| other.iter().all(|other| other.form != used.form));
+        self
+    }
+
     pub(super) fn iter(&self) -> impl Iterator<Item = &UsedForm> {
         self.0.iter()
     }
@@ -78,7 +84,7 @@ fn forms_of(graph: &Graph, node: &Node) -> Vec<Form> {
         }
         "DequantizeLinear" => match element(node.input(0)) {
             Some(DataType::Int32) => forms.push(Form::QuantizedBias),
-            Some(DataType::Uint8) => forms.push(Form::AsymmetricCodes),
+            Some(DataType::Uint8 | DataType::Uint16) => forms.push(Form::AsymmetricCodes),
             _ if has_offset(graph, node) => forms.push(Form::AsymmetricCodes),
             _ => {}
         },

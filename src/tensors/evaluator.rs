@@ -107,6 +107,10 @@ impl<'a> Evaluator<'a> {
         Ok(tensor)
     }
 
+    pub fn store_floats(&self, shape: &[usize], values: &[f32]) -> Result<TensorProto> {
+        self.store(DataType::Float, shape, &DataType::Float.encode(values))
+    }
+
     /// The results of [`Function::Blocks`], with codes that `quantize` chooses. It gets a strip of
     /// whole columns, row by row. Such methods are slow, so the results are stored.
     pub fn store_blocks(

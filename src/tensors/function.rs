@@ -7,7 +7,8 @@ use anyhow::{Context, Result, ensure};
 use half::f16;
 use serde::{Deserialize, Serialize};
 
-use super::matrix::{Matrix, MatrixView, OpenTensor};
+use super::matrix::{Matrix, MatrixView, OpenTensor, TensorBytes};
+use super::scaled::ScaledBytes;
 use crate::kernels::bnb4::{self, CodeBook};
 use crate::kernels::int8::Quantizer;
 use crate::kernels::nbits::{Format, Packed, Strip};
@@ -30,6 +31,9 @@ pub const NOT_FINITE: &str =
 pub enum Function {
     /// The same values in half precision.
     Float16,
+    /// Float32 values times the factors in the second operand. Each factor applies to `run` neighbouring values, and
+    /// the factors repeat.
+    Scale { run: usize },
     /// The further operands are the scales and the zero points.
     Int8(Int8Codes),
     /// Codes, scales and, unless the format is symmetric, zero points, as MatMulNBits reads them.
@@ -93,6 +97,7 @@ impl Function {
     pub(super) fn results(&self, source: &TensorProto) -> Vec<TensorProto> {
         match self {
             Self::Float16 => vec![outline(DataType::Float16, &source.shape())],
+            Self::Scale { .. } => vec![outline(DataType::Float, &source.shape())],
             Self::Int8(codes) => vec![outline(codes.element(), &codes.shape)],
             Self::Blocks(blocks) => blocks.results(blocks.view.columns),
             Self::Table(table) => table.table_results(table.view.rows),
@@ -123,7 +128,7 @@ impl Function {
 
     fn matrices(&self, source: &TensorProto) -> Vec<MatrixView> {
         match self {
-            Self::Float16 => vec![MatrixView::new(source, 1)],
+            Self::Float16 | Self::Scale { .. } => vec![MatrixView::new(source, 1)],
             Self::Int8(codes) => codes.matrices.clone(),
             Self::Blocks(blocks) | Self::Table(blocks) => vec![blocks.view],
             Self::Bnb4 { view, .. } => vec![*view],
@@ -135,6 +140,7 @@ impl Function {
         let band_height = (PIECE_BYTES / 4).div_ceil(view.columns.max(1));
         match self {
             Self::Float16 => whole.split_contiguous(PIECE_BYTES / 2),
+            Self::Scale { .. } => whole.split_contiguous(PIECE_BYTES / 4),
             Self::Int8(_) => whole.split_contiguous(PIECE_BYTES),
             // The results are column-major, so a strip of columns is a run of each.
             Self::Blocks(blocks) => {
@@ -156,6 +162,7 @@ impl Function {
     fn part_lengths(&self, region: &Region) -> Vec<u64> {
         let results = match self {
             Self::Float16 => return vec![2 * region.area() as u64],
+            Self::Scale { .. } => return vec![4 * region.area() as u64],
             Self::Int8(_) => return vec![region.area() as u64],
             Self::Blocks(blocks) => blocks.results(region.columns.len()),
             Self::Table(table) => table.table_results(region.rows.len()),
@@ -182,6 +189,12 @@ impl Function {
             Self::Float16 => {
                 spare.resize(2 * region.area(), 0);
                 narrow(&mut matrix, region, &mut spare)?;
+                Ok(vec![spare])
+            }
+            Self::Scale { run } => {
+                spare.resize(4 * region.area(), 0);
+                let first = 4 * region.columns.start as u64;
+                ScaledBytes::open(tensors, operands, *run)?.read(first, &mut spare)?;
                 Ok(vec![spare])
             }
             Self::Int8(codes) => {

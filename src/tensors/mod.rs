@@ -11,6 +11,7 @@ mod function;
 mod matrix;
 mod query;
 mod reader;
+mod scaled;
 mod storage;
 mod stream;
 #[cfg(test)]

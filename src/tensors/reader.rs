@@ -12,6 +12,7 @@ use prost::Message;
 use super::buffer::aligned;
 use super::function::{Function, Part, narrow};
 use super::matrix::{Matrix, MatrixView, OpenTensor, TensorBytes};
+use super::scaled::ScaledBytes;
 use super::storage::{PieceReader, TensorStorage};
 use crate::digest::Digest;
 use crate::kernels::Region;
@@ -139,6 +140,9 @@ impl OpenTensor for TensorReader<'_> {
             let source = &call.operands[0];
             let matrix = Matrix::open(self, source, MatrixView::new(source, 1))?;
             return Ok(Box::new(NarrowedBytes(matrix)));
+        }
+        if let Function::Scale { run } = call.function {
+            return Ok(Box::new(ScaledBytes::open(self, call.operands, run)?));
         }
         let result = expression.result as usize;
         Ok(Box::new(DerivedBytes {

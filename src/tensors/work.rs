@@ -220,8 +220,8 @@ impl<'a> Footprint<'a> {
         while let Some(expression) = &stored.expression {
             let call = Call::of(expression)?;
             stored = &call.operands[0];
-            // Only halves lie where their sources do. Any other result may depend on all of its own.
-            if !matches!(call.function, Function::Float16) {
+            // Only these lie where their sources do. Any other result may depend on all of its own.
+            if !matches!(call.function, Function::Float16 | Function::Scale { .. }) {
                 elements = 0..stored.element_count();
                 density = 1.0;
             }

@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 
-use super::{checks, describe, measure, publish, read, review, sample_export, steps};
+use super::{checks, describe, measure, publish, rank, read, review, sample_export, steps};
 use crate::engine::context::ActionContext;
 use crate::engine::graph::ActionKind;
 use crate::engine::schedule::JobSlot;
@@ -31,7 +31,7 @@ pub fn perform(action: ActionContext, slot: &JobSlot) -> Result<Progress> {
         ActionKind::PublishFiles => publish::files(action),
         ActionKind::Describe => describe::folder(action),
         ActionKind::Time => measure::latencies(action),
-        ActionKind::Rank { step, samples } => measure::rank(action, &recipe.steps[*step], *samples),
+        ActionKind::Rank { step, samples } => rank::rank(action, &recipe.steps[*step], *samples),
         ActionKind::WriteSamples {
             step,
             folder,

@@ -1,22 +1,17 @@
-//! The actions that run finished models: timings and rankings.
+//! The action that times finished models.
 
 use std::collections::HashMap;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result};
 
-use super::steps::conversion_of;
 use crate::digest::Digest;
 use crate::engine::context::ActionContext;
 use crate::engine::graph::{ActionKind, Role};
 use crate::engine::inputs::{ArtifactStorage, SampleSet};
-use crate::engine::report::{RankedNode, Ranking};
-use crate::engine::state::{Product, Progress};
-use crate::engine::work::{
-    self, Conversion, ModelPair, OpenModel, Sharing, measure_json, runtime_digest,
-};
-use crate::ops::candidates;
-use crate::recipe::{RecipeError, RecipeStep};
-use crate::runtime::{Latency, Measurement};
+use crate::engine::state::Progress;
+use crate::engine::work::ModelPair;
+use crate::recipe::RecipeStep;
+use crate::runtime::Latency;
 
 pub fn latencies(action: ActionContext) -> Result<Progress> {
     if action.siblings().any(ActionContext::has_errors) {
@@ -41,6 +36,7 @@ pub fn latencies(action: ActionContext) -> Result<Progress> {
             source: ArtifactStorage::new(action.session, &source),
             result: result.digest,
             label: &label,
+            target: step.target,
         };
         let latency = pair
             .time(&samples)
@@ -74,91 +70,4 @@ fn samples_for_timing(conversion: ActionContext, step: &RecipeStep) -> Option<Sa
                 .and_then(ActionContext::held_out)
                 .or_else(|| other.calibration())
         })
-}
-
-/// Finds where a step's error comes from, by converting one node at a time.
-pub fn rank(action: ActionContext, step: &RecipeStep, sample_limit: usize) -> Result<Progress> {
-    let session = action.session;
-    let mut conversion = conversion_of(action, step)?;
-    conversion.gate = None;
-    let label = &conversion.label;
-    let refusal =
-        |message: &str, help: &str| RecipeError::plain(format!("{label} {message}")).help(help);
-    if !step.op.converts_weights() {
-        bail!(refusal(
-            "converts no weights",
-            "name the step before it that does"
-        ));
-    }
-    let Some(samples) = action.held_out().or_else(|| action.calibration()) else {
-        bail!(refusal(
-            "has no sample data",
-            "pass `--data`, or give the step a `verify` with `data`"
-        ));
-    };
-    let samples = samples.first(sample_limit);
-
-    let candidates = candidates(&session.store.read(conversion.input.digest)?, &step.op)?;
-    let total = candidates.len() as u64;
-    let activity = session.activity(format!("ranking {label}"));
-    let storage = ArtifactStorage::new(session, &conversion.source);
-    let mut reference =
-        OpenModel::deployed(storage, conversion.input.digest, session.options.jobs)?;
-    let mut nodes = Vec::new();
-    for (index, candidate) in candidates.into_iter().enumerate() {
-        let alone = Conversion {
-            op: step.op.only(&candidate.name)?,
-            ..conversion.clone()
-        };
-        let measurement = measure_conversion(storage, &alone, &mut reference, &samples)?;
-        let worst = measurement
-            .outputs
-            .iter()
-            .max_by(|a, b| a.relative_error.total_cmp(&b.relative_error));
-        if let Some(worst) = worst.filter(|worst| worst.relative_error > 0.0) {
-            nodes.push(RankedNode {
-                node: candidate.name,
-                op: candidate.op,
-                weight_bytes: candidate.weight_bytes,
-                relative_error: worst.relative_error,
-                cosine: worst.cosine,
-            });
-        }
-        activity.progress(index as u64 + 1, total);
-    }
-    nodes.sort_by(|a, b| b.relative_error.total_cmp(&a.relative_error));
-    let ranking = Ranking {
-        model: action.recipe.models[step.model].name.clone(),
-        step: step.name.clone(),
-        nodes,
-    };
-    Ok(Progress::done(Product::Ranking(ranking), Vec::new()))
-}
-
-/// Only the figures are cached, and not the model that gave them.
-fn measure_conversion(
-    storage: ArtifactStorage,
-    conversion: &Conversion,
-    reference: &mut OpenModel,
-    samples: &SampleSet,
-) -> Result<Measurement> {
-    let session = storage.session;
-    let runtime = runtime_digest(&session.runtime()?);
-    let key = Digest::of_json(&(
-        "rank 2",
-        conversion.key(session)?.digest()?,
-        samples.digest()?,
-        runtime,
-    ))?;
-    measure_json(
-        session,
-        key,
-        &format!("each node of {}", conversion.label),
-        Sharing::WithRemote,
-        || {
-            let result = conversion.execute(session, &|_, _| ())?;
-            let mut candidate = OpenModel::deployed(storage, result.graph, session.options.jobs)?;
-            work::compare(session, reference, &mut candidate, samples, None)
-        },
-    )
 }

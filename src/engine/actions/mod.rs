@@ -8,6 +8,7 @@ mod measure;
 mod origins;
 mod provenance;
 mod publish;
+mod rank;
 mod read;
 mod review;
 mod sample_export;

@@ -45,6 +45,7 @@ pub fn gate(action: ActionContext, step: &RecipeStep) -> Result<Progress> {
             source: ArtifactStorage::new(action.session, &source),
             result: action.input_model(Role::Result)?.digest,
             label: &label,
+            target: step.target,
         },
     };
     review.fail_step_on("does not suit its target", review.check_runtimes())?;

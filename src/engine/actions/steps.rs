@@ -99,6 +99,19 @@ pub fn convert(action: ActionContext, step: &RecipeStep, slot: &JobSlot) -> Resu
             report.warnings.clone_from(&coverage.warnings);
         }
         report.weights = result.coverage;
+        report.notes = result.remarks.notes;
+        report.trials = result.remarks.trials;
+        if let Some(coverage) = report
+            .weights
+            .as_mut()
+            .filter(|_| !result.remarks.plain_steps.is_empty())
+        {
+            coverage.choice = Some(
+                action
+                    .recipe
+                    .spell_plain_steps(step, &result.remarks.plain_steps),
+            );
+        }
         report.bytes = Some(result.bytes);
         report.interface = Some(result.interface);
         if let Some(warning) = size_warning(action, step, report) {
@@ -139,7 +152,14 @@ pub fn conversion_of(action: ActionContext, step: &RecipeStep) -> Result<Convers
     };
     let gate = match step.op.op.goal() {
         Some(Goal::Gate) => step.verify.clone().zip(action.held_out()),
-        _ => None,
+        Some(Goal::Quality) => action.calibration().map(|samples| {
+            let samples = match action.held_out() {
+                Some(held_out) => samples.decoded_like(&held_out),
+                None => samples,
+            };
+            (step.verify.clone().unwrap_or_default(), samples)
+        }),
+        Some(Goal::Size) | None => None,
     };
     let layout = match &step.output {
         Some(output) => output.data.clone(),

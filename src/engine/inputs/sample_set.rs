@@ -13,7 +13,8 @@ use crate::digest::Digest;
 use crate::engine::session::Session;
 use crate::recipe::Samples;
 use crate::samples::{
-    ConstantValue, FileKind, Picking, SampleFile, SampleFiles, SampleForm, SideFile, fingerprint,
+    ConstantValue, FileKind, Picking, SampleFile, SampleFiles, SampleForm, SideFile, Split,
+    fingerprint,
 };
 
 /// Raise this when the same images, clips or lines would give other feeds.
@@ -35,6 +36,8 @@ pub struct SampleSet {
     pub decoding: Option<Decoding>,
     /// How many samples are read at most.
     pub limit: usize,
+    /// Only every other sample is read, of those that `picking` leaves.
+    pub half: Option<Split>,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -75,6 +78,7 @@ impl SampleSet {
             picking: Picking::default(),
             decoding: None,
             limit: usize::MAX,
+            half: None,
         }
     }
 
@@ -99,6 +103,19 @@ impl SampleSet {
             limit,
             ..self.clone()
         }
+    }
+
+    /// The same samples, decoded to words as `other` is, if they are of its kind.
+    pub fn decoded_like(mut self, other: &Self) -> Self {
+        if self.decoding.is_none() && self.form.file_kind() == other.form.file_kind() {
+            self.decoding.clone_from(&other.decoding);
+            for (kind, file) in &other.side_files {
+                if matches!(kind, SideFile::Generation | SideFile::Vocabulary) {
+                    self.side_files.entry(*kind).or_insert_with(|| file.clone());
+                }
+            }
+        }
+        self
     }
 
     /// Present if the step's model is fed by decoding, and not straight from the files.
@@ -167,6 +184,9 @@ impl SampleSet {
             if *kind != SideFile::Tokenizer {
                 add(&format!("{kind:?}"), json!(file.extension()));
             }
+        }
+        if let Some(half) = self.half {
+            add("half", json!(half));
         }
         if !self.values.is_empty() {
             add("values", json!(self.values));
@@ -257,7 +277,10 @@ impl SampleSet {
             labels: self.labels.clone(),
             subfolders: self.subfolders.clone(),
             picking: self.picking,
-            limit: self.limit,
+            limit: match self.half {
+                Some(_) => self.limit.saturating_mul(2),
+                None => self.limit,
+            },
         })
     }
 }

@@ -230,9 +230,17 @@ impl<'a> RecipePlanner<'a> {
         if let Some(samples) = self.samples(index, SamplePurpose::Calibration) {
             inputs.push(Input::required(Role::Calibration, samples));
         }
-        if step.op.op.goal() == Some(Goal::Gate)
-            && let Some(held_out) = self.samples(index, SamplePurpose::HeldOut)
-        {
+        // A search takes from its gate's samples only how they are decoded to words.
+        let limits_words = step
+            .verify
+            .as_ref()
+            .is_some_and(|gate| gate.max_wer.is_some());
+        let needs_held_out = match step.op.op.goal() {
+            Some(Goal::Gate) => true,
+            Some(Goal::Quality) => limits_words,
+            Some(Goal::Size) | None => false,
+        };
+        if needs_held_out && let Some(held_out) = self.samples(index, SamplePurpose::HeldOut) {
             inputs.push(Input::required(Role::HeldOut, held_out));
         }
         inputs.extend(self.command_inputs(&step.setup));

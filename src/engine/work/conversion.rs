@@ -4,6 +4,7 @@ use anyhow::Result;
 use serde::{Deserialize, Serialize};
 
 use super::command_dir::{CommandFiles, command_input_digests, digest_for_command, run_on_model};
+use super::judging::TrialJudge;
 use super::key::StepKey;
 use super::model_runner::CalibrationRunner;
 use super::staged::runtime_digest;
@@ -12,7 +13,7 @@ use crate::digest::Digest;
 use crate::engine::inputs::{Artifact, ArtifactStorage, SampleSet};
 use crate::engine::session::Session;
 use crate::onnx::{DataFiles, FilePlan, Interface, Piece, Segment, lay_out, node_count};
-use crate::ops::{ConfiguredOp, Context, Converted, Coverage, Goal, ModelRunner};
+use crate::ops::{ConfiguredOp, Context, Converted, Coverage, Goal, Judge, ModelRunner, Remarks};
 use crate::recipe::Gate;
 use crate::targets::Target;
 
@@ -28,7 +29,7 @@ pub struct Conversion {
     /// What the step starts from: the fp32 model, or an earlier step's result.
     pub input: Artifact,
     pub calibration: Option<SampleSet>,
-    /// The step's gate with its samples, if the op aims to meet it.
+    /// The step's gate, if the op aims to meet it, with the samples on which it should.
     pub gate: Option<(Gate, SampleSet)>,
     /// Present if the op adapts to it.
     pub target: Option<Target>,
@@ -42,6 +43,8 @@ pub struct ConversionResult {
     /// The canonical graph, which names the pieces and expressions of its tensors.
     pub graph: Digest,
     pub coverage: Option<Coverage>,
+    #[serde(default)]
+    pub remarks: Remarks,
     pub interface: Interface,
     /// About the size of the model as one file.
     pub bytes: u64,
@@ -139,6 +142,7 @@ impl Conversion {
         Ok(ConversionResult {
             graph,
             coverage: converted.coverage,
+            remarks: converted.remarks,
             interface: Interface::of(&converted.model)?,
             bytes,
             blobs,
@@ -151,17 +155,30 @@ impl Conversion {
         storage: ArtifactStorage,
         progress: &(dyn Fn(u64, u64) + Sync),
     ) -> Result<Converted> {
+        let judge = match (self.op.op.goal(), &self.gate) {
+            (Some(Goal::Quality), Some((gate, samples))) => Some(TrialJudge::new(
+                storage,
+                &self.label,
+                self.target,
+                gate,
+                samples,
+            )?),
+            _ => None,
+        };
         let runner = self.calibration.as_ref().map(|samples| CalibrationRunner {
             source: storage,
             input: self.input.digest,
             label: &self.label,
-            samples,
+            samples: samples.clone(),
+            for_fitting: judge.as_ref().map(|judge| judge.for_fitting(samples)),
+            target: self.target,
             gate: self.gate.as_ref().map(|(gate, samples)| (gate, samples)),
             layout: &self.layout,
         });
         let context = Context {
             tensors: storage.evaluator(),
             runner: runner.as_ref().map(|runner| runner as &dyn ModelRunner),
+            judge: judge.as_ref().map(|judge| judge as &dyn Judge),
             target: self.target,
             run_command: &|command, model| {
                 run_on_model(storage, command, model, &self.command_files, &self.label)

@@ -12,7 +12,7 @@ use crate::engine::events::Event;
 use crate::engine::inputs::{ArtifactStorage, Decoding, ModelPart, SampleSet};
 use crate::engine::session::Session;
 use crate::runtime::{Feed, Purpose, Tensor, named};
-use crate::samples::{Enough, InputSpec, Labels, for_each_sample};
+use crate::samples::{Enough, InputSpec, Labels, Split, for_each_sample};
 use crate::store::RecordKind;
 
 /// The one input of an encoder that its decoder takes too.
@@ -46,8 +46,13 @@ pub fn for_each_feed(
     if let Some(decoding) = samples.fed_by_decoding() {
         return for_each_decoding_step(session, samples, decoding, &mut visit);
     }
+    let mut split = Split::Odd;
     samples.read(session, |files| {
         for_each_sample(files, inputs, |sample| {
+            split = split.other();
+            if samples.half.is_some_and(|half| half != split) {
+                return Ok(());
+            }
             let pairs = inputs.iter().zip(&sample.inputs);
             let tensors = pairs.map(|(input, array)| Feed::from_array(input, array));
             visit(Feeds {
@@ -58,6 +63,19 @@ pub fn for_each_feed(
             })
         })
     })
+}
+
+/// How many samples the encoder gets. `None` unless the model is fed by decoding, which makes many feeds of each.
+pub fn count_encoded(session: &Session, samples: &SampleSet) -> Result<Option<usize>> {
+    let Some(decoding) = samples.fed_by_decoding() else {
+        return Ok(None);
+    };
+    let encoded = encoded_samples(
+        session,
+        &samples.for_encoder(),
+        &decoding.parts[&PartRole::Encoder],
+    )?;
+    Ok(Some(encoded.blobs.len()))
 }
 
 fn for_each_decoding_step(

@@ -109,7 +109,7 @@ fn compare_interfaces(pair: ModelPair, gate: &Gate) -> Result<Measurement> {
     })
 }
 
-fn measure_task(
+pub(super) fn measure_task(
     pair: ModelPair,
     gate: &Gate,
     samples: &SampleSet,

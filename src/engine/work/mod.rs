@@ -2,10 +2,12 @@
 //! graph of actions, so a conversion runs the same on any machine.
 
 mod command_dir;
+mod comparing;
 mod conversion;
 mod feeds;
 mod gate;
 mod gate_program;
+mod judging;
 mod key;
 mod limits;
 mod measurements;
@@ -18,6 +20,7 @@ mod step_cache;
 mod transcripts;
 
 pub use command_dir::{command_input_digests, require_consent, run_export};
+pub use comparing::compare;
 pub use conversion::{Conversion, ConversionResult};
 pub use feeds::{Feeds, for_each_feed};
 pub use gate::judge;
@@ -25,7 +28,7 @@ pub use gate_program::ask_program;
 pub use key::StepKey;
 pub use limits::require_passed;
 pub use measurements::{Sharing, measure_json};
-pub use pair::{ModelPair, compare};
+pub use pair::ModelPair;
 pub use spot_check::SpotCheck;
 pub use staged::{OpenModel, runtime_digest};
 pub use step_cache::{CachedResult, get_or_build};

@@ -11,23 +11,28 @@ use super::transcripts::PartGraphs;
 use crate::digest::Digest;
 use crate::engine::inputs::{ArtifactStorage, SampleSet};
 use crate::onnx::{DataFiles, lay_out};
-use crate::ops::{Measure, ModelRunner, SampleRuns, VisitOutputs};
+use crate::ops::{Measure, ModelRunner, SampleRuns, SampleShare, VisitOutputs};
 use crate::recipe::Gate;
 use crate::runtime::{LoadedModel, Purpose, SpilledValue, Tensor};
+use crate::targets::Target;
 
 /// Each copy of a model that runs beside another holds all of a sample's activations.
 const MAX_PARALLEL_SAMPLES: usize = 4;
 const MAX_PARALLEL_MODEL_BYTES: u64 = 1 << 30;
 
+#[derive(Clone)]
 pub struct CalibrationRunner<'a> {
     /// Of the fp32 model.
     pub source: ArtifactStorage<'a>,
     /// The graph that the step starts from.
     pub input: Digest,
     pub label: &'a str,
-    pub samples: &'a SampleSet,
+    pub samples: SampleSet,
+    /// What is left of those when a judge has set some aside.
+    pub for_fitting: Option<SampleSet>,
     /// The step's gate with its samples, if the op aims to meet it.
     pub gate: Option<(&'a Gate, &'a SampleSet)>,
+    pub target: Option<Target>,
     /// How the result will be published.
     pub layout: &'a DataFiles,
 }
@@ -87,6 +92,15 @@ impl ModelRunner for CalibrationRunner<'_> {
         run_side_by_side(&mut copies, batch, runs, visit)
     }
 
+    fn starting_from(&self, model: &[u8], share: SampleShare) -> Box<dyn ModelRunner + '_> {
+        let mut runner = self.clone();
+        runner.input = Digest::of(model);
+        if let (SampleShare::ForFitting, Some(samples)) = (share, &self.for_fitting) {
+            runner.samples = samples.clone();
+        }
+        Box::new(runner)
+    }
+
     fn new_spilled_value(&self) -> Result<SpilledValue> {
         Ok(SpilledValue(self.source.session.scratch_folder()?))
     }
@@ -108,6 +122,7 @@ impl ModelRunner for CalibrationRunner<'_> {
             source: self.source,
             result: graph,
             label: self.label,
+            target: self.target,
         };
         // More bits would mend an error, but not a slow result.
         let errors_only = Gate {

@@ -4,23 +4,19 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 
+use super::comparing::{FP32_FAILS, compare};
 use super::feeds::for_each_feed;
 use super::staged::{OpenModel, runtime_digest};
 use crate::digest::Digest;
 use crate::engine::inputs::{ArtifactStorage, SampleSet};
 use crate::engine::session::Session;
-use crate::runtime::{
-    Comparison, Decoder, Latency, LoadedModel, Measurement, Padding, Purpose, Tensor,
-    with_rounded_halves,
-};
+use crate::onnx::with_float_ports;
+use crate::runtime::{Latency, LoadedModel, Measurement, Purpose, Tensor, with_rounded_halves};
+use crate::targets::Target;
 
 /// Raise this when the same models and data would measure differently.
 const METHOD_VERSION: u32 = 2;
-/// A decoder runs this many further steps, after each of this many samples.
-const DECODER_STEPS: usize = 8;
-const DECODED_SAMPLES: usize = 8;
 const TIMING_PATIENCE: Duration = Duration::from_secs(4);
-pub const FP32_FAILS: &str = "the fp32 model fails";
 
 #[derive(Clone, Copy)]
 pub struct ModelPair<'a> {
@@ -28,12 +24,7 @@ pub struct ModelPair<'a> {
     pub source: ArtifactStorage<'a>,
     pub result: Digest,
     pub label: &'a str,
-}
-
-/// One step of a model.
-struct Exchange {
-    feeds: Vec<Tensor>,
-    outputs: Vec<Tensor>,
+    pub target: Option<Target>,
 }
 
 impl<'a> ModelPair<'a> {
@@ -41,7 +32,32 @@ impl<'a> ModelPair<'a> {
     pub fn key(&self, question: &impl serde::Serialize) -> Result<Digest> {
         let runtime = runtime_digest(&self.source.session.runtime()?);
         let parts = (METHOD_VERSION, runtime, self.result, question);
+        if self.is_simulated() {
+            return Ok(Digest::of_json(&(parts, "simulated"))?);
+        }
         Ok(Digest::of_json(&parts)?)
+    }
+
+    /// The integer kernels of a CPU may saturate where an accelerator's do not, so its file runs node by node in float.
+    fn is_simulated(&self) -> bool {
+        self.target
+            .is_some_and(|target| target.platform.is_accelerator())
+    }
+
+    pub fn purpose_of_result(&self, threads: usize) -> Purpose {
+        if self.is_simulated() {
+            Purpose::Unoptimized(threads)
+        } else {
+            Purpose::Deploy(threads)
+        }
+    }
+
+    /// The encoded result, made to take and give floats wherever the fp32 model does.
+    pub fn read_result(&self) -> Result<Vec<u8>> {
+        let store = &self.source.session.store;
+        with_float_ports(store.read(self.result)?, || {
+            store.read(self.source.artifact.digest)
+        })
     }
 
     pub fn open_source(&self, threads: usize) -> Result<OpenModel<'a>> {
@@ -50,7 +66,11 @@ impl<'a> ModelPair<'a> {
     }
 
     pub fn open_result(&self, threads: usize) -> Result<OpenModel<'a>> {
-        OpenModel::deployed(self.source, self.result, threads)
+        OpenModel::new(
+            self.source,
+            &self.read_result()?,
+            self.purpose_of_result(threads),
+        )
     }
 
     /// Each figure is the worse of the result as a CPU runs it and, if it has such parts, in true half precision.
@@ -66,7 +86,7 @@ impl<'a> ModelPair<'a> {
             |model: &mut OpenModel| compare(session, reference, model, samples, labelled_output);
         let mut measurement = measure(&mut candidate)?;
         drop(candidate);
-        if let Some(rounded) = with_rounded_halves(&session.store.read(self.result)?)? {
+        if let Some(rounded) = with_rounded_halves(&self.read_result()?)? {
             let purpose = Purpose::Unoptimized(session.options.jobs);
             let in_half = OpenModel::new(self.source, &rounded, purpose)
                 .and_then(|mut model| measure(&mut model))
@@ -80,7 +100,7 @@ impl<'a> ModelPair<'a> {
     pub fn time(&self, samples: &SampleSet) -> Result<Latency> {
         let session = self.source.session;
         let mut reference = self.open_source(1)?;
-        let mut candidate = self.open_result(1)?;
+        let mut candidate = OpenModel::new(self.source, &self.read_result()?, Purpose::Deploy(1))?;
         run_first_sample(session, &mut reference.model, &mut candidate.model, samples)?;
         Latency::measure(&mut reference.model, &mut candidate.model, TIMING_PATIENCE)
     }
@@ -102,82 +122,4 @@ pub fn run_first_sample(
     candidate.keep_pace_with(reference);
     candidate.run(&feeds)?;
     Ok(feeds)
-}
-
-pub fn compare(
-    session: &Session,
-    reference: &mut OpenModel,
-    candidate: &mut OpenModel,
-    samples: &SampleSet,
-    labelled_output: Option<&str>,
-) -> Result<Measurement> {
-    let ports = &reference.interface;
-    let (reference, candidate) = (&mut reference.model, &mut candidate.model);
-    let inputs = reference.inputs.clone();
-    let mut comparison = Comparison::default();
-    let mut decoded_samples = 0;
-    for_each_feed(session, samples, &inputs, |sample| {
-        let feeds = sample.tensors;
-        let before = reference.run(&feeds).context(FP32_FAILS)?;
-        candidate.keep_pace_with(reference);
-        let after = candidate.run(&feeds)?;
-        let padding = Padding::of(&ports.inputs, &ports.outputs, &feeds, &before);
-        comparison.add(&before, &after, &padding);
-        if let Some(labels) = &sample.labels {
-            comparison.add_labels(&before, &after, labels, sample.batch_share, labelled_output)?;
-        }
-        if decoded_samples < DECODED_SAMPLES
-            && let Some(decoder) = Decoder::of(&inputs, &before)
-        {
-            decoded_samples += 1;
-            let old = Exchange {
-                feeds: feeds.clone(),
-                outputs: before,
-            };
-            let new = Exchange {
-                feeds,
-                outputs: after,
-            };
-            decode(
-                &decoder,
-                (reference, old),
-                (candidate, new),
-                &mut comparison,
-            )
-            .context("in a step with its own past")?;
-        }
-        Ok(())
-    })?;
-    Ok(comparison.finish())
-}
-
-/// Each model goes on from its first step with its own past, and both read the fp32 model's tokens.
-fn decode(
-    decoder: &Decoder,
-    (reference, mut old): (&mut LoadedModel, Exchange),
-    (candidate, mut new): (&mut LoadedModel, Exchange),
-    comparison: &mut Comparison,
-) -> Result<()> {
-    for _ in 0..DECODER_STEPS {
-        let old_feeds = decoder.next_feeds(&old.feeds, &old.outputs, &old.outputs)?;
-        let new_feeds = decoder.next_feeds(&new.feeds, &new.outputs, &old.outputs)?;
-        let (Some(old_feeds), Some(new_feeds)) = (old_feeds, new_feeds) else {
-            break;
-        };
-        // The model's positions may end here, or its inputs mean something else than their names say.
-        let Ok(before) = reference.run(&old_feeds) else {
-            break;
-        };
-        let after = candidate.run(&new_feeds)?;
-        comparison.add_later_step(&before, &after);
-        old = Exchange {
-            feeds: old_feeds,
-            outputs: before,
-        };
-        new = Exchange {
-            feeds: new_feeds,
-            outputs: after,
-        };
-    }
-    Ok(())
 }

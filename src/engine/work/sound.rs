@@ -2,8 +2,9 @@
 
 use anyhow::{Context, Result};
 
+use super::comparing::FP32_FAILS;
 use super::feeds::for_each_feed;
-use super::pair::{FP32_FAILS, ModelPair};
+use super::pair::ModelPair;
 use super::staged::OpenModel;
 use crate::engine::inputs::SampleSet;
 use crate::engine::report::SpectralDistance;
@@ -28,7 +29,7 @@ pub fn measure_sound(
     let session = pair.source.session;
     let threads = session.options.jobs;
     let source = session.store.read(pair.source.artifact.digest)?;
-    let result = session.store.read(pair.result)?;
+    let result = pair.read_result()?;
     let open = |model: &[u8], purpose| {
         Ok::<_, anyhow::Error>(Voice {
             open: OpenModel::new(pair.source, model, purpose)?,
@@ -38,7 +39,7 @@ pub fn measure_sound(
     let deployed = Purpose::Deploy(threads);
 
     let result = with_seeded_noise(&result, OTHER_SEED)?.unwrap_or(result);
-    let mut on_cpu = open(&result, deployed)?;
+    let mut on_cpu = open(&result, pair.purpose_of_result(threads))?;
     let in_half =
         with_rounded_halves(&result)?.map(|model| open(&model, Purpose::Unoptimized(threads)));
     let mut in_half = in_half.transpose().context("in true half precision")?;

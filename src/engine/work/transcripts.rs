@@ -146,7 +146,14 @@ impl<'a> Transcriber<'a> {
             };
             let open = match rounded.get(role) {
                 Some(model) => OpenModel::new(storage, model, Purpose::Unoptimized(threads)),
-                None => OpenModel::deployed(storage, graphs[role], threads),
+                None => {
+                    let pair = ModelPair {
+                        source: storage,
+                        result: graphs[role],
+                        ..self.pair
+                    };
+                    OpenModel::new(storage, &pair.read_result()?, Purpose::Deploy(threads))
+                }
             };
             parts.insert(
                 *role,

@@ -59,6 +59,14 @@ impl Graph {
         }
         inference.shapes
     }
+
+    /// As it is declared. `None` if not even its rank is.
+    pub fn input_shape(&self, input: ValueId) -> Option<Vec<Dim>> {
+        let type_proto::Value::TensorType(tensor) = self.declaration(input)?.r#type?.value? else {
+            return None;
+        };
+        Some(tensor.shape?.dim.iter().map(declared_size).collect())
+    }
 }
 
 struct ShapeInference<'a> {
@@ -131,12 +139,8 @@ impl<'a> ShapeInference<'a> {
         if self.graph[value].scope != ScopeId::MAIN || !self.graph[value].is_input {
             return None;
         }
-        let declared = self.graph.declaration(value)?;
-        let type_proto::Value::TensorType(tensor) = declared.r#type?.value? else {
-            return None;
-        };
         Some(KnownTensor {
-            shape: tensor.shape?.dim.iter().map(declared_size).collect(),
+            shape: self.graph.input_shape(value)?,
             elements: None,
         })
     }

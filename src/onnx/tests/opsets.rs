@@ -21,7 +21,7 @@ fn moved(builder: &GraphBuilder, target: i64) -> Graph {
 fn refusal(builder: &GraphBuilder) -> String {
     format!(
         "{:#}",
-        builder.graph().require_opset(Opset::V21).unwrap_err()
+        builder.graph().require_opset(Opset::NEWEST).unwrap_err()
     )
 }
 

@@ -9,13 +9,16 @@ mod tests;
 mod warnings;
 
 use anyhow::Result;
+use serde_json::{Value, json};
 
-use super::op::{Advice, Context, Converted, Op};
+use super::op::{Advice, Calibration, Context, Converted, Op};
 use super::options::OptionError;
 use super::shared::codes::{Int8Encoder, ORT_SUFFIXES, ScaleAndZeroPoint};
 use super::shared::folding::FoldFor;
+use super::shared::layers::{Layer, Layout};
 use super::shared::pass::{Pass, matrix_view};
 use super::shared::selection::Selection;
+use super::shared::smoothing::{self, LayerInputs};
 use crate::onnx::Opset;
 
 pub use options::Int8Dynamic;
@@ -42,6 +45,24 @@ impl Op for Int8Dynamic {
         self.check_and_complete()
     }
 
+    fn calibration(&self) -> Calibration {
+        if self.smooth.is_off() {
+            Calibration::Unused
+        } else {
+            Calibration::Required
+        }
+    }
+
+    fn alternatives(&self) -> Vec<Value> {
+        vec![
+            json!({ "per_channel": true, "reduce_range": true }),
+            json!({ "ops": ["MatMul", "Gemm", "Gather", "Transpose", "LSTM", "Attention"] }),
+            json!({ "weight_type": "uint8", "symmetric": false, "reduce_range": false }),
+            json!({ "smooth": 0.5 }),
+            json!({ "smooth": true }),
+        ]
+    }
+
     fn selection(&self) -> Option<Selection<'_>> {
         Some(Selection::new(&self.exclude, &self.only))
     }
@@ -50,6 +71,9 @@ impl Op for Int8Dynamic {
         let purpose = FoldFor::Quantizing(&|node| self.takes_weights_of(node));
         let selection = Selection::new(&self.exclude, &self.only);
         Pass::run(model, context, selection, purpose, |pass| {
+            if let Some(strength) = self.smooth.strength() {
+                smooth_products(pass, self, strength)?;
+            }
             let replacements = plan::plan(pass, self)?;
             if !replacements.is_empty() {
                 pass.graph.require_opset(Opset::V11)?;
@@ -61,4 +85,15 @@ impl Op for Int8Dynamic {
             Ok(())
         })
     }
+}
+
+fn smooth_products(pass: &mut Pass, options: &Int8Dynamic, strength: f64) -> Result<()> {
+    let mut inputs = LayerInputs::measure(pass)?;
+    let mut layers = Layer::all(&pass.graph);
+    layers.retain(|layer| {
+        layer.layout == Layout::ChannelsLast
+            && pass.veto(layer.node).is_none()
+            && options.takes_weights_of(&pass.graph[layer.node])
+    });
+    smoothing::smooth(pass, &mut inputs, layers, |_| strength, |_| true)
 }

@@ -9,6 +9,7 @@ use crate::kernels::int8::Scheme;
 use crate::onnx::{Graph, Node};
 use crate::ops::options::OptionError;
 use crate::ops::shared::selection::Globs;
+use crate::ops::shared::smoothing::Smoothing;
 
 #[derive(Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
@@ -29,6 +30,9 @@ pub struct Int8Dynamic {
     pub(super) only: Globs,
     /// Lets a pattern match nothing, for lists that several models share.
     allow_unmatched: bool,
+    /// Evens out the channels of the input of each MatMul and Gemm: true, or a strength from 0 to 1. Needs `calibration`.
+    #[serde(skip_serializing_if = "Smoothing::is_off")]
+    pub(super) smooth: Smoothing,
 }
 
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -90,6 +94,7 @@ impl Default for Int8Dynamic {
             exclude: Globs::default(),
             only: Globs::default(),
             allow_unmatched: false,
+            smooth: Smoothing::default(),
         }
     }
 }
@@ -107,7 +112,7 @@ impl Int8Dynamic {
         if self.symmetric.is_none() && self.weight_type != WeightType::Auto {
             self.symmetric = Some(self.weight_type == WeightType::Int8);
         }
-        Ok(())
+        self.smooth.normalize()
     }
 
     pub(super) fn quantizes(&self, operator: DynamicOperator) -> bool {
@@ -131,6 +136,7 @@ impl Int8Dynamic {
             signed,
             symmetric: self.symmetric.unwrap_or(signed),
             reduced: self.reduce_range,
+            wide: false,
         }
     }
 }

@@ -146,6 +146,7 @@ impl<'a> DynamicPlanner<'a> {
                 signed: false,
                 symmetric: !weight_scheme.signed && weight_scheme.symmetric,
                 reduced: false,
+                wide: false,
             },
             roles,
             tables: Tables::new(pass, flow, roles),
@@ -255,6 +256,7 @@ impl<'a> DynamicPlanner<'a> {
             signed: true,
             symmetric: self.weight_scheme.symmetric || per_channel,
             reduced: self.weight_scheme.reduced,
+            wide: false,
         };
         let mut inputs = Vec::new();
         for index in [1, 2] {

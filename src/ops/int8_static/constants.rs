@@ -1,18 +1,18 @@
-//! Stores weights as 8-bit codes and biases as 32-bit ones, each behind a DequantizeLinear.
+//! Stores weights as codes, and biases as 32-bit ones, each behind a DequantizeLinear.
 
 use std::collections::BTreeMap;
 
 use anyhow::{Context, Result};
 
-use super::emit::add_dequantize;
 use super::marks::{MarkedBias, MarkedConstant, QdqMarks, ScaleSource};
-use crate::onnx::{DataType, TensorProto, Weight};
+use super::nodes::QdqNodes;
+use crate::onnx::{DataType, Slot, TensorProto, Weight};
 use crate::ops::shared::codes::{
     Int8Encoder, Int8Form, ORT_SUFFIXES, QuantizedValue, ScaleAndZeroPoint, first_axis_as_rows,
 };
 use crate::ops::shared::pass::{Pass, require_finite};
 
-const ENCODER: Int8Encoder = Int8Encoder {
+pub const ENCODER: Int8Encoder = Int8Encoder {
     suffixes: ORT_SUFFIXES,
     view: first_axis_as_rows,
     fit: ScaleAndZeroPoint::fit,
@@ -42,8 +42,12 @@ enum LayerPart {
 /// The biases of the layers that read each form.
 struct LayerBiases<'a>(BTreeMap<Int8Form, Vec<LoadedBias<'a>>>);
 
-/// Has each marked place read its constant from codes. Returns the tensors of the 8-bit ones.
-pub fn store(pass: &mut Pass, marks: &QdqMarks) -> Result<BTreeMap<Int8Form, QuantizedValue>> {
+/// Has each marked place read its constant from codes. Returns the tensors of all but the biases.
+pub fn store(
+    pass: &mut Pass,
+    marks: &QdqMarks,
+    nodes: QdqNodes,
+) -> Result<BTreeMap<Int8Form, QuantizedValue>> {
     let biases = LayerBiases::load(pass, marks)?;
     let scales = pass.convert_each(
         marks.constants.iter().map(|constant| constant.form),
@@ -79,9 +83,9 @@ pub fn store(pass: &mut Pass, marks: &QdqMarks) -> Result<BTreeMap<Int8Form, Qua
             LayerPart::Bias(index) => {
                 // A bias has only one axis.
                 let axis = axis.map(|_| 0);
-                let slot = biases.of(&form)[index].marked.slot;
+                let slot = Slot::Input(biases.of(&form)[index].marked.layer, 2);
                 let scope = pass.graph.scope_of(slot);
-                let floats = add_dequantize(&mut pass.graph, scope, quantized, source, axis);
+                let floats = nodes.dequantize(&mut pass.graph, scope, quantized, source, axis);
                 pass.graph.redirect(slot, floats);
             }
             LayerPart::Weight => {
@@ -90,7 +94,7 @@ pub fn store(pass: &mut Pass, marks: &QdqMarks) -> Result<BTreeMap<Int8Form, Qua
                     pass.count_converted(source);
                 }
                 let scope = pass.graph[source].scope;
-                let floats = add_dequantize(&mut pass.graph, scope, quantized, source, axis);
+                let floats = nodes.dequantize(&mut pass.graph, scope, quantized, source, axis);
                 dequantized.insert((form, scope), floats);
                 weights.insert(form, quantized);
             }
@@ -99,7 +103,7 @@ pub fn store(pass: &mut Pass, marks: &QdqMarks) -> Result<BTreeMap<Int8Form, Qua
     for &MarkedConstant { slot, form, scope } in &marks.constants {
         let floats = *dequantized.entry((form, scope)).or_insert_with(|| {
             let axis = form.granularity.axis();
-            add_dequantize(
+            nodes.dequantize(
                 &mut pass.graph,
                 scope,
                 weights[&form],
@@ -125,7 +129,7 @@ impl<'a> LayerBiases<'a> {
                 .with_context(|| format!("weight `{}`", pass.graph[marked.bias.source].name))?;
             biases.entry(marked.weight).or_default().push(LoadedBias {
                 marked,
-                input_scale: marks.scales[input].scale,
+                input_scale: marks.ranges[input].fit(marks.scheme_of(marked.layer)).scale,
                 values,
             });
         }

@@ -1,10 +1,12 @@
 //! Puts a QuantizeLinear and a DequantizeLinear after each marked activation.
 
-use std::collections::{BTreeMap, HashMap, HashSet};
+use std::collections::{BTreeMap, HashSet};
 
 use super::marks::{QdqMarks, ScaleSource};
-use crate::onnx::{DataType, Graph, Node, ScopeId, Slot, TensorProto, ValueId};
-use crate::ops::shared::codes::{Int8Form, QuantizedValue, ScaleAndZeroPoint};
+use super::nodes::QdqNodes;
+use crate::kernels::int8::Scheme;
+use crate::onnx::{DataType, Graph, ScopeId, Slot, TensorProto, ValueId};
+use crate::ops::shared::codes::{Int8Form, QuantizedValue, code_type};
 
 /// The initializers that a QuantizeLinear reads.
 #[derive(Clone, Copy)]
@@ -13,126 +15,158 @@ struct ScaleInputs {
     zero_point: ValueId,
 }
 
+struct PairEmitter<'a> {
+    graph: &'a mut Graph,
+    marks: &'a QdqMarks,
+    weights: BTreeMap<Int8Form, QuantizedValue>,
+    nodes: QdqNodes,
+    scale_inputs: BTreeMap<(ScaleSource, Scheme), ScaleInputs>,
+    codes: BTreeMap<(ValueId, Scheme), QuantizedValue>,
+    dequantized: BTreeMap<(ValueId, Scheme, ScopeId), ValueId>,
+}
+
 pub fn emit(
     graph: &mut Graph,
-    marks: QdqMarks,
+    marks: &QdqMarks,
     weights: BTreeMap<Int8Form, QuantizedValue>,
-    signed: bool,
+    nodes: QdqNodes,
 ) {
-    for (node, is_folded) in graph.node_ids().zip(&marks.is_folded) {
-        if *is_folded {
+    for (node, node_marks) in graph.node_ids().zip(&marks.nodes) {
+        if node_marks.is_folded {
             graph.bypass(node);
         }
     }
-    // Taken now, so that the new QuantizeLinear nodes are not among the readers.
-    let mut readers = graph.slots();
-    readers.retain(|&(slot, value)| reads_dequantized(graph, &marks, slot, value));
-
-    let element = if signed {
-        DataType::Int8
-    } else {
-        DataType::Uint8
+    let mut emitter = PairEmitter {
+        graph,
+        marks,
+        weights,
+        nodes,
+        scale_inputs: BTreeMap::new(),
+        codes: BTreeMap::new(),
+        dequantized: BTreeMap::new(),
     };
-    let mut scale_inputs: BTreeMap<ScaleSource, ScaleInputs> = BTreeMap::new();
-    let mut codes = HashMap::new();
-    let mut dequantized = HashMap::new();
-    for (&activation, &source) in &marks.activations {
-        let inputs = *scale_inputs.entry(source).or_insert_with(|| match source {
-            ScaleSource::Activation(owner) => {
-                add_scale_inputs(graph, owner, marks.scales[&owner], element)
-            }
-            ScaleSource::Table(form) => ScaleInputs {
-                scale: weights[&form].scale,
-                zero_point: weights[&form].zero_point,
-            },
-        });
-        let quantized = add_quantize(graph, activation, inputs, element);
-        let scope = graph[activation].scope;
-        let floats = add_dequantize(graph, scope, quantized, activation, None);
-        codes.insert(activation, quantized);
-        dequantized.insert((activation, scope), floats);
+    // Taken now, so that the new QuantizeLinear nodes are not among the readers.
+    let mut readers = emitter.graph.slots();
+    readers.retain(|&(slot, value)| emitter.reads_dequantized(slot, value));
+    for &activation in marks.activations.keys() {
+        emitter.own_floats(activation);
     }
 
     let mut renamed_outputs = HashSet::new();
     for (slot, activation) in readers {
-        // A runtime fuses a node only with a DequantizeLinear of its own subgraph.
-        let scope = match slot {
-            Slot::Input(reader, _) if marks.quantizes(reader) => graph[reader].scope,
-            _ => graph[activation].scope,
-        };
-        let floats = *dequantized
-            .entry((activation, scope))
-            .or_insert_with(|| add_dequantize(graph, scope, codes[&activation], activation, None));
-        graph.redirect(slot, floats);
-        if matches!(slot, Slot::Output(ScopeId::MAIN, _)) && !renamed_outputs.contains(&activation)
-        {
-            graph.hand_over_name(activation, floats, "_QuantizeLinear_Input");
-            renamed_outputs.insert(activation);
+        let floats = emitter.floats_for(slot, activation);
+        emitter.graph.redirect(slot, floats);
+        if matches!(slot, Slot::Output(ScopeId::MAIN, _)) && renamed_outputs.insert(activation) {
+            emitter
+                .graph
+                .hand_over_name(activation, floats, "_QuantizeLinear_Input");
         }
     }
 }
 
-/// A runtime fuses a node with the pair after it only if the pair is its one reader, so all others
-/// read after the pair. A value from a float node or from outside keeps its bits for float readers.
-fn reads_dequantized(graph: &Graph, marks: &QdqMarks, slot: Slot, value: ValueId) -> bool {
-    if !marks.activations.contains_key(&value) {
-        return false;
+impl PairEmitter<'_> {
+    /// A runtime fuses a node with the pair after it only if the pair is its one reader, so all others
+    /// read after the pair. A value from a float node or from outside keeps its bits for float readers.
+    fn reads_dequantized(&self, slot: Slot, value: ValueId) -> bool {
+        if !self.marks.activations.contains_key(&value) {
+            return false;
+        }
+        let has_quantized_reader =
+            matches!(slot, Slot::Input(reader, _) if self.marks.reads_codes(reader));
+        // An input that is also an output would lose its name.
+        let is_passed_through = self.graph[value].is_input && matches!(slot, Slot::Output(..));
+        has_quantized_reader || (self.exists_only_as_codes(value) && !is_passed_through)
     }
-    let has_quantized_reader = matches!(slot, Slot::Input(reader, _) if marks.quantizes(reader));
-    has_quantized_reader
-        || graph[value]
-            .producer
-            .is_some_and(|producer| marks.quantizes(producer))
-}
 
-fn add_scale_inputs(
-    graph: &mut Graph,
-    owner: ValueId,
-    fitted: ScaleAndZeroPoint,
-    element: DataType,
-) -> ScaleInputs {
-    let scale = TensorProto::scalar(DataType::Float, fitted.scale);
-    let zero_point = TensorProto::inline(element, &[], vec![fitted.zero_point as u8]);
-    ScaleInputs {
-        scale: graph.derive_initializer(owner, "_scale", scale),
-        zero_point: graph.derive_initializer(owner, "_zero_point", zero_point),
+    fn exists_only_as_codes(&self, value: ValueId) -> bool {
+        let producer = self.graph[value].producer;
+        self.marks.interface.contains(&value)
+            || producer.is_some_and(|node| self.marks.writes_codes(node))
     }
-}
 
-fn add_quantize(
-    graph: &mut Graph,
-    activation: ValueId,
-    inputs: ScaleInputs,
-    element: DataType,
-) -> QuantizedValue {
-    let ScaleInputs { scale, zero_point } = inputs;
-    let name = format!("{}_QuantizeLinear", graph[activation].name);
-    let quantize = Node::new("QuantizeLinear", [activation, scale, zero_point]).named(&name);
-    QuantizedValue {
-        codes: graph.emit(
-            graph[activation].scope,
-            quantize,
-            &format!("{name}_Output"),
-            element,
-        ),
-        scale,
-        zero_point,
+    fn own_scheme(&self, activation: ValueId) -> Scheme {
+        match self.graph[activation].producer {
+            Some(producer) if self.marks.writes_codes(producer) => self.marks.scheme_of(producer),
+            _ => self.marks.default_scheme,
+        }
     }
-}
 
-/// Adds a DequantizeLinear that is named after the value for which the codes stand.
-pub fn add_dequantize(
-    graph: &mut Graph,
-    scope: ScopeId,
-    quantized: QuantizedValue,
-    original: ValueId,
-    axis: Option<usize>,
-) -> ValueId {
-    let name = format!("{}_DequantizeLinear", graph[original].name);
-    let mut dequantize = Node::new("DequantizeLinear", quantized.values()).named(&name);
-    if let Some(axis) = axis {
-        dequantize.set_int("axis", axis as i64);
+    fn own_floats(&mut self, activation: ValueId) -> ValueId {
+        self.floats(
+            activation,
+            self.own_scheme(activation),
+            self.graph[activation].scope,
+        )
     }
-    let name = format!("{name}_Output");
-    graph.emit(scope, dequantize, &name, DataType::Float)
+
+    fn floats_for(&mut self, slot: Slot, activation: ValueId) -> ValueId {
+        let reader = match slot {
+            Slot::Input(reader, _) if self.marks.reads_codes(reader) => reader,
+            _ => return self.own_floats(activation),
+        };
+        let scheme = match self.marks.activations[&activation] {
+            ScaleSource::Activation(_) => self.marks.scheme_of(reader),
+            ScaleSource::Table(_) => self.own_scheme(activation),
+        };
+        // A runtime fuses a node only with a DequantizeLinear of its own subgraph.
+        self.floats(activation, scheme, self.graph[reader].scope)
+    }
+
+    fn floats(&mut self, activation: ValueId, scheme: Scheme, scope: ScopeId) -> ValueId {
+        if let Some(floats) = self.dequantized.get(&(activation, scheme, scope)) {
+            return *floats;
+        }
+        let codes = self.codes(activation, scheme);
+        let floats = self
+            .nodes
+            .dequantize(self.graph, scope, codes, activation, None);
+        self.dequantized.insert((activation, scheme, scope), floats);
+        floats
+    }
+
+    fn codes(&mut self, activation: ValueId, scheme: Scheme) -> QuantizedValue {
+        if let Some(codes) = self.codes.get(&(activation, scheme)) {
+            return *codes;
+        }
+        // A second pair converts the codes of a node to the type of its reader.
+        let is_conversion =
+            scheme != self.own_scheme(activation) && self.exists_only_as_codes(activation);
+        let floats = if is_conversion {
+            self.own_floats(activation)
+        } else {
+            activation
+        };
+        let ScaleInputs { scale, zero_point } =
+            self.scale_inputs(self.marks.activations[&activation], scheme);
+        let codes = self.nodes.quantize(self.graph, floats, scale, zero_point);
+        self.codes.insert((activation, scheme), codes);
+        codes
+    }
+
+    fn scale_inputs(&mut self, source: ScaleSource, scheme: Scheme) -> ScaleInputs {
+        *self
+            .scale_inputs
+            .entry((source, scheme))
+            .or_insert_with(|| match source {
+                ScaleSource::Activation(owner) => {
+                    let fitted = self.marks.ranges[&owner].fit(scheme);
+                    let scale = TensorProto::scalar(DataType::Float, fitted.scale);
+                    let zero_point = TensorProto::from_integers(
+                        code_type(scheme),
+                        &[],
+                        &[fitted.zero_point.into()],
+                    );
+                    ScaleInputs {
+                        scale: self.graph.derive_initializer(owner, "_scale", scale),
+                        zero_point: self
+                            .graph
+                            .derive_initializer(owner, "_zero_point", zero_point),
+                    }
+                }
+                ScaleSource::Table(form) => ScaleInputs {
+                    scale: self.weights[&form].scale,
+                    zero_point: self.weights[&form].zero_point,
+                },
+            })
+    }
 }

@@ -1,21 +1,25 @@
-//! Chooses the activations and constants to quantize, node by node, as ONNX Runtime's QDQ quantizer does.
+//! Chooses the activations and constants to quantize, node by node, by the rules of ONNX Runtime's QDQ quantizer.
 //!
 //! The methods that mark a node or an activation return whether it is now quantized.
 
 use std::collections::{BTreeMap, HashSet};
 
-use super::marks::{MarkedBias, QdqMarks, ScaleSource};
-use super::options::Int8Static;
+use super::marks::{BoundedFunction, CodeRange, MarkedBias, QdqMarks, ScaleSource};
+use super::operands::{channel_axis, clamp_bounds, small_constant};
+use super::options::{Int8Static, NodeFormat, Placement};
+use super::placement::{Extent, PlacementRule};
 use super::protect::ProtectedValues;
 use crate::analysis::operators::QdqRule;
 use crate::analysis::roles::is_matrix;
-use crate::onnx::{Graph, Node, NodeId, ScopeId, Slot, Type, Uses, ValueId};
+use crate::onnx::{Graph, Node, NodeId, ScopeId, Type, Uses, ValueId};
 use crate::ops::shared::codes::{Granularity, Int8Form, ScaleAndZeroPoint};
 use crate::ops::shared::folding::ConstantValues;
 use crate::ops::shared::pass::Pass;
 use crate::ops::shared::products;
 use crate::tensors::ValueRange;
 
+/// QNN refuses a narrower range.
+const LEAST_QNN_RANGE: f32 = 1e-4;
 const PROBABILITIES: ValueRange = ValueRange {
     low: 0.0,
     high: 1.0,
@@ -25,6 +29,7 @@ struct QdqMarker<'a> {
     pass: &'a Pass<'a>,
     graph: &'a Graph,
     options: &'a Int8Static,
+    placement: PlacementRule<'a>,
     ranges: BTreeMap<ValueId, ValueRange>,
     protected: ProtectedValues,
     embeddings: HashSet<ValueId>,
@@ -33,9 +38,11 @@ struct QdqMarker<'a> {
     marks: QdqMarks,
 }
 
+/// `formats` has an entry for each node of the graph.
 pub fn mark(
     pass: &mut Pass,
     options: &Int8Static,
+    formats: &[NodeFormat],
     nodes: Vec<NodeId>,
     ranges: BTreeMap<ValueId, ValueRange>,
     protected: ProtectedValues,
@@ -53,21 +60,34 @@ pub fn mark(
         pass,
         graph,
         options,
+        placement: PlacementRule::new(graph, options.placement()),
         ranges,
         protected,
         embeddings: products::embeddings(graph, &HashSet::new()),
         constants: ConstantValues::independent_of_inputs(graph),
         uses: graph.uses(),
-        marks: QdqMarks::new(graph.node_ids().count()),
+        marks: QdqMarks::new(formats, options.format(&[]).activations),
     };
     for node in sturdy {
-        marker.marks.is_quantized[node.0] = marker.mark_node(node);
+        let extent = marker.placement.extent(&graph[node], &marker.marks);
+        if extent != Extent::Nothing && marker.mark_node(node, extent) {
+            marker.marks.nodes[node.0].reads_codes = true;
+            marker.marks.nodes[node.0].writes_codes = extent == Extent::InputsAndOutputs;
+        }
+    }
+    if options.quantize_io {
+        let outputs = graph[ScopeId::MAIN].outputs.iter().copied();
+        for value in graph.required_inputs().into_iter().chain(outputs) {
+            if marker.mark_activation(value) {
+                marker.marks.interface.insert(value);
+            }
+        }
     }
     marker.marks
 }
 
 impl QdqMarker<'_> {
-    fn mark_node(&mut self, id: NodeId) -> bool {
+    fn mark_node(&mut self, id: NodeId, extent: Extent) -> bool {
         let node = &self.graph[id];
         let Some(rule) = self.options.rule_for(node) else {
             return false;
@@ -76,7 +96,11 @@ impl QdqMarker<'_> {
             return false;
         };
         if rule == QdqRule::Weighted {
-            return self.mark_layer(id, input, output);
+            return self.mark_layer(id, input, output, extent);
+        }
+        // Such a node only reads the codes that others have.
+        if extent == Extent::Inputs {
+            return true;
         }
         if !self.may_quantize_data(node, rule, output) {
             return false;
@@ -127,7 +151,7 @@ impl QdqMarker<'_> {
         has_floats
     }
 
-    fn mark_layer(&mut self, id: NodeId, input: ValueId, output: ValueId) -> bool {
+    fn mark_layer(&mut self, id: NodeId, input: ValueId, output: ValueId, extent: Extent) -> bool {
         let weight = self.constant(id, 1);
         // A product with a matrix takes 8-bit operands even if its result stays in float, as masked scores do.
         let has_matrix = weight.is_some_and(|form| is_matrix(form.weight.tensor(self.graph)));
@@ -135,8 +159,15 @@ impl QdqMarker<'_> {
         {
             return false;
         }
+        if !self.placement.takes_weights_alone()
+            && !self.can_compute_in_integers(id, output, extent)
+        {
+            return false;
+        }
         self.mark_operand(id, 0);
-        self.mark_activation(output);
+        if extent == Extent::InputsAndOutputs {
+            self.mark_activation(output);
+        }
 
         let Some(Int8Form { weight, .. }) = weight else {
             self.mark_operand(id, 1);
@@ -149,25 +180,44 @@ impl QdqMarker<'_> {
         } else {
             self.graph[weight.source].scope
         };
-        if weight.transposed && self.embeddings.contains(&weight.source) {
+        if weight.transposed
+            && self.embeddings.contains(&weight.source)
+            && self.placement.takes_weights_alone()
+        {
             self.mark_tied_weight(id, scope);
             return true;
         }
         let rank = weight.shape(self.graph).len();
+        let format = self.marks.nodes[id.0].format;
+        let needs_one_scale =
+            self.options.placement() == Placement::Qnn && self.graph[id].standard_op() == "MatMul";
         let granularity = match channel_axis(&self.graph[id], rank) {
-            Some(axis) if self.options.per_channel && axis < rank => {
+            Some(axis) if format.per_channel && axis < rank && !needs_one_scale => {
                 Granularity::PerChannel { axis }
             }
             _ => Granularity::WholeTensor,
         };
         let form = Int8Form {
             weight,
-            scheme: self.options.weight_scheme(),
+            scheme: format.weights,
             granularity,
         };
         self.marks.add_constant(id, 1, form, scope);
-        self.mark_bias(id, input, form);
+        if self.options.quantize_bias {
+            self.mark_bias(id, input, form);
+        }
         true
+    }
+
+    fn can_compute_in_integers(&self, layer: NodeId, output: ValueId, extent: Extent) -> bool {
+        let has_codes = |index: usize| {
+            let input = self.graph[layer].input(index);
+            self.constant(layer, index).is_some()
+                || input.is_some_and(|input| self.range_of(input).is_some())
+        };
+        has_codes(0)
+            && has_codes(1)
+            && (extent == Extent::Inputs || self.range_of(output).is_some())
     }
 
     /// An output layer that is tied to an embedding transposes the embedding's one copy.
@@ -205,7 +255,7 @@ impl QdqMarker<'_> {
             }
         }
         self.marks.biases.push(MarkedBias {
-            slot: Slot::Input(layer, 2),
+            layer,
             bias,
             input,
             weight,
@@ -223,27 +273,26 @@ impl QdqMarker<'_> {
         }
         // The input's producer will write the output, so it must stay, and nothing else may read the input.
         let producer = self.graph[input].producer;
-        let can_bypass = producer.is_some_and(|producer| !self.marks.is_folded[producer.0])
-            && self.uses.of(input).len() == 1
+        let can_bypass = producer.is_some_and(|producer| {
+            !self.marks.nodes[producer.0].is_folded
+                && self.marks.scheme_of(producer) == self.marks.scheme_of(id)
+        }) && self.uses.of(input).len() == 1
             && self.graph[input].scope == self.graph[output].scope;
-        if can_bypass && self.codes_stay_within_bounds(&self.graph[id], output) {
+        if can_bypass && self.codes_stay_within_bounds(id, output) {
             self.marks.activations.remove(&input);
-            self.marks.is_folded[id.0] = true;
+            self.marks.nodes[id.0].is_folded = true;
         }
         true
     }
 
     /// Whether the lowest and highest codes of a clamp's output lie within half a step of its bounds.
-    fn codes_stay_within_bounds(&self, clamp: &Node, output: ValueId) -> bool {
-        let Some(bounds) = clamp_bounds(self.graph, clamp) else {
+    fn codes_stay_within_bounds(&self, clamp: NodeId, output: ValueId) -> bool {
+        let Some(bounds) = clamp_bounds(self.graph, &self.graph[clamp]) else {
             return false;
         };
-        let ScaleAndZeroPoint { scale, zero_point } = self.marks.scales[&output];
-        let (first_code, last_code) = if self.options.activation_scheme().signed {
-            (-128, 127)
-        } else {
-            (0, 255)
-        };
+        let scheme = self.marks.scheme_of(clamp);
+        let ScaleAndZeroPoint { scale, zero_point } = self.marks.ranges[&output].fit(scheme);
+        let (first_code, last_code) = scheme.type_range();
         let lowest = (first_code - zero_point) as f32 * scale;
         let highest = (last_code - zero_point) as f32 * scale;
         lowest >= bounds.low - scale / 2.0 && highest <= bounds.high + scale / 2.0
@@ -310,31 +359,43 @@ impl QdqMarker<'_> {
 
     /// Marks an activation, with a scale of its own unless it shares one already.
     fn mark_activation(&mut self, value: ValueId) -> bool {
-        if self.graph[value].ty != Type::FLOAT || self.protected.always[value.0] {
-            return false;
-        }
-        // Of the constants, only the rows of a quantized table have a scale.
-        if self.constants.contains(value) && !self.marks.activations.contains_key(&value) {
-            return false;
-        }
         let Some(range) = self.range_of(value) else {
             return false;
         };
-        let scale = ScaleAndZeroPoint::fit(self.options.activation_scheme(), range);
-        self.marks.scales.insert(value, scale);
+        self.marks.ranges.insert(value, range);
         let source = self.marks.activations.entry(value);
         source.or_insert(ScaleSource::Activation(value));
         true
     }
 
-    fn range_of(&self, activation: ValueId) -> Option<ValueRange> {
-        if let Some(producer) = self.graph.producer(activation)
-            && producer.standard_op() == "Softmax"
-            && self.options.rule_for(producer).is_some()
-        {
-            return Some(PROBABILITIES);
+    /// `None` for a value that must stay in float.
+    fn range_of(&self, value: ValueId) -> Option<CodeRange> {
+        if self.graph[value].ty != Type::FLOAT || self.protected.always[value.0] {
+            return None;
         }
-        self.ranges.get(&activation).copied()
+        // Of the constants, only the rows of a quantized table have a scale.
+        if self.constants.contains(value) && !self.marks.activations.contains_key(&value) {
+            return None;
+        }
+        let producer = self
+            .graph
+            .producer(value)
+            .filter(|node| self.options.rule_for(node).is_some());
+        let op = producer.map_or("", Node::standard_op);
+        let mut range = match op {
+            "Softmax" => PROBABILITIES,
+            _ => *self.ranges.get(&value)?,
+        };
+        let mut bounded_by = None;
+        if self.options.placement() == Placement::Qnn {
+            range.high = range.high.max(range.low + LEAST_QNN_RANGE);
+            bounded_by = match op {
+                "Sigmoid" => Some(BoundedFunction::Sigmoid),
+                "Tanh" => Some(BoundedFunction::Tanh),
+                _ => None,
+            };
+        }
+        Some(CodeRange { range, bounded_by })
     }
 
     /// A float32 constant that may be quantized, in the form that activations have.
@@ -350,43 +411,8 @@ impl QdqMarker<'_> {
         }
         Some(Int8Form {
             weight,
-            scheme: self.options.activation_scheme(),
+            scheme: self.marks.scheme_of(id),
             granularity: Granularity::WholeTensor,
         })
     }
-}
-
-/// The axis along which a layer's weight has its output channels, if one axis has them all.
-pub fn channel_axis(layer: &Node, weight_rank: usize) -> Option<usize> {
-    match layer.standard_op() {
-        "Conv" => Some(0),
-        "ConvTranspose" if layer.int("group").unwrap_or(1) == 1 => Some(1),
-        "Gemm" if layer.int("transB").unwrap_or(0) == 0 => Some(1),
-        "Gemm" => Some(0),
-        "MatMul" if weight_rank == 2 => Some(1),
-        _ => None,
-    }
-}
-
-/// The bounds of a Relu or Clip, unless one of them is computed.
-fn clamp_bounds(graph: &Graph, clamp: &Node) -> Option<ValueRange> {
-    let mut bounds = ValueRange {
-        low: f32::MIN,
-        high: f32::MAX,
-    };
-    if clamp.standard_op() == "Relu" {
-        bounds.low = 0.0;
-        return Some(bounds);
-    }
-    if let Some(low) = clamp.input(1) {
-        bounds.low = *small_constant(graph, low)?.first()?;
-    }
-    if let Some(high) = clamp.input(2) {
-        bounds.high = *small_constant(graph, high)?.first()?;
-    }
-    Some(bounds)
-}
-
-fn small_constant(graph: &Graph, value: ValueId) -> Option<Vec<f32>> {
-    graph.weight(value)?.tensor(graph).small_values()
 }

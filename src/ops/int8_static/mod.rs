@@ -1,35 +1,44 @@
 //! `int8-static`: QuantizeLinear and DequantizeLinear pairs with ranges measured on sample data.
 
 mod constants;
+mod correction;
 mod emit;
+mod interface;
 mod marker;
 mod marks;
+mod nodes;
+mod operands;
 mod options;
+mod placement;
 mod protect;
+mod quantize;
 mod ranges;
+mod report;
 mod scopes;
 #[cfg(test)]
 mod tests;
 mod unreliable;
 
 use anyhow::Result;
+use serde_json::{Value, json};
 
 use super::op::{Advice, Calibration, Context, Converted, Op};
 use super::options::OptionError;
-use super::shared::crushed;
 use super::shared::folding::FoldFor;
 use super::shared::pass::Pass;
 use super::shared::selection::Selection;
 use crate::analysis::operators::QdqRule;
-use crate::onnx::{Node, Opset, Slot};
+use crate::onnx::Node;
+use crate::targets::Target;
 
 pub use options::Int8Static;
+pub use placement::{is_layer, reads_probabilities};
 
 impl Op for Int8Static {
     fn advice(&self) -> Option<Advice> {
         Some(Advice {
             usual_error: Advice::EIGHT_BIT_ERROR,
-            cure_for_errors: "`per_channel = true`, `ops = [\"Conv\", \"MatMul\", \"Gemm\"]`, `int8-weights`, or `qbuild rank` to find the nodes to `exclude`",
+            cure_for_errors: "`op = \"auto\"`, `per_channel = true` with `smooth = true`, or `qbuild rank` to find options and the nodes to `exclude`",
             cure_for_slowness: Some(
                 "`activation_type = \"uint8\"`, or `int8-dynamic` for a model without convolutions",
             ),
@@ -45,6 +54,21 @@ impl Op for Int8Static {
         Calibration::Required
     }
 
+    fn adapts_to(&self, target: Target) -> bool {
+        target.platform.is_accelerator()
+    }
+
+    fn alternatives(&self) -> Vec<Value> {
+        vec![
+            json!({ "per_channel": true, "reduce_range": true }),
+            json!({ "placement": "cpu" }),
+            json!({ "smooth": 0.5 }),
+            json!({ "smooth": true }),
+            json!({ "method": "percentile" }),
+            json!({ "bias_correction": true }),
+        ]
+    }
+
     fn changes_without_weights(&self, node: &Node) -> bool {
         matches!(
             self.rule_for(node),
@@ -53,56 +77,16 @@ impl Op for Int8Static {
     }
 
     fn selection(&self) -> Option<Selection<'_>> {
-        Some(Selection {
-            exclude: &self.exclude,
-            only: &self.only,
-        })
+        Some(Selection::new(&self.exclude, &self.only))
     }
 
     fn apply(&self, model: &[u8], context: &Context) -> Result<Converted> {
-        let purpose = FoldFor::Quantizing(&|node| self.takes_weights_of(node));
-        let selection = Selection::new(&self.exclude, &self.only);
+        let options = self.for_target(context.target);
+        let purpose = FoldFor::Quantizing(&|node| options.takes_weights_of(node));
+        let selection = Selection::new(&options.exclude, &options.only);
         Pass::run(model, context, selection, purpose, |pass| {
-            let ranges = ranges::ActivationRanges::measure(pass, self)?;
-            quantize(pass, self, ranges)
+            let ranges = ranges::ActivationRanges::measure(pass, &options)?;
+            quantize::quantize(pass, &options, ranges)
         })
     }
-}
-
-/// All that follows calibration. It runs no model.
-fn quantize(pass: &mut Pass, options: &Int8Static, ranges: ranges::ActivationRanges) -> Result<()> {
-    let scopes = scopes::SeenScopes::of(&pass.graph, &ranges.extremes);
-    scopes.warn_of_untaken(pass);
-
-    // DequantizeLinear has an axis since opset 13.
-    let opset = if options.per_channel {
-        Opset::V13
-    } else {
-        Opset::V11
-    };
-    pass.graph.require_opset(opset)?;
-
-    let protected = protect::ProtectedValues::find(pass, &ranges.extremes, &scopes)?;
-    protected.warn_of_unbounded(pass);
-    let nodes = scopes.select_nodes(pass, options);
-    let marks = marker::mark(pass, options, nodes, ranges.chosen, protected);
-    let weights = constants::store(pass, &marks)?;
-    warn_of_crushed_channels(pass, &marks)?;
-    let signed = options.activation_scheme().signed;
-    emit::emit(&mut pass.graph, marks, weights, signed);
-    Ok(())
-}
-
-fn warn_of_crushed_channels(pass: &mut Pass, marks: &marks::QdqMarks) -> Result<()> {
-    let graph = &pass.graph;
-    let mut weights = Vec::new();
-    for constant in &marks.constants {
-        if let Slot::Input(layer, 1) = constant.slot
-            && let Some(axis) =
-                marker::channel_axis(&graph[layer], constant.form.weight.shape(graph).len())
-        {
-            weights.push((constant.form, axis));
-        }
-    }
-    crushed::warn(pass, weights, "set `per_channel = true`")
 }

@@ -11,6 +11,7 @@ use crate::kernels::histogram;
 use crate::onnx::{ScopeId, ValueId};
 use crate::ops::shared::observe;
 use crate::ops::shared::pass::Pass;
+use crate::ops::shared::smoothing::LayerInputs;
 use crate::tensors::ValueRange;
 
 pub struct ActivationRanges {
@@ -29,6 +30,20 @@ impl ActivationRanges {
             RangeMethod::Percentile | RangeMethod::Entropy => observe::histograms(pass, &extremes)?,
         };
         Ok(Self::choose(pass, options, extremes, &histograms))
+    }
+
+    /// Takes the ranges of the values that smoothing changed from their channels. None of them is clipped.
+    pub fn follow(&mut self, inputs: &LayerInputs) {
+        for value in &inputs.changed {
+            let channels = inputs.channels[value].iter();
+            let ends = Vec::from_iter(channels.flat_map(|channel| [channel.low, channel.high]));
+            let seen = self.extremes.entry(*value).or_default();
+            (seen.low, seen.high) = (0.0, 0.0);
+            seen.add(&ends);
+            if seen.reach() > 0.0 {
+                self.chosen.insert(*value, clip(*seen, 1.0));
+            }
+        }
     }
 
     /// An activation without a histogram keeps its whole range.

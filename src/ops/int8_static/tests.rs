@@ -4,8 +4,9 @@ use std::collections::BTreeMap;
 
 use serde_json::{Value, json};
 
+use super::Int8Static;
+use super::quantize::quantize;
 use super::ranges::ActivationRanges;
-use super::{Int8Static, quantize};
 use crate::kernels::extremes::Extremes;
 use crate::kernels::histogram;
 use crate::onnx::DataType::{Bool, Float, Int8, Int32, Int64, Uint8};

@@ -11,12 +11,14 @@ mod replace;
 mod tests;
 
 use anyhow::Result;
+use serde_json::{Value, json};
 
 use super::op::{Advice, Calibration, Context, Converted, Goal, Op};
 use super::options::OptionError;
 use super::shared::folding::FoldFor;
 use super::shared::pass::Pass;
 use super::shared::selection::Selection;
+use crate::targets::Target;
 use options::{BlockMethod, Budget};
 pub use options::{NBits, check_block_size};
 
@@ -66,7 +68,15 @@ impl Op for NBits {
         }
     }
 
-    fn adapts_to_target(&self) -> bool {
+    fn alternatives(&self) -> Vec<Value> {
+        vec![
+            json!({ "method": "gptq" }),
+            json!({ "symmetric": false }),
+            json!({ "block_size": 16 }),
+        ]
+    }
+
+    fn adapts_to(&self, _: Target) -> bool {
         true
     }
 

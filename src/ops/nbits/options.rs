@@ -119,11 +119,9 @@ impl NBits {
             return Err(OptionError::at("budget_samples", "expected at least 1"));
         }
         for (index, entry) in self.overrides.iter().enumerate() {
-            if let Err(error) = entry.check() {
-                let mut path = vec!["overrides".to_owned(), index.to_string()];
-                path.extend(error.path);
-                return Err(OptionError { path, ..error });
-            }
+            entry
+                .check()
+                .map_err(|error| error.inside("overrides", index))?;
         }
         check_bits(self.bits)?;
         check_block_size(self.block_size)

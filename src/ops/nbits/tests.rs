@@ -10,7 +10,9 @@ use crate::digest::Digest;
 use crate::kernels::moments::Moments;
 use crate::onnx::builder::{GraphBuilder, op_types, seeded_values};
 use crate::onnx::{DataType, ModelProto, TensorProto, map_tensors};
-use crate::ops::{Context, Coverage, Measure, ModelRunner, OpKind, SampleRuns, VisitOutputs};
+use crate::ops::{
+    Context, Coverage, Measure, ModelRunner, OpKind, SampleRuns, SampleShare, VisitOutputs,
+};
 use crate::runtime::SpilledValue;
 use crate::tensors::{Evaluator, MemoryStorage};
 
@@ -300,6 +302,10 @@ impl ModelRunner for MadeUpMoments {
 
     fn run(&self, _: &[u8], _: SampleRuns, _: VisitOutputs) -> Result<()> {
         bail!("the moments are known, so no model should run")
+    }
+
+    fn starting_from(&self, _: &[u8], _: SampleShare) -> Box<dyn ModelRunner + '_> {
+        unreachable!("`nbits` applies no other op")
     }
 
     fn new_spilled_value(&self) -> Result<SpilledValue> {

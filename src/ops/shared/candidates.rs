@@ -8,18 +8,20 @@ use super::selection::{Aliases, Globs};
 use crate::analysis::operators::{Operator, Property};
 use crate::analysis::roles;
 use crate::onnx::{Graph, NodeId};
-use crate::ops::registry::ConfiguredOp;
+use crate::ops::op::Op;
 
 pub struct Candidate {
     pub name: String,
+    /// The first that has the name, in the graph that the model decodes to.
+    pub node: NodeId,
     pub op: String,
     pub weight_bytes: u64,
 }
 
 /// In the model's order. Nodes with the same name count as one, since a pattern cannot tell them apart.
-pub fn candidates(model: &[u8], op: &ConfiguredOp) -> Result<Vec<Candidate>> {
+pub fn candidates(model: &[u8], op: &dyn Op) -> Result<Vec<Candidate>> {
     let graph = Graph::decode(model)?;
-    let Some(selection) = op.op.selection() else {
+    let Some(selection) = op.selection() else {
         return Ok(Vec::new());
     };
     let plan = FoldPlan::of(&graph);
@@ -37,10 +39,11 @@ pub fn candidates(model: &[u8], op: &ConfiguredOp) -> Result<Vec<Candidate>> {
         let weight_bytes = matrix_bytes(&graph, node) + folded_bytes.get(&node).unwrap_or(&0);
         let passes_weight_on = Operator::of(&graph[node]).has(Property::PassesWeight);
         let uses_weight = weight_bytes > 0 && !passes_weight_on;
-        if uses_weight || op.op.changes_without_weights(&graph[node]) {
+        if uses_weight || op.changes_without_weights(&graph[node]) {
             let name = graph.label(node);
             found.entry(name).or_insert(Candidate {
                 name: name.to_owned(),
+                node,
                 op: graph[node].op_type().to_owned(),
                 weight_bytes,
             });

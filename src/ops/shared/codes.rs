@@ -1,4 +1,4 @@
-//! Stores a weight as 8-bit codes with their scales and zero points, for all three int8 ops.
+//! Stores a weight as 8-bit or 16-bit codes with their scales and zero points, for all three int8 ops.
 
 use std::collections::BTreeMap;
 
@@ -115,17 +115,23 @@ impl Int8Encoder {
         channels: &[ScaleAndZeroPoint],
     ) -> Result<Vec<(&'static str, TensorProto)>> {
         let Int8Layout { codes, scale_shape } = self.layout(&pass.graph, form);
-        let mut scale_bytes = Vec::with_capacity(4 * channels.len());
-        let mut zero_point_bytes = Vec::with_capacity(channels.len());
-        for channel in channels {
-            scale_bytes.extend(channel.scale.to_le_bytes());
-            zero_point_bytes.push(channel.zero_point as u8);
-        }
         let tensors = pass.tensors;
-        let scales = tensors.store(DataType::Float, &scale_shape, &scale_bytes)?;
-        let zero_points = tensors.store(codes.element(), &scale_shape, &zero_point_bytes)?;
-        let operands = [form.weight.tensor(&pass.graph), &scales, &zero_points];
-        let codes = tensors.derive(&Function::Int8(codes), &operands)?.remove(0);
+        let element = code_type(form.scheme);
+        let scales = Vec::from_iter(channels.iter().map(|channel| channel.scale));
+        let scales = tensors.store_floats(&scale_shape, &scales)?;
+        let zero_points =
+            Vec::from_iter(channels.iter().map(|channel| i64::from(channel.zero_point)));
+        let zero_points = tensors.store(
+            element,
+            &scale_shape,
+            &element.encode_integers(&zero_points),
+        )?;
+        let codes = if form.scheme.wide {
+            wide_codes(pass, form, channels)?
+        } else {
+            let operands = [form.weight.tensor(&pass.graph), &scales, &zero_points];
+            tensors.derive(&Function::Int8(codes), &operands)?.remove(0)
+        };
 
         let encoded = [codes, scales, zero_points];
         Ok(self.suffixes.into_iter().zip(encoded).collect())
@@ -168,6 +174,40 @@ impl Int8Encoder {
         }
         Int8Layout { codes, scale_shape }
     }
+}
+
+pub fn code_type(scheme: Scheme) -> DataType {
+    match (scheme.signed, scheme.wide) {
+        (true, true) => DataType::Int16,
+        (true, false) => DataType::Int8,
+        (false, true) => DataType::Uint16,
+        (false, false) => DataType::Uint8,
+    }
+}
+
+/// Few constants have 16 bits, and most of those are small, so their codes are stored.
+fn wide_codes(pass: &Pass, form: &Int8Form, channels: &[ScaleAndZeroPoint]) -> Result<TensorProto> {
+    let view = first_axis_as_rows(&pass.graph, form.weight);
+    let shape = form.weight.shape(&pass.graph);
+    let values = pass
+        .tensors
+        .read_region(form.weight.tensor(&pass.graph), view, &view.whole())?;
+    let run = form
+        .granularity
+        .axis()
+        .map_or(1, |axis| shape[axis + 1..].iter().product());
+    let mut codes = Vec::with_capacity(values.len());
+    for (index, value) in values.into_iter().enumerate() {
+        let channel = channels[index / run % channels.len()];
+        codes.push(
+            form.scheme
+                .code(value, channel.scale, channel.zero_point)
+                .into(),
+        );
+    }
+    let element = code_type(form.scheme);
+    pass.tensors
+        .store(element, &shape, &element.encode_integers(&codes))
 }
 
 /// A weight as a matrix with its first axis as rows, which is how a kernel has its channels.

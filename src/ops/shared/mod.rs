@@ -7,10 +7,12 @@ pub mod crushed;
 pub mod folding;
 pub mod fragile;
 pub mod gemm;
+pub mod layers;
 pub mod observe;
 pub mod pass;
 pub mod products;
 pub mod selection;
+pub mod smoothing;
 pub mod stages;
 pub mod tables;
 #[cfg(test)]

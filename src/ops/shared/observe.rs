@@ -8,8 +8,10 @@ use anyhow::{Context, Result};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
+use super::layers::Layout;
 use super::pass::Pass;
 use super::stages::Stages;
+use crate::kernels::channels::ChannelSummary;
 use crate::kernels::extremes::Extremes;
 use crate::kernels::histogram;
 use crate::kernels::range::Magnitude;
@@ -81,6 +83,34 @@ pub fn histograms(
             }
         },
     )
+}
+
+/// Each channel of each of `values`, which must follow from the graph alone. A value that no sample reaches has none.
+pub fn channels(
+    pass: &Pass,
+    values: &BTreeMap<ValueId, Layout>,
+) -> Result<BTreeMap<ValueId, Vec<ChannelSummary>>> {
+    let graph = &pass.graph;
+    let owners = Owners::of(graph);
+    let mut watched = Vec::new();
+    for &value in values.keys() {
+        let is_whole = owners.visibility(graph, graph[value].scope) == Visibility::Whole;
+        if is_whole && is_activation(graph, value) {
+            let statistic = Vec::new();
+            watched.push(Watched { value, statistic });
+        }
+    }
+    let summary_of = |value: ValueId| Summary::Channels {
+        are_first: values[&value] != Layout::ChannelsLast,
+    };
+    let update = |channels: &mut Vec<ChannelSummary>, numbers: &Tensor| {
+        let (seen, _) = numbers.elements::<f64>().as_chunks();
+        channels.resize(channels.len().max(seen.len()), ChannelSummary::default());
+        for (channel, numbers) in channels.iter_mut().zip(seen) {
+            channel.merge(ChannelSummary::from_numbers(*numbers));
+        }
+    };
+    watch(pass, "channels 1", watched, summary_of, update)
 }
 
 fn is_activation(graph: &Graph, value: ValueId) -> bool {

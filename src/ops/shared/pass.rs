@@ -14,6 +14,7 @@ use super::selection::{Aliases, Globs, Selection};
 use crate::kernels::range::Magnitude;
 use crate::onnx::{DataType, Graph, GraphSize, Node, NodeId, TensorProto, ValueId, Weight};
 use crate::ops::op::{Context, Converted};
+use crate::ops::remarks::Remarks;
 use crate::ops::runner::ModelRunner;
 use crate::targets::Target;
 use crate::tensors::{Evaluator, MatrixView, NOT_FINITE};
@@ -32,6 +33,7 @@ pub struct Pass<'a> {
     pub runner: Option<&'a dyn ModelRunner>,
     pub target: Option<Target>,
     pub progress: &'a (dyn Fn(u64, u64) + Sync),
+    pub notes: Vec<String>,
     /// Why each of the input's nodes must stay as it is.
     vetoes: Vec<Option<&'static str>>,
     aliases: Aliases,
@@ -102,6 +104,7 @@ impl<'a> Pass<'a> {
             runner: context.runner,
             target: context.target,
             progress: context.progress,
+            notes: Vec::new(),
             vetoes,
             aliases,
             folding,
@@ -317,6 +320,10 @@ impl<'a> Pass<'a> {
         Ok(Converted {
             model: self.graph.encode()?,
             coverage: Some(coverage),
+            remarks: Remarks {
+                notes: self.notes,
+                ..Remarks::default()
+            },
         })
     }
 }

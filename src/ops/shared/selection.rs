@@ -59,18 +59,8 @@ impl Globs {
     /// For each node, whether a pattern matches its name or that of a constant which it reads.
     /// `key` is the option that holds the patterns, for the error if one of them matches nothing.
     pub fn matching_nodes(&self, graph: &Graph, aliases: &Aliases, key: &str) -> Result<Vec<bool>> {
-        if self.patterns.is_empty() {
-            return Ok(graph.node_ids().map(|_| false).collect());
-        }
-        let mut matcher = NameMatcher::new(&self.patterns)?;
-        let mut found = Vec::new();
-        for node in graph.node_ids() {
-            found.push(matcher.matches_any(names_of(graph, node)));
-        }
-        for reader in aliases.matching_readers(&mut matcher) {
-            found[reader.0] = true;
-        }
-        if let Some(pattern) = matcher.unmatched.first()
+        let (found, unmatched) = self.find(graph, aliases)?;
+        if let Some(pattern) = unmatched.first()
             && !self.may_miss
         {
             bail!(
@@ -98,6 +88,32 @@ impl Globs {
             );
         }
         Ok(found)
+    }
+
+    /// Those of the patterns that match something in this graph.
+    pub fn matching_in(&self, graph: &Graph, aliases: &Aliases) -> Result<Self> {
+        let (_, unmatched) = self.find(graph, aliases)?;
+        let mut matching = self.clone();
+        matching
+            .patterns
+            .retain(|pattern| !unmatched.contains(pattern.as_str()));
+        Ok(matching)
+    }
+
+    /// For each node whether it matches, and the patterns that match none.
+    fn find(&self, graph: &Graph, aliases: &Aliases) -> Result<(Vec<bool>, BTreeSet<&str>)> {
+        if self.patterns.is_empty() {
+            return Ok((graph.node_ids().map(|_| false).collect(), BTreeSet::new()));
+        }
+        let mut matcher = NameMatcher::new(&self.patterns)?;
+        let mut found = Vec::new();
+        for node in graph.node_ids() {
+            found.push(matcher.matches_any(names_of(graph, node)));
+        }
+        for reader in aliases.matching_readers(&mut matcher) {
+            found[reader.0] = true;
+        }
+        Ok((found, matcher.unmatched))
     }
 
     pub fn extend(&mut self, patterns: impl IntoIterator<Item = String>) {

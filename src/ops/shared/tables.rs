@@ -45,7 +45,7 @@ impl<'a> Tables<'a> {
     }
 
     /// A learned bias is added to scores as a mask is, and only its values tell it from one.
-    fn has_mask_values(&self, table: Weight) -> Result<bool> {
+    pub fn has_mask_values(&self, table: Weight) -> Result<bool> {
         let magnitude = self.pass.magnitude(table.source)?;
         Ok(magnitude.has_non_finite || magnitude.largest >= roles::MASK_MAGNITUDE)
     }

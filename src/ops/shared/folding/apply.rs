@@ -272,12 +272,12 @@ fn read_by(graph: &Graph, group: &FoldGroup) -> String {
     format!("read by {op}")
 }
 
-fn bytes_of(graph: &Graph, value: ValueId) -> u64 {
+pub(super) fn bytes_of(graph: &Graph, value: ValueId) -> u64 {
     graph.constant(value).map_or(0, TensorProto::byte_length)
 }
 
 /// The tensors of the `chosen` groups.
-fn evaluate(
+pub(super) fn evaluate(
     graph: &Graph,
     plan: &FoldPlan,
     chosen: &[usize],

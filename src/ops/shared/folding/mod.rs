@@ -4,6 +4,7 @@
 mod apply;
 mod compute;
 mod constants;
+mod everything;
 mod plan;
 mod rearrange;
 mod terms;
@@ -16,4 +17,5 @@ mod vetoes;
 
 pub use apply::{FoldFor, Folding, Refusals};
 pub use constants::ConstantValues;
+pub use everything::fold_constants;
 pub use plan::FoldPlan;

@@ -56,32 +56,29 @@ pub struct WeightRead {
 }
 
 impl FoldPlan {
+    /// Of the expressions that are weights.
     pub fn of(graph: &Graph) -> Self {
+        Self::find(graph, true)
+    }
+
+    pub(super) fn of_all_expressions(graph: &Graph) -> Self {
+        Self::find(graph, false)
+    }
+
+    fn find(graph: &Graph, only_weights: bool) -> Self {
         let constants = ConstantValues::of(graph);
-        let mut reads = Vec::new();
-        for reader in graph.node_ids() {
-            for (index, input) in graph[reader].inputs.iter().enumerate() {
-                if let Some(value) = *input
-                    && constants.contains(value)
-                    && !graph[value].is_constant()
-                    && graph.weight(value).is_none()
-                {
-                    reads.push(ConstantRead {
-                        reader,
-                        index,
-                        value,
-                    });
-                }
-            }
-        }
-        if !reads.iter().any(|read| read.is_at_weight_slot(graph)) {
+        let reads = ConstantRead::all(graph, &constants);
+        if !reads
+            .iter()
+            .any(|read| !only_weights || read.is_at_weight_slot(graph))
+        {
             return Self::default();
         }
         let mut translation = translate(graph, &constants.computed);
         forget_layers(graph, &mut translation, &constants.computed, &reads);
         let ways = find_ways(graph, &translation, &constants.computed);
         let mut groups = group(graph, find_folds(graph, &translation, &ways, &reads));
-        groups.retain(|group| group.weight_reads().next().is_some());
+        groups.retain(|group| !only_weights || group.weight_reads().next().is_some());
         add_shape_readers(graph, &translation, &ways, &mut groups);
         Self { groups, ways }
     }
@@ -156,6 +153,26 @@ struct ConstantRead {
 }
 
 impl ConstantRead {
+    fn all(graph: &Graph, constants: &ConstantValues) -> Vec<Self> {
+        let mut reads = Vec::new();
+        for reader in graph.node_ids() {
+            for (index, input) in graph[reader].inputs.iter().enumerate() {
+                if let Some(value) = *input
+                    && constants.contains(value)
+                    && !graph[value].is_constant()
+                    && graph.weight(value).is_none()
+                {
+                    reads.push(Self {
+                        reader,
+                        index,
+                        value,
+                    });
+                }
+            }
+        }
+        reads
+    }
+
     fn is_at_weight_slot(&self, graph: &Graph) -> bool {
         Operator::of(&graph[self.reader]).has(Property::WeightAt(self.index))
     }

@@ -1,0 +1,195 @@
+//! Sets a search up, and turns its winner into the step's result, with an account of all that was tried.
+
+use std::collections::BTreeMap;
+
+use anyhow::{Context, Result, bail, ensure};
+
+use super::chain::{Chain, ChainBuilder};
+use super::layers;
+use super::options::Preference;
+use super::plan::Plan;
+use super::routes::Routes;
+use super::search::Search;
+use super::trials::{Trial, TrialId, Trials};
+use crate::onnx::Interface;
+use crate::ops::judge::{Judge, MIN_SAMPLES_TO_SPLIT, SampleFacts};
+use crate::ops::op::Converted;
+use crate::ops::remarks::{PlainStep, Remarks, TrialReport};
+use crate::ops::runner::SampleShare;
+use crate::targets::Platform;
+
+/// With fewer, half of them say little about other inputs.
+const ENOUGH_SAMPLES: usize = 16;
+/// Below this share of the weights, as in a transformer's first layer, convolutions take little of the time.
+const LEAST_SHARE_OF_KERNELS: f64 = 0.03;
+/// Calibrating on more samples moves the figures this much either way.
+const REFIT_NOISE: f64 = 1.15;
+/// A result above this share of its source's size was hardly worth making.
+const HARDLY_SMALLER: f64 = 0.9;
+/// In a smaller model the graph itself can outweigh the weights.
+const MIN_JUDGED_BYTES: u64 = 32 << 10;
+
+/// Runs no model.
+pub fn from_the_graph(builder: &ChainBuilder) -> Result<Converted> {
+    ensure!(
+        builder.target.platform != Platform::Qnn,
+        "`qnn` computes only with ranges that were measured; give the step `calibration`"
+    );
+    let routes = Routes {
+        target: builder.target,
+        can_calibrate: false,
+        has_convolutions: false,
+        shapes: BTreeMap::new(),
+    };
+    let mut chain = builder.build(&routes.safest(), SampleShare::All)?;
+    chain.notes.push(
+        "without `calibration` it ran no model, and only stores the weights in 8 bits; \
+         with samples it can look for a quicker file"
+            .to_owned(),
+    );
+    Ok(result(chain, Vec::new(), Vec::new()))
+}
+
+pub fn by_measuring(
+    builder: &ChainBuilder,
+    judge: &dyn Judge,
+    preference: Preference,
+) -> Result<Converted> {
+    let samples = judge.samples();
+    let runner = builder
+        .context
+        .runner
+        .context("the step has no `calibration`")?;
+    let for_products = builder.optimized(&Plan::of([Routes::optimize_for_products()]))?;
+    let mut search = Search {
+        trials: Trials {
+            builder,
+            judge,
+            all: Vec::new(),
+        },
+        routes: Routes {
+            target: builder.target,
+            can_calibrate: samples.count >= MIN_SAMPLES_TO_SPLIT,
+            has_convolutions: layers::share_of_kernels(&for_products.model)?
+                >= LEAST_SHARE_OF_KERNELS,
+            shapes: shapes_to_fix(builder, samples)?,
+        },
+        source_bytes: runner.published_bytes(builder.model)?,
+    };
+    let winner = search.run(preference)?;
+    let Search {
+        mut trials,
+        source_bytes,
+        ..
+    } = search;
+    let refitted = refit(&mut trials, winner)?;
+
+    let mut warnings = Vec::from_iter(few_samples_warning(samples.count));
+    let chosen = &trials[refitted];
+    let (error, chain) = match (&chosen.error, &chosen.chain) {
+        (Ok(error), Some(chain)) => (error, chain.clone()),
+        (Err(refusal), _) => bail!("it found nothing that runs: {refusal}"),
+        (Ok(_), None) => bail!("it found nothing that runs"),
+    };
+    if !trials[winner].is_good() || error.share_of_limit > REFIT_NOISE {
+        warnings.push(format!(
+            "the best that it found for {} has a {} of {:.3} on the samples, and it aimed for {}; \
+             judge it by its task, or state what will do in `verify`",
+            builder.target, error.figure, error.measured, error.limit
+        ));
+    }
+    if source_bytes >= MIN_JUDGED_BYTES
+        && chosen.bytes as f64 > HARDLY_SMALLER * source_bytes as f64
+    {
+        warnings.push(format!(
+            "it has {:.0}% of its source's size, since nothing smaller was good enough or could be made",
+            100.0 * chosen.bytes as f64 / source_bytes as f64
+        ));
+    }
+    let reports = trials.ids().map(|id| report(&trials[id], id == refitted));
+    Ok(result(chain, reports.collect(), warnings))
+}
+
+/// Makes the winner again with all samples, as the printed steps will.
+fn refit(trials: &mut Trials, winner: TrialId) -> Result<TrialId> {
+    let count_before = trials.all.len();
+    let refitted = trials.attempt_on(&trials[winner].plan.clone(), SampleShare::All)?;
+    if refitted.0 >= count_before {
+        trials.all[refitted.0].description += ", calibrated on all samples";
+        if trials[winner].time.is_some() {
+            trials.time(refitted)?;
+        }
+    }
+    Ok(refitted)
+}
+
+/// QNN takes only fixed shapes, so free dimensions get the sizes that the samples have.
+fn shapes_to_fix(
+    builder: &ChainBuilder,
+    samples: &SampleFacts,
+) -> Result<BTreeMap<String, Vec<usize>>> {
+    let mut shapes = BTreeMap::new();
+    if builder.target.platform != Platform::Qnn {
+        return Ok(shapes);
+    }
+    for input in Interface::of(builder.model)?.inputs {
+        if input.has_fixed_shape() {
+            continue;
+        }
+        let Some(shape) = samples.shapes.get(&input.name) else {
+            bail!(
+                "`qnn` needs a fixed shape for the input `{}`, and the samples have several; pad them to one",
+                input.name
+            );
+        };
+        shapes.insert(input.name, shape.clone());
+    }
+    Ok(shapes)
+}
+
+fn few_samples_warning(count: usize) -> Option<String> {
+    let consequence = match count {
+        ..MIN_SAMPLES_TO_SPLIT => "too few to set any aside, so its choice was hardly tested",
+        ..ENOUGH_SAMPLES => "so its choice is uncertain",
+        _ => return None,
+    };
+    let noun = if count == 1 { "sample" } else { "samples" };
+    Some(format!(
+        "it has only {count} calibration {noun}, {consequence}; give it {ENOUGH_SAMPLES} or more"
+    ))
+}
+
+fn report(trial: &Trial, is_chosen: bool) -> TrialReport {
+    TrialReport {
+        candidate: trial.description.clone(),
+        bytes: trial.chain.is_some().then_some(trial.bytes),
+        time: trial.time,
+        error: trial.error.clone().ok(),
+        verdict: match &trial.error {
+            Err(refusal) => format!("refused: {refusal}"),
+            Ok(_) if is_chosen => "chosen".to_owned(),
+            Ok(_) if trial.is_good() => "good enough".to_owned(),
+            Ok(_) => "too far from fp32".to_owned(),
+        },
+    }
+}
+
+fn result(mut chain: Chain, trials: Vec<TrialReport>, warnings: Vec<String>) -> Converted {
+    if chain.steps.is_empty() {
+        chain.steps.push(PlainStep {
+            op: "copy".to_owned(),
+            ..PlainStep::default()
+        });
+    }
+    let mut coverage = chain.coverage.unwrap_or_default();
+    coverage.warnings.extend(warnings);
+    Converted {
+        model: chain.model,
+        coverage: Some(coverage),
+        remarks: Remarks {
+            notes: chain.notes,
+            trials,
+            plain_steps: chain.steps,
+        },
+    }
+}
