@@ -9,7 +9,9 @@ use super::flags::{
     CacheFolder, ConsentArgs, LoadArgs, RemoteArgs, RunArgs, WorkerArgs, assignment,
 };
 use super::report;
+use crate::conventions::starter::Convention;
 use crate::runtime::WORKER_COMMAND;
+use crate::targets::Target;
 
 const EXAMPLES: &str = "\
 Examples:
@@ -127,6 +129,12 @@ pub struct InitArgs {
     /// The recipe to write, or - to print it [default: named after the source]
     #[arg(short, long, value_name = "RECIPE")]
     pub output: Option<PathBuf>,
+    /// The program that will load the files [default: told by the source's files]
+    #[arg(long = "for", value_name = "CONSUMER")]
+    pub convention: Option<Convention>,
+    /// Where they will run: cpu, wasm, webgpu, cuda, tensorrt or qnn
+    #[arg(long, value_parser = str::parse::<Target>)]
+    pub target: Option<Target>,
 }
 
 #[derive(Args)]

@@ -23,7 +23,7 @@ pub fn run(args: &InitArgs) -> Result<u8> {
     let recipe_folder = output.and_then(Path::parent).unwrap_or(Path::new(""));
 
     let starter = find_folder(&args.source, recipe_folder, &hub)
-        .and_then(|folder| folder.starter_recipe())
+        .and_then(|folder| folder.starter_recipe(args.convention, args.target))
         .with_context(|| format!("cannot make a recipe for {}", args.source.display()))
         .map_err(usage_error)?;
     match output {

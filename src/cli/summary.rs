@@ -6,7 +6,7 @@ use console::style;
 
 use super::report::{FIGURE_TITLES, Variant};
 use super::table::{self, Align};
-use super::terminal::{count, printable, size, to_stdout};
+use super::terminal::{count, one_line, printable, size, to_stdout};
 use crate::engine::{OutputReport, Report, Status, StepReport};
 use crate::ops::TrialReport;
 
@@ -175,10 +175,13 @@ fn print_trials(label: &str, trials: &[TrialReport]) {
                 .map(|time| format!("{time:.2}"))
                 .unwrap_or_default(),
             error.unwrap_or_default(),
-            trial.verdict.clone(),
+            one_line(&trial.verdict),
         ]);
     }
-    table::print_section(&columns, &rows, rows.len());
+    if !rows.is_empty() {
+        to_stdout("");
+        table::print(&columns, rows);
+    }
 }
 
 /// Such as "3 steps in 0.50 s: 1 built, 2 cached".

@@ -2,3 +2,5 @@
 
 pub mod optimum;
 pub mod starter;
+mod starter_steps;
+mod usefulness;

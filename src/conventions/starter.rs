@@ -4,15 +4,20 @@ use std::collections::HashSet;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, bail};
+use clap::ValueEnum;
 
+use super::starter_steps::StarterSteps;
+use super::usefulness::WeightCensus;
 use crate::consumers::{sherpa, transformers_js};
-use crate::onnx::{ModelProto, read_outline};
+use crate::onnx::{Graph, ModelProto, read_outline};
 use crate::paths::{has_extension, is_model_name, model_stem};
 use crate::source::{Hub, Location};
 use crate::spelling;
+use crate::targets::Target;
 
 /// What the names of files that are converted already end in.
-const VARIANT_SUFFIXES: [&str; 12] = [
+const VARIANT_SUFFIXES: [&str; 13] = [
+    "auto",
     "fp16",
     "int8",
     "uint8",
@@ -29,9 +34,17 @@ const VARIANT_SUFFIXES: [&str; 12] = [
 const CHECKPOINT_EXTENSIONS: [&str; 5] = [".safetensors", ".bin", ".pt", ".nemo", ".gguf"];
 
 const EXPORT_FIRST: &str = "export one first, as with `optimum-cli export onnx`";
-/// A line for an `nbits` step, which by default leaves Gemm alone.
-const OPS_WITH_GEMM: &str =
-    "ops = [\"MatMul\", \"Gemm\"]  # Many of this model's layers are Gemm.\n";
+
+/// The program whose file names and layout a recipe follows.
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+pub enum Convention {
+    #[value(name = "transformers.js", alias = "optimum")]
+    TransformersJs,
+    SherpaOnnx,
+    Optimix,
+    /// Any other program
+    Plain,
+}
 
 /// A folder with exported models, on disk or on the hub.
 pub struct ModelFolder<'a> {
@@ -56,14 +69,58 @@ pub struct StarterRecipe {
 }
 
 impl ModelFolder<'_> {
-    pub fn starter_recipe(&self) -> Result<StarterRecipe> {
+    /// Without a `convention`, the folder's files tell which.
+    pub fn starter_recipe(
+        &self,
+        convention: Option<Convention>,
+        target: Option<Target>,
+    ) -> Result<StarterRecipe> {
         let models = self.fp32_models()?;
-        let (convention, text) = if let Some(metadata) = self.missing_nemo_metadata()? {
-            ("sherpa-onnx", self.sherpa_recipe(&metadata))
-        } else if self.has(transformers_js::CONFIG) && !self.has(sherpa::TOKENS) {
-            ("transformers.js", self.transformers_js_recipe(&models)?)
-        } else {
-            ("plain", self.plain_recipe(&models)?)
+        let nemo_metadata = match convention {
+            None | Some(Convention::SherpaOnnx) => self.missing_nemo_metadata()?,
+            Some(_) => None,
+        };
+        let looks_like_transformers =
+            self.has(transformers_js::CONFIG) && !self.has(sherpa::TOKENS);
+        let convention =
+            convention.or(looks_like_transformers.then_some(Convention::TransformersJs));
+        let steps = StarterSteps {
+            names: model_names(&models),
+            censuses: models
+                .iter()
+                .map(|model| self.census_of(model))
+                .collect::<Result<_>>()?,
+            target,
+        };
+        let models = models_table(&models);
+        let (convention, text) = match (nemo_metadata, convention) {
+            (Some(metadata), _) => (
+                "sherpa-onnx",
+                self.sherpa_opening(&metadata) + &steps.for_sherpa(),
+            ),
+            (None, Some(Convention::TransformersJs)) => {
+                let about = "For transformers.js and Optimum: onnx/MODEL_VARIANT.onnx, with the config files.";
+                let opening = self.opening(about, Some("std:onnx-community"));
+                (
+                    "transformers.js",
+                    opening + &models + &steps.for_transformers_js(),
+                )
+            }
+            (None, Some(Convention::Optimix)) => {
+                let opening = self.opening(
+                    "For OptiMix: MODEL-int8.onnx and SHA256SUMS.",
+                    Some("std:optimix"),
+                );
+                ("OptiMix", opening + &models + &steps.for_optimix())
+            }
+            // sherpa-onnx's other models go by these names too.
+            (None, _) => {
+                let mut text = self.opening("The useful variants of each model.", None) + &models;
+                if self.has(sherpa::TOKENS) {
+                    text += "\n[files]\n\"tokens.txt\" = \"{source}/tokens.txt\"\n";
+                }
+                ("plain", text + &steps.plain())
+            }
         };
         Ok(StarterRecipe {
             name: self.name.clone(),
@@ -72,9 +129,8 @@ impl ModelFolder<'_> {
         })
     }
 
-    fn sherpa_recipe(&self, metadata_lines: &[String]) -> String {
-        let about =
-            "For sherpa-onnx: {encoder,decoder,joiner}.{int8,fp16,q4,q4f16}.onnx and tokens.txt.";
+    fn sherpa_opening(&self, metadata_lines: &[String]) -> String {
+        let about = "For sherpa-onnx: {encoder,decoder,joiner}.VARIANT.onnx and tokens.txt.";
         let mut text = self.opening(about, Some("std:sherpa"));
         if !metadata_lines.is_empty() {
             text += "\n# Added to each encoder, where sherpa-onnx reads it.\n[vars.metadata]\n";
@@ -82,36 +138,6 @@ impl ModelFolder<'_> {
             text += "\n";
         }
         text
-    }
-
-    fn transformers_js_recipe(&self, models: &[&str]) -> Result<String> {
-        let about = "For transformers.js and Optimum: \
-            onnx/MODEL_{fp16,int8,uint8,quantized,q4,q4f16,bnb4}.onnx, with the config files.";
-        let mut text = self.opening(about, Some("std:onnx-community"));
-        text += &models_table(models);
-        if self.has_many_gemms(models)? {
-            text += "\n[steps.q4]\n";
-            text += OPS_WITH_GEMM;
-        } else {
-            text += "\n# To change a step, state its keys:\n# [steps.q4]\n# block_size = 64\n";
-        }
-        Ok(text)
-    }
-
-    fn plain_recipe(&self, models: &[&str]) -> Result<String> {
-        let mut text = self.opening("Four variants of each model.", None);
-        text += &models_table(models);
-        if self.has(sherpa::TOKENS) {
-            text += "\n[files]\n\"tokens.txt\" = \"{source}/tokens.txt\"\n";
-        }
-        let ops_line = if self.has_many_gemms(models)? {
-            OPS_WITH_GEMM
-        } else {
-            ""
-        };
-        text += "\n";
-        text += &include_str!("starter.toml").replace("# OPS\n", ops_line);
-        Ok(text)
     }
 
     /// The lines up to and including the variable `source`.
@@ -195,44 +221,39 @@ impl ModelFolder<'_> {
         read_outline(&self.fetch(name)?).with_context(|| format!("cannot read {name}"))
     }
 
-    /// Whether more than a fifth of the models' matrix products are Gemm.
-    fn has_many_gemms(&self, models: &[&str]) -> Result<bool> {
-        let mut gemms = 0;
-        let mut matmuls = 0;
-        for model in models {
-            // A hub model is not downloaded for one line of advice.
-            let Location::Local(path) = self.anchor.sibling(model) else {
-                continue;
-            };
-            let outline =
-                read_outline(&path).with_context(|| format!("cannot read {}", path.display()))?;
-            for node in outline.graph.iter().flat_map(|graph| &graph.node) {
-                match node.op_type() {
-                    "Gemm" => gemms += 1,
-                    "MatMul" => matmuls += 1,
-                    _ => {}
-                }
-            }
-        }
-        Ok(gemms * 4 > matmuls)
+    /// A hub model is not downloaded for a few lines of advice.
+    fn census_of(&self, model: &str) -> Result<WeightCensus> {
+        let Location::Local(path) = self.anchor.sibling(model) else {
+            return Ok(WeightCensus::default());
+        };
+        let graph =
+            Graph::outline_of(&path).with_context(|| format!("cannot read {}", path.display()))?;
+        Ok(WeightCensus::of(&graph))
     }
 }
 
 fn models_table(models: &[&str]) -> String {
     let mut table = "\n[models]\n".to_owned();
+    for (name, path) in model_names(models).iter().zip(models) {
+        let source = format!("{{source}}/{}", spelling::escaped(path));
+        table += &format!("{} = {}\n", spelling::key(name), spelling::quoted(&source));
+    }
+    table
+}
+
+fn model_names(models: &[&str]) -> Vec<String> {
+    let mut names = Vec::new();
     let mut taken = HashSet::new();
     for path in models {
         // `*` would make the name a glob, and `:` separates it from the step in a target.
         let mut name = stem(path).replace(['*', ':'], "_");
         // The names become file names, so they must differ by more than case.
-        while taken.contains(&name.to_lowercase()) {
+        while !taken.insert(name.to_lowercase()) {
             name.push('_');
         }
-        taken.insert(name.to_lowercase());
-        let source = format!("{{source}}/{}", spelling::escaped(path));
-        table += &format!("{} = {}\n", spelling::key(&name), spelling::quoted(&source));
+        names.push(name);
     }
-    table
+    names
 }
 
 fn is_checkpoint(file: &str) -> bool {

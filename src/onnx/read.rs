@@ -69,6 +69,13 @@ pub fn read_outline(path: &Path) -> Result<ModelProto> {
     Ok(ModelProto::decode(&read_without_weights(path)?[..])?)
 }
 
+impl Graph {
+    /// For looking at the structure of a file. Its large tensors cannot be read.
+    pub fn outline_of(path: &Path) -> Result<Self> {
+        Self::decode(&read_without_weights(path)?)
+    }
+}
+
 /// The data files that the model at `path` names, in order. Empty if it cannot be read.
 pub fn data_locations(path: &Path) -> Vec<String> {
     read_data_locations(path).unwrap_or_default()

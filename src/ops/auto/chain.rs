@@ -159,7 +159,10 @@ impl<'a> ChainBuilder<'a> {
             return Ok(());
         }
         chain.model = converted.model;
-        chain.notes.extend(converted.remarks.notes);
+        // What `optimize` left is mostly what the plan told it to.
+        if stage.op != PlainOp::Optimize {
+            chain.notes.extend(converted.remarks.notes);
+        }
         chain.steps.push(PlainStep {
             op: stage.op.name().to_owned(),
             options: stage.options,

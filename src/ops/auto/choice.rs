@@ -79,14 +79,14 @@ pub fn by_measuring(
     let winner = search.run(preference)?;
     let Search {
         mut trials,
+        routes,
         source_bytes,
-        ..
     } = search;
     let refitted = refit(&mut trials, winner)?;
 
     let mut warnings = Vec::from_iter(few_samples_warning(samples.count));
     let chosen = &trials[refitted];
-    let (error, chain) = match (&chosen.error, &chosen.chain) {
+    let (error, mut chain) = match (&chosen.error, &chosen.chain) {
         (Ok(error), Some(chain)) => (error, chain.clone()),
         (Err(refusal), _) => bail!("it found nothing that runs: {refusal}"),
         (Ok(_), None) => bail!("it found nothing that runs"),
@@ -106,6 +106,11 @@ pub fn by_measuring(
             100.0 * chosen.bytes as f64 / source_bytes as f64
         ));
     }
+    for (input, shape) in routes.shapes {
+        chain.notes.push(format!(
+            "the input `{input}` now has the shape of the samples, {shape:?}"
+        ));
+    }
     let reports = trials.ids().map(|id| report(&trials[id], id == refitted));
     Ok(result(chain, reports.collect(), warnings))
 }
@@ -115,7 +120,7 @@ fn refit(trials: &mut Trials, winner: TrialId) -> Result<TrialId> {
     let count_before = trials.all.len();
     let refitted = trials.attempt_on(&trials[winner].plan.clone(), SampleShare::All)?;
     if refitted.0 >= count_before {
-        trials.all[refitted.0].description += ", calibrated on all samples";
+        trials.all[refitted.0].description += ", on all samples";
         if trials[winner].time.is_some() {
             trials.time(refitted)?;
         }

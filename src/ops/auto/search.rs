@@ -11,7 +11,11 @@ use super::trials::{TrialId, Trials};
 use crate::targets::Platform;
 
 /// Times or sizes within this ratio are near equals.
-pub const NEAR: f64 = 1.05;
+const NEAR: f64 = 1.05;
+/// Taking layers back costs time, so a plan that needs it must be ahead by this ratio.
+const LEAD_TO_MIX: f64 = 1.15;
+/// Timing cannot tell this ratio from 1.
+const AS_QUICK: f64 = 1.02;
 /// A variation is kept if it leaves at most this share of the error.
 const HELPFUL: f64 = 0.95;
 /// The weights that are only stored may take this share of the limit, if that is cheap, to leave room for quicker layers.
@@ -21,7 +25,7 @@ const CHEAP_SHARE: f64 = 0.04;
 /// An accelerator gains little unless this share of the layers computes in integers.
 const LEAST_INTEGER_SHARE: f64 = 2.0 / 3.0;
 /// For that it may pass the usual limits by this factor, with a warning. A gate's limits always hold.
-pub const ACCELERATOR_SLACK: f64 = 2.5;
+const ACCELERATOR_SLACK: f64 = 2.5;
 /// A larger model is slow to load in float, and takes much memory, so that is tried last.
 const LARGE_MODEL_BYTES: u64 = 1 << 30;
 
@@ -63,7 +67,7 @@ impl Search<'_> {
             .trials
             .judge
             .max_latency()
-            .unwrap_or(in_float_time.max(1.0));
+            .unwrap_or(in_float_time.max(AS_QUICK));
 
         let mut routes = self.routes.better(preference, &in_float);
         if preference == Preference::Size && in_float_time > slowest {
@@ -82,7 +86,8 @@ impl Search<'_> {
                     time <= slowest
                         && (self.trials[unmixed].bytes as f64) * NEAR < leader.bytes as f64
                 }
-                _ => time * NEAR < leader_time,
+                _ if self.trials[unmixed].is_good() => time * NEAR < leader_time,
+                _ => time * LEAD_TO_MIX < leader_time,
             };
             if could_win {
                 let improved = self.improve(&plan, &route)?;
@@ -204,7 +209,9 @@ impl Search<'_> {
                 room >= 0.0
             });
             let mixed = ranking.fewest_for(&mut self.trials, wanted, cheap.count())?;
-            if self.trials[mixed].is_good() {
+            let is_helpful = self.trials[mixed].share_of_limit()
+                < HELPFUL * self.trials[unmixed].share_of_limit();
+            if self.trials[mixed].is_good() && is_helpful {
                 return Ok(mixed);
             }
         }

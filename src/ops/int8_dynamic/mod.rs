@@ -18,7 +18,7 @@ use super::shared::folding::FoldFor;
 use super::shared::layers::{Layer, Layout};
 use super::shared::pass::{Pass, matrix_view};
 use super::shared::selection::Selection;
-use super::shared::smoothing::{self, LayerInputs};
+use super::shared::smoothing::{self, AddedNode, LayerInputs};
 use crate::onnx::Opset;
 
 pub use options::Int8Dynamic;
@@ -95,5 +95,5 @@ fn smooth_products(pass: &mut Pass, options: &Int8Dynamic, strength: f64) -> Res
             && pass.veto(layer.node).is_none()
             && options.takes_weights_of(&pass.graph[layer.node])
     });
-    smoothing::smooth(pass, &mut inputs, layers, |_| strength, |_| true)
+    smoothing::smooth(pass, &mut inputs, layers, |_| strength, |_| AddedNode::Slow)
 }

@@ -12,7 +12,7 @@ use super::{constants, emit, interface, marker, report};
 use crate::onnx::{NodeId, Opset, STANDARD};
 use crate::ops::shared::layers::{Layer, Layout};
 use crate::ops::shared::pass::Pass;
-use crate::ops::shared::smoothing::{self, LayerInputs};
+use crate::ops::shared::smoothing::{self, AddedNode, LayerInputs};
 
 /// The first in which QuantizeLinear takes 16 bits.
 const WIDE_OPSET: i64 = 21;
@@ -117,10 +117,10 @@ fn smooth(
         (false, _) => strength,
     };
     // A float Mul would break a chain of integer nodes, and come after the rounding that it is to spare.
-    let may_add_node = |layer: &Layer| match options.placement() {
-        Placement::Tensorrt => true,
-        Placement::Cpu | Placement::Ort => layer.layout == Layout::ChannelsLast,
-        Placement::Qnn => false,
+    let added_node = |layer: &Layer| match (options.placement(), layer.layout) {
+        (Placement::Tensorrt, _) => AddedNode::Free,
+        (Placement::Cpu | Placement::Ort, Layout::ChannelsLast) => AddedNode::Slow,
+        _ => AddedNode::Forbidden,
     };
-    smoothing::smooth(pass, inputs, layers, strength_for, may_add_node)
+    smoothing::smooth(pass, inputs, layers, strength_for, added_node)
 }

@@ -42,7 +42,7 @@ const MOST_JUDGED: usize = 32;
 const DAMAGE_SECONDS: f64 = 0.1;
 const MOST_FOR_DAMAGE: usize = 8;
 /// For all measures of damage that rank one plan's layers.
-const RANKING_SECONDS: f64 = 12.0;
+const RANKING_SECONDS: f64 = 10.0;
 const TIMING_PATIENCE: Duration = Duration::from_secs(1);
 /// A larger model is never in memory beside a candidate, so the two are timed apart.
 const LARGE_MODEL_BYTES: u64 = 1 << 30;

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::Result;
 
-use super::factors::divisors;
+use super::factors::ChannelSizes;
 use super::path::ScalingPath;
 use crate::kernels::channels::ChannelSummary;
 use crate::kernels::range::Channels;
@@ -14,6 +14,9 @@ use crate::ops::shared::layers::{Layer, Layout};
 use crate::ops::shared::observe;
 use crate::ops::shared::pass::Pass;
 use crate::tensors::MatrixView;
+
+/// Of [`ChannelSizes::unevenness`]. Channels without outliers reach about 2.
+const WORTH_A_NODE: f32 = 3.0;
 
 /// What calibration saw of the channels of the layers' inputs, and of the values that scale with those.
 pub struct LayerInputs {
@@ -57,8 +60,7 @@ impl LayerInputs {
         let Some(channels) = self.channels.get(&original) else {
             return;
         };
-        // A value before a bias may have one channel for all.
-        let scaled = channels.iter().cycle().zip(factors);
+        let scaled = channels.iter().zip(factors);
         let scaled = scaled
             .map(|(channel, factor)| channel.times(*factor))
             .collect();
@@ -68,14 +70,23 @@ impl LayerInputs {
     }
 }
 
-/// Smooths the `layers` that own their weights. Where no constant before a layer can take the factors, a Mul is added
-/// if `may_add_node` allows that.
+/// What a Mul costs that is added before a layer.
+#[derive(Clone, Copy, PartialEq)]
+pub enum AddedNode {
+    /// The runtime fuses it with the rounding.
+    Free,
+    /// A pass over the input, which only uneven channels are worth.
+    Slow,
+    Forbidden,
+}
+
+/// Smooths the `layers` that own their weights. Where no constant before a layer can take the factors, a Mul is added.
 pub fn smooth(
     pass: &mut Pass,
     inputs: &mut LayerInputs,
     layers: Vec<Layer>,
     strength_for: impl Fn(&Layer) -> f64,
-    may_add_node: impl Fn(&Layer) -> bool,
+    added_node: impl Fn(&Layer) -> AddedNode,
 ) -> Result<()> {
     let uses = pass.graph.uses();
     let fragile = FragileLayers::of(pass)?;
@@ -92,7 +103,7 @@ pub fn smooth(
     let mut groups = Vec::new();
     for readers in by_input.into_values() {
         let path = free_path(pass, &uses, &readers);
-        if path.is_some() || may_add_node(&readers[0]) {
+        if path.is_some() || added_node(&readers[0]) != AddedNode::Forbidden {
             groups.push((readers, path));
         }
     }
@@ -106,10 +117,16 @@ pub fn smooth(
             .iter()
             .map(|channel| channel.reach());
         let weights = weight_reaches(pass, &readers)?;
-        let Some(divisors) = divisors(&Vec::from_iter(reaches), &weights, strength_for(&first))
-        else {
+        let Some(sizes) = ChannelSizes::new(&Vec::from_iter(reaches), &weights) else {
             continue;
         };
+        if path.is_none()
+            && added_node(&first) == AddedNode::Slow
+            && sizes.unevenness() < WORTH_A_NODE
+        {
+            continue;
+        }
+        let divisors = sizes.divisors(strength_for(&first), first.layout);
         for layer in &readers {
             if let Some(channels) = layer.input_channels {
                 layer.scale_weight(&mut pass.graph, pass.tensors, channels, &divisors)?;

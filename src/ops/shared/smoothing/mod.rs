@@ -6,5 +6,5 @@ mod factors;
 mod options;
 mod path;
 
-pub use apply::{LayerInputs, smooth};
+pub use apply::{AddedNode, LayerInputs, smooth};
 pub use options::Smoothing;

@@ -41,8 +41,13 @@ impl ScalingPath {
                 return None;
             }
             let is_vector = |index: &usize| {
-                let input = node.input(*index);
-                input.is_some_and(|input| layout.is_channel_vector(graph, input, count))
+                // A single number may be a part of an activation, which the runtime would then no longer fuse.
+                node.input(*index).is_some_and(|input| {
+                    layout.is_channel_vector(graph, input, count)
+                        && graph
+                            .constant(input)
+                            .is_some_and(|tensor| tensor.element_count() == count)
+                })
             };
             let is_last = layout == Layout::ChannelsLast;
             value = match node.standard_op() {

@@ -1,0 +1,134 @@
+//! The steps of a first recipe.
+
+use super::usefulness::{VariantKind, WeightCensus};
+use crate::spelling;
+use crate::targets::{Platform, Target};
+
+/// A line for an `nbits` step, which by default leaves Gemm alone.
+const OPS_WITH_GEMM: &str =
+    "ops = [\"MatMul\", \"Gemm\"]  # Many of this model's layers are Gemm.\n";
+
+pub struct StarterSteps {
+    /// Each model's name in the recipe.
+    pub names: Vec<String>,
+    pub censuses: Vec<WeightCensus>,
+    pub target: Option<Target>,
+}
+
+impl StarterSteps {
+    pub fn plain(&self) -> String {
+        let ops_line = if self.together().has_many_gemms() {
+            OPS_WITH_GEMM
+        } else {
+            ""
+        };
+        let mut text = self.auto("auto", "output = \"{model}.auto.onnx\"\n");
+        text += &self.where_useful(
+            VariantKind::FourBits,
+            "q4",
+            &format!(
+                "op = \"nbits\"\n{ops_line}output = \"{{model}}.q4.onnx\"\n\n\
+                 [steps.q4f16]\nop = \"fp16\"\nfrom = \"q4\"\noutput = \"{{model}}.q4f16.onnx\"\n"
+            ),
+        );
+        text += "\n[steps.fp16]\nop = \"fp16\"\noutput = \"{model}.fp16.onnx\"\n";
+        text + &self.where_useful(
+            VariantKind::DynamicInt8,
+            "int8",
+            "op = \"int8-dynamic\"\nweight_type = \"auto\"\noutput = \"{model}.int8.onnx\"\n",
+        )
+    }
+
+    /// `q8` always stays, since it is what transformers.js loads unless it is told otherwise.
+    pub fn for_transformers_js(&self) -> String {
+        let output = "output = \"onnx/{model}_auto.onnx\"\n\
+            external_data = \"{external_data}\"\nchunk_size = \"{chunk_size}\"\n";
+        let mut text = self.auto("auto", output);
+        text += &self.switch_off(VariantKind::DynamicInt8, &["int8", "uint8"]);
+        let without_four_bits = self.switch_off(VariantKind::FourBits, &["q4", "bnb4"]);
+        if !without_four_bits.is_empty() {
+            text + &without_four_bits
+        } else if self.together().has_many_gemms() {
+            text + "\n[steps.q4]\n" + OPS_WITH_GEMM
+        } else {
+            text + "\n# To change a step, state its keys:\n# [steps.q4]\n# block_size = 64\n"
+        }
+    }
+
+    pub fn for_sherpa(&self) -> String {
+        let with_metadata = "\n[steps.auto]\nop = \"metadata\"\nfrom = \"auto-weights\"\n\
+            output = \"{model}.auto.onnx\"\nfor.encoder.set = \"{metadata}\"\n";
+        self.auto("auto-weights", with_metadata)
+            + &self.switch_off(VariantKind::DynamicInt8, &["int8-weights"])
+            + &self.switch_off(VariantKind::FourBits, &["q4-weights"])
+    }
+
+    pub fn for_optimix(&self) -> String {
+        self.auto(
+            "auto",
+            "output = \"{model}-auto.onnx\"\nexternal_data = false\n",
+        )
+    }
+
+    fn together(&self) -> WeightCensus {
+        WeightCensus::together(&self.censuses)
+    }
+
+    fn auto(&self, name: &str, last_lines: &str) -> String {
+        let target = self.target.unwrap_or(Platform::Cpu.into());
+        let step = format!(
+            "[steps.{name}]\nop = \"auto\"\ntarget = \"{target}\"\nprefer = \"speed\"  # Or \"size\".\n"
+        );
+        if target.platform == Platform::Qnn {
+            let lines = format!("{step}calibration = \"samples.npz\"\n{last_lines}");
+            let lines = lines
+                .lines()
+                .map(|line| format!("# {line}").trim_end().to_owned() + "\n");
+            return format!(
+                "\n# The best file for the target. It needs samples: name yours, and take the comment signs away.\n{}",
+                String::from_iter(lines)
+            );
+        }
+        format!(
+            "\n# The best file for the target. Without samples it makes the safe choice; with them it tries quicker ones.\n\
+             {step}# calibration = \"samples.npz\"\n\
+             # verify = {{ data = \"held_out.npz\", min_cosine = 0.99 }}\n{last_lines}"
+        )
+    }
+
+    /// The step `name` with these keys, for the models that gain from it.
+    fn where_useful(&self, kind: VariantKind, name: &str, keys: &str) -> String {
+        let objections = Vec::from_iter(
+            self.censuses
+                .iter()
+                .map(|census| census.objection(kind, self.target)),
+        );
+        let Some(objection) = objections.iter().flatten().next() else {
+            return format!("\n[steps.{name}]\n{keys}");
+        };
+        let useful = self
+            .names
+            .iter()
+            .zip(&objections)
+            .filter(|(_, objection)| objection.is_none());
+        let useful = Vec::from_iter(useful.map(|(model, _)| spelling::literal(model)));
+        if useful.is_empty() {
+            return format!("\n# There is no {name}, since {objection}.\n");
+        }
+        format!(
+            "\n[steps.{name}]\nmodels = [{}]  # Not the others, since {objection}.\n{keys}",
+            useful.join(", ")
+        )
+    }
+
+    /// Keeps included steps from running. A consumer loads all parts of a model in one variant, so they count together.
+    fn switch_off(&self, kind: VariantKind, steps: &[&str]) -> String {
+        let Some(objection) = self.together().objection(kind, self.target) else {
+            return String::new();
+        };
+        let tables = steps
+            .iter()
+            .map(|step| format!("\n[steps.{step}]\nmodels = []  # Left out, since {objection}.\n"));
+        tables.collect()
+    }
+}
