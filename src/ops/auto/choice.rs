@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use anyhow::{Context, Result, bail, ensure};
 
 use super::chain::{Chain, ChainBuilder};
-use super::layers;
+use super::layers::LayerCensus;
 use super::options::Preference;
 use super::plan::Plan;
 use super::routes::Routes;
@@ -16,12 +16,15 @@ use crate::ops::judge::{Judge, MIN_SAMPLES_TO_SPLIT, SampleFacts};
 use crate::ops::op::Converted;
 use crate::ops::remarks::{PlainStep, Remarks, TrialReport};
 use crate::ops::runner::SampleShare;
+use crate::ops::shared::pass::LARGE_ELEMENTS;
 use crate::targets::Platform;
 
 /// With fewer, half of them say little about other inputs.
 const ENOUGH_SAMPLES: usize = 16;
 /// Below this share of the weights, as in a transformer's first layer, convolutions take little of the time.
 const LEAST_SHARE_OF_KERNELS: f64 = 0.03;
+/// A network's small first layers often suffer most from rounding, so this share of the weights is spared untried.
+const SPARED_SHARE: f64 = 0.015;
 /// Calibrating on more samples moves the figures this much either way.
 const REFIT_NOISE: f64 = 1.15;
 /// A result above this share of its source's size was hardly worth making.
@@ -39,6 +42,7 @@ pub fn from_the_graph(builder: &ChainBuilder) -> Result<Converted> {
         target: builder.target,
         can_calibrate: false,
         has_convolutions: false,
+        min_elements: spared_size(&LayerCensus::of(builder.model)?),
         shapes: BTreeMap::new(),
     };
     let mut chain = builder.build(&routes.safest(), SampleShare::All)?;
@@ -61,6 +65,7 @@ pub fn by_measuring(
         .runner
         .context("the step has no `calibration`")?;
     let for_products = builder.optimized(&Plan::of([Routes::optimize_for_products()]))?;
+    let census = LayerCensus::of(&for_products.model)?;
     let mut search = Search {
         trials: Trials {
             builder,
@@ -70,8 +75,8 @@ pub fn by_measuring(
         routes: Routes {
             target: builder.target,
             can_calibrate: samples.count >= MIN_SAMPLES_TO_SPLIT,
-            has_convolutions: layers::share_of_kernels(&for_products.model)?
-                >= LEAST_SHARE_OF_KERNELS,
+            has_convolutions: census.share_of_kernels() >= LEAST_SHARE_OF_KERNELS,
+            min_elements: spared_size(&census).filter(|_| preference == Preference::Speed),
             shapes: shapes_to_fix(builder, samples)?,
         },
         source_bytes: runner.published_bytes(builder.model)?,
@@ -91,9 +96,14 @@ pub fn by_measuring(
         (Err(refusal), _) => bail!("it found nothing that runs: {refusal}"),
         (Ok(_), None) => bail!("it found nothing that runs"),
     };
-    if !trials[winner].is_good() || error.share_of_limit > REFIT_NOISE {
+    let allowed = if trials[winner].is_good() {
+        REFIT_NOISE
+    } else {
+        1.0
+    };
+    if error.share_of_limit > allowed {
         warnings.push(format!(
-            "the best that it found for {} has a {} of {:.3} on the samples, and it aimed for {}; \
+            "the best that it found for {} has `{}` {:.3} on the samples, where it aimed for {}; \
              judge it by its task, or state what will do in `verify`",
             builder.target, error.figure, error.measured, error.limit
         ));
@@ -113,6 +123,11 @@ pub fn by_measuring(
     }
     let reports = trials.ids().map(|id| report(&trials[id], id == refitted));
     Ok(result(chain, reports.collect(), warnings))
+}
+
+/// `None` if `int8-weights` spares those by default.
+fn spared_size(census: &LayerCensus) -> Option<usize> {
+    Some(census.size_of_smallest(SPARED_SHARE)).filter(|size| *size > LARGE_ELEMENTS)
 }
 
 /// Makes the winner again with all samples, as the printed steps will.

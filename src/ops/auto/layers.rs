@@ -73,33 +73,60 @@ fn takes(stage: &Stage, graph: &Graph, node: &Node, weight_bytes: u64) -> bool {
             PlainOp::Static => {
                 (is_layer(node) || node.op_type() == "Einsum") && !reads_probabilities(graph, node)
             }
-            PlainOp::Weights => weight_bytes >= 4 * LARGE_ELEMENTS as u64,
+            PlainOp::Weights => {
+                let stated = stage
+                    .options
+                    .get("min_elements")
+                    .and_then(|count| count.as_u64());
+                weight_bytes >= 4 * stated.unwrap_or(LARGE_ELEMENTS as u64)
+            }
             _ => true,
         }
 }
 
-/// How many nodes sum products, with or without a weight.
-pub fn count_all(model: &[u8]) -> Result<usize> {
-    let graph = Graph::decode(model)?;
-    Ok(graph
-        .node_ids()
-        .filter(|node| is_layer(&graph[*node]))
-        .count())
+/// The sizes of a model's layers.
+pub struct LayerCensus {
+    /// How many nodes sum products, with or without a weight.
+    pub count: usize,
+    /// The elements of each weight, in rising order.
+    weights: Vec<usize>,
+    kernel_elements: usize,
 }
 
-/// The share of the layers' weights that are kernels of convolutions.
-pub fn share_of_kernels(model: &[u8]) -> Result<f64> {
-    let graph = Graph::decode(model)?;
-    let (mut kernel_bytes, mut all_bytes) = (0, 0);
-    for node in graph.node_ids().filter(|node| is_layer(&graph[*node])) {
-        let bytes: u64 = graph
-            .weights_of(node)
-            .map(|weight| weight.tensor(&graph).byte_length())
-            .sum();
-        all_bytes += bytes;
-        if graph[node].standard_op() == "Conv" {
-            kernel_bytes += bytes;
+impl LayerCensus {
+    pub fn of(model: &[u8]) -> Result<Self> {
+        let graph = Graph::decode(model)?;
+        let mut census = Self {
+            count: 0,
+            weights: Vec::new(),
+            kernel_elements: 0,
+        };
+        for node in graph.node_ids().filter(|node| is_layer(&graph[*node])) {
+            let sizes = graph
+                .weights_of(node)
+                .map(|weight| weight.tensor(&graph).element_count());
+            let elements = sizes.max().unwrap_or(0);
+            census.count += 1;
+            census.weights.push(elements);
+            if graph[node].standard_op() == "Conv" {
+                census.kernel_elements += elements;
+            }
         }
+        census.weights.sort_unstable();
+        Ok(census)
     }
-    Ok(kernel_bytes as f64 / all_bytes.max(1) as f64)
+
+    pub fn share_of_kernels(&self) -> f64 {
+        self.kernel_elements as f64 / self.weights.iter().sum::<usize>().max(1) as f64
+    }
+
+    /// The size below which the weights together are at most this share of all.
+    pub fn size_of_smallest(&self, share: f64) -> usize {
+        let mut room = share * self.weights.iter().sum::<usize>() as f64;
+        let first_beyond = self.weights.iter().find(|elements| {
+            room -= **elements as f64;
+            room < 0.0
+        });
+        first_beyond.copied().unwrap_or(0)
+    }
 }

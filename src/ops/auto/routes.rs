@@ -24,6 +24,8 @@ pub struct Routes {
     pub can_calibrate: bool,
     /// Whether enough of the weights are kernels for their speed to matter.
     pub has_convolutions: bool,
+    /// Smaller weights are not stored in 8 bits.
+    pub min_elements: Option<usize>,
     /// The shapes to give to inputs that have free dimensions.
     pub shapes: BTreeMap<String, Vec<usize>>,
 }
@@ -78,13 +80,16 @@ impl Routes {
     }
 
     fn storage(&self) -> Stage {
-        let options = match self.target.platform {
+        let mut options = match self.target.platform {
             // It takes 8-bit constants only before a DequantizeLinear, and folds that when it builds its engine.
             Platform::Tensorrt => {
                 json!({ "ops": ["Conv", "ConvTranspose", "Gather", "Gemm", "MatMul"] })
             }
             _ => json!({ "expand": "load" }),
         };
+        if let Some(min_elements) = self.min_elements {
+            options["min_elements"] = min_elements.into();
+        }
         Stage::new(PlainOp::Weights, options)
     }
 

@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 
-use super::layers;
+use super::layers::LayerCensus;
 use super::mixing::Ranking;
 use super::options::Preference;
 use super::plan::{Fallback, PlainOp, Plan};
@@ -14,6 +14,7 @@ use crate::targets::Platform;
 const NEAR: f64 = 1.05;
 /// Taking layers back costs time, so a plan that needs it must be ahead by this ratio.
 const LEAD_TO_MIX: f64 = 1.15;
+const CLEARLY_SLOWER: f64 = 1.1;
 /// Timing cannot tell this ratio from 1.
 const AS_QUICK: f64 = 1.02;
 /// A variation is kept if it leaves at most this share of the error.
@@ -73,6 +74,7 @@ impl Search<'_> {
         if preference == Preference::Size && in_float_time > slowest {
             routes.extend(self.routes.better(Preference::Speed, &in_float));
         }
+        let mut quickest = f64::INFINITY;
         for route in routes {
             let plan = route.plan.without(&in_float.in_float, Fallback::InFloat);
             let unmixed = self.trials.attempt(&plan)?;
@@ -87,8 +89,9 @@ impl Search<'_> {
                         && (self.trials[unmixed].bytes as f64) * NEAR < leader.bytes as f64
                 }
                 _ if self.trials[unmixed].is_good() => time * NEAR < leader_time,
-                _ => time * LEAD_TO_MIX < leader_time,
+                _ => time * LEAD_TO_MIX < leader_time.min(quickest),
             };
+            quickest = quickest.min(time);
             if could_win {
                 let improved = self.improve(&plan, &route)?;
                 self.trials.time(improved)?;
@@ -145,7 +148,7 @@ impl Search<'_> {
         if self.trials[varied].error.is_ok() {
             let plan = self.trials[varied].plan.clone();
             let ranking = Ranking::measure(&self.trials, &plan, Fallback::OnlyStored)?;
-            let all_layers = layers::count_all(&self.trials.builder.optimized(&plan)?.model)?;
+            let all_layers = LayerCensus::of(&self.trials.builder.optimized(&plan)?.model)?.count;
             let count = ranking.layers().count();
             let most =
                 count.saturating_sub((all_layers as f64 * LEAST_INTEGER_SHARE).ceil() as usize);
@@ -182,7 +185,7 @@ impl Search<'_> {
                 continue;
             }
             // A rewrite can keep the runtime from a fusion of its own.
-            if !is_timed || self.trials.time(trial)? <= NEAR {
+            if !is_timed || self.trials.time(trial)? <= CLEARLY_SLOWER {
                 return Ok(trial);
             }
             slow = Some(trial);

@@ -57,7 +57,7 @@ impl Op for Optimize {
             pointwise::rewrite(&mut editor)?;
         }
         if self.does(Rewrite::Duplicates) {
-            duplicates::merge(&mut editor);
+            duplicates::merge(&mut editor)?;
         }
         editor.finish(model)
     }

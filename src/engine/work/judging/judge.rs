@@ -147,12 +147,17 @@ impl<'a> TrialJudge<'a> {
         samples: &SampleSet,
     ) -> Result<Result<LimitedFigure, Refusal>> {
         let pair = self.pair_with(model)?;
-        let mut verdict = Verdict::default();
-        let mut measure = || {
+        let measure = || {
+            let mut verdict = Verdict::default();
             if criterion.compares_outputs() {
                 verdict.measurement = remember(pair, "outputs", samples, || {
                     self.compare(pair, model, samples)
                 })?;
+                // Words and sound take far longer, and cannot save a candidate that has failed.
+                let figure = criterion.worst_figure(verdict.clone(), &self.roles)?;
+                if figure.share_of_limit > 1.0 {
+                    return Ok(figure);
+                }
             }
             measure_task(
                 pair,
@@ -160,14 +165,14 @@ impl<'a> TrialJudge<'a> {
                 samples,
                 &PartGraphs::new(),
                 &mut verdict,
-            )
+            )?;
+            criterion.worst_figure(verdict, &self.roles)
         };
         match measure() {
             Err(error) if is_the_candidates_fault(&error) => {
                 Ok(Err(error.root_cause().to_string()))
             }
-            Err(error) => Err(error),
-            Ok(()) => criterion.worst_figure(verdict, &self.roles).map(Ok),
+            outcome => outcome.map(Ok),
         }
     }
 
