@@ -58,10 +58,14 @@ pub fn store(
     let mut constants = Vec::new();
     for &form in scales.keys() {
         pass.record_scales(form.weight, form.granularity.axis());
-        let parts = (0..biases.of(&form).len()).map(LayerPart::Bias);
-        for part in parts.chain([LayerPart::Weight]) {
-            constants.push(StoredConstant { form, part });
+        for (index, bias) in biases.of(&form).iter().enumerate() {
+            if !bias.marked.stays_in_float {
+                let part = LayerPart::Bias(index);
+                constants.push(StoredConstant { form, part });
+            }
         }
+        let part = LayerPart::Weight;
+        constants.push(StoredConstant { form, part });
     }
     let stored = pass.convert_uncounted(
         constants,

@@ -120,6 +120,8 @@ impl QdqMarker<'_> {
             },
             // A fill value need not lie in the input's range.
             "Resize" if node.float("extrapolation_value").unwrap_or(0.0) != 0.0 => false,
+            // A negative number has no power but a whole one.
+            "Pow" if self.rounding_changes_exponent(id) => false,
             _ if rule == QdqRule::KeepsRange => self.share_scale(input, output),
             _ => {
                 for index in 0..node.inputs.len() {
@@ -129,6 +131,19 @@ impl QdqMarker<'_> {
                 true
             }
         }
+    }
+
+    /// Of several constant exponents, some are taken to change.
+    fn rounding_changes_exponent(&self, power: NodeId) -> bool {
+        let Some(form) = self.constant(power, 1) else {
+            return false;
+        };
+        let Some(exponent) = self.graph.scalar(form.weight.source) else {
+            return true;
+        };
+        let (scale, zero_point) = form.scheme.fit(exponent.min(0.0), exponent.max(0.0));
+        let code = form.scheme.code(exponent, scale, zero_point);
+        (code - zero_point) as f32 * scale != exponent
     }
 
     /// Whether a node without a weight works on floats, none of which is protected.
@@ -203,9 +218,7 @@ impl QdqMarker<'_> {
             granularity,
         };
         self.marks.add_constant(id, 1, form, scope);
-        if self.options.quantize_bias {
-            self.mark_bias(id, input, form);
-        }
+        self.mark_bias(id, input, form);
         true
     }
 
@@ -259,6 +272,7 @@ impl QdqMarker<'_> {
             bias,
             input,
             weight,
+            stays_in_float: !self.options.quantize_bias,
         });
     }
 

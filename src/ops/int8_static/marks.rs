@@ -64,12 +64,14 @@ pub struct MarkedConstant {
     pub scope: ScopeId,
 }
 
-/// A place that is to read a layer's bias from 32-bit codes. Their scale is the input's times the weight's.
+/// A layer's bias, which must fit 32-bit codes. Their scale is the input's times the weight's.
 pub struct MarkedBias {
     pub layer: NodeId,
     pub bias: Weight,
     pub input: ValueId,
     pub weight: Int8Form,
+    /// ONNX Runtime then makes the codes when it loads the model, and does not check that they fit.
+    pub stays_in_float: bool,
 }
 
 impl QdqMarks {

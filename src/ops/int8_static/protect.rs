@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use anyhow::Result;
 
+use super::options::Placement;
 use super::scopes::SeenScopes;
 use super::unreliable;
 use crate::analysis::hazards::Hazards;
@@ -35,6 +36,7 @@ impl ProtectedValues {
         pass: &Pass,
         extremes: &BTreeMap<ValueId, Extremes>,
         scopes: &SeenScopes,
+        placement: Placement,
     ) -> Result<Self> {
         let graph = &pass.graph;
         let flow = Flow::of(graph);
@@ -61,7 +63,10 @@ impl ProtectedValues {
         };
         for value in graph.value_ids() {
             let is_mask = is_masked[value.0] || hazards.in_mask[value.0];
-            let by_role = is_mask || hazards.roles.exact[value.0] || needs_nonzero[value.0];
+            // A single number sets its own scale, so it keeps its size. QNN needs codes for the divisor of a Div too.
+            let may_vanish = needs_nonzero[value.0]
+                && (placement != Placement::Qnn || graph.scalar(value).is_none());
+            let by_role = is_mask || hazards.roles.exact[value.0] || may_vanish;
             // A broken weight is left for the quantizer to name.
             let by_range = (hazards.guarded[value.0] || sizes.reaches(value, SENTINEL))
                 && !is_layer_weight(graph, &flow, value);

@@ -47,7 +47,7 @@ pub fn quantize(pass: &mut Pass, options: &Int8Static, mut ranges: ActivationRan
         .then(|| OwnBiases::make(pass, layers))
         .transpose()?;
 
-    let protected = ProtectedValues::find(pass, &ranges.extremes, &scopes)?;
+    let protected = ProtectedValues::find(pass, &ranges.extremes, &scopes, options.placement())?;
     protected.warn_of_unbounded(pass);
     let marks = marker::mark(pass, options, &formats, nodes, ranges.chosen, protected);
     if let (Some(biases), Some(inputs)) = (biases, inputs) {
