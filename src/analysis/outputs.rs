@@ -1,63 +1,98 @@
 //! What a model's outputs are, as far as its graph tells: which figures say whether they still do their job.
 
+use std::collections::BTreeSet;
+
 use super::operators::{Operator, Property};
 use super::roles::{self, Roles};
 use crate::onnx::{Flow, FlowNode, Graph, ScopeId, Type, ValueId};
 
+#[derive(Default)]
 pub struct OutputRoles {
     /// Those that are probabilities, or come straight from a product with a weight, as logits do.
     pub scores: Vec<String>,
-    /// Those that are picked or ordered by learned values. The least error can change these altogether.
-    pub decided: Vec<String>,
-    /// The inner values by which they are picked, and from which.
-    pub deciding: Vec<String>,
+    /// Those that are judged by the values behind them. Some hold no plain numbers. The others are picked or ordered
+    /// by learned values, so that the least error can change them altogether.
+    pub replaced: Vec<String>,
+    /// The inner values that are judged in their place.
+    pub stand_ins: Vec<String>,
+    /// Those that hold no plain numbers, and have no stand-ins either.
+    pub opaque: Vec<String>,
 }
 
 impl OutputRoles {
-    pub fn of(graph: &Graph) -> Self {
+    /// `without_numbers` names the outputs that are strings, sequences or maps.
+    pub fn of(graph: &Graph, without_numbers: &[String]) -> Self {
         let flow = Flow::of(graph);
         let roles = Roles::of(graph, &flow);
-        let decisions = last_decisions(graph, &flow, &roles);
         let mut is_decided = vec![false; graph.value_ids().len()];
-        for output in decisions.iter().flat_map(|unit| &unit.writes) {
-            is_decided[output.0] = true;
+        for decision in last_decisions(graph, &flow, &roles) {
+            for output in &decision.writes {
+                is_decided[output.0] = true;
+            }
         }
         let is_decided = flow.mark_forward(is_decided, |unit, marks| {
             unit.inputs().any(|input| marks[input.0])
         });
 
-        // These go into a decision, or into a node that applies one.
-        let mut deciding = Vec::new();
-        for unit in flow
-            .units
-            .iter()
-            .filter(|unit| unit.writes.iter().any(|output| is_decided[output.0]))
-        {
-            deciding.extend(unit.inputs().filter(|input| {
-                let value = &graph[*input];
-                !is_decided[input.0]
-                    && roles.learned[input.0]
-                    && value.ty == Type::FLOAT
-                    && value.scope == ScopeId::MAIN
-            }));
-        }
-        deciding.sort();
-        deciding.dedup();
+        let mut found = Self::default();
+        let mut judged = BTreeSet::new();
         let outputs = &graph[ScopeId::MAIN].outputs;
-        let names = |values: &[ValueId], keeps: &dyn Fn(ValueId) -> bool| {
-            let kept = values.iter().filter(|value| keeps(**value));
-            Vec::from_iter(kept.map(|value| graph[*value].name.clone()))
-        };
-        Self {
-            scores: names(&[&outputs[..], &deciding].concat(), &|value| {
-                is_score(graph, &flow, &roles, value)
-            }),
-            decided: names(outputs, &|value| {
-                is_decided[value.0] && !deciding.is_empty()
-            }),
-            deciding: names(&deciding, &|value| !outputs.contains(&value)),
+        for output in outputs {
+            let name = graph[*output].name.clone();
+            let has_numbers = !without_numbers.contains(&name);
+            if has_numbers && !is_decided[output.0] {
+                judged.insert(*output);
+                continue;
+            }
+            match values_behind(*output, graph, &flow, &roles, &is_decided) {
+                Some(values) if !values.is_empty() => {
+                    judged.extend(values);
+                    found.replaced.push(name);
+                }
+                None if !has_numbers => found.opaque.push(name),
+                _ => {}
+            }
+        }
+        for value in judged {
+            if is_score(graph, &flow, &roles, value) {
+                found.scores.push(graph[value].name.clone());
+            }
+            if !outputs.contains(&value) {
+                found.stand_ins.push(graph[value].name.clone());
+            }
+        }
+        found
+    }
+}
+
+/// The nearest learned floats of the main graph that no decision has touched. `None` if a layer comes after those.
+fn values_behind(
+    output: ValueId,
+    graph: &Graph,
+    flow: &Flow,
+    roles: &Roles,
+    is_decided: &[bool],
+) -> Option<Vec<ValueId>> {
+    let mut found = Vec::new();
+    let mut seen = BTreeSet::new();
+    let mut pending = vec![output];
+    while let Some(value) = pending.pop() {
+        let is_float = graph[value].ty == Type::FLOAT && !is_decided[value.0];
+        if !seen.insert(value) || (is_float && !roles.learned[value.0]) {
+            continue;
+        }
+        if is_float && graph[value].scope == ScopeId::MAIN {
+            found.push(value);
+        } else if let Some(unit) = flow.writer(value).map(|writer| &flow.units[writer]) {
+            if roles::is_layer(graph, unit) {
+                return None;
+            }
+            if !Operator::of_unit(graph, unit).has(Property::ReadsOnlyShape) {
+                pending.extend(unit.inputs());
+            }
         }
     }
+    Some(found)
 }
 
 /// The nodes that pick by learned values, with no layer after them.
@@ -78,16 +113,32 @@ fn last_decisions<'a>(graph: &Graph, flow: &'a Flow, roles: &Roles) -> Vec<&'a F
     let selects = flow.mark_backward(conditions, |_, _, input| !is_float(input));
 
     let is_decision = |unit: &&FlowNode| {
-        let picks = matches!(
-            unit.op(graph),
-            "ArgMax" | "ArgMin" | "TopK" | "NonMaxSuppression"
-        ) || (Operator::of_unit(graph, unit).has(Property::Compares)
-            && unit.writes.iter().any(|output| selects[output.0]));
+        let picks = match unit.op(graph) {
+            "TopK" | "NonMaxSuppression" => true,
+            // The relative error of other values says too little of which is the largest.
+            "ArgMax" => picks_a_class(graph, flow, roles, unit),
+            _ => {
+                Operator::of_unit(graph, unit).has(Property::Compares)
+                    && unit.writes.iter().any(|output| selects[output.0])
+            }
+        };
         picks
             && unit.inputs().any(|input| roles.learned[input.0])
             && !unit.writes.iter().any(|output| leads_to_layer[output.0])
     };
     flow.units.iter().filter(is_decision).collect()
+}
+
+/// Whether an ArgMax reads scores along their last axis, where a KL divergence can judge them.
+fn picks_a_class(graph: &Graph, flow: &Flow, roles: &Roles, arg_max: &FlowNode) -> bool {
+    let axis = graph[arg_max.node].int("axis").unwrap_or(0);
+    let is_last_axis = |scores: ValueId| {
+        let has_rank = |shape: &[_]| shape.len() as i64 == axis + 1;
+        axis == -1 || graph.shapes().of(scores).is_some_and(has_rank)
+    };
+    arg_max
+        .inputs()
+        .any(|input| is_score(graph, flow, roles, input) && is_last_axis(input))
 }
 
 fn is_score(graph: &Graph, flow: &Flow, roles: &Roles, mut value: ValueId) -> bool {

@@ -113,6 +113,9 @@ fn print_options(ranking: &Ranking) {
         printable(&ranking.step),
         spelling::lines(&keys).trim_end()
     ));
+    if last.needs_calibration {
+        to_stdout("# They need `calibration` too.");
+    }
 }
 
 /// The step's `exclude`, with the worst `count` nodes added.

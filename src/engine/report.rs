@@ -216,6 +216,8 @@ pub struct Ranking {
 pub struct SuggestedOptions {
     pub set: Map<String, Value>,
     pub relative_error: f64,
+    /// The step has none, so the ranking's own samples stood in.
+    pub needs_calibration: bool,
 }
 
 #[derive(Clone, Serialize)]

@@ -52,13 +52,23 @@ impl Graph {
         }
     }
 
-    /// Declares the shape of each output that follows from the inputs. What the file says of inner values is dropped,
+    /// Declares each size of an output that follows from the inputs. What the file says of inner values is dropped,
     /// since it may now be wrong.
     pub fn declare_fixed_outputs(&mut self, shapes: &Shapes) {
         let main = &mut self[ScopeId::MAIN];
         for (output, declared) in main.outputs.iter().zip(&mut main.declared_outputs) {
             if let Some(sizes) = shapes.fixed(*output) {
                 set_shape(declared, &sizes);
+            } else if let Some(sizes) = shapes.of(*output)
+                && let Some(Some(shape)) = shape_mut(declared)
+                && shape.dim.len() == sizes.len()
+            {
+                // Exporters reuse an input's name for other lengths, such as that after a stride.
+                for (dimension, size) in shape.dim.iter_mut().zip(sizes) {
+                    if let Some(size) = size.fixed() {
+                        dimension.value = Some(dimension::Value::DimValue(size));
+                    }
+                }
             }
         }
         for value in self.value_ids() {

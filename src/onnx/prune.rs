@@ -16,6 +16,7 @@ impl Graph {
             if is_needed[node.0] || self[node].standard_op() == "Constant" {
                 continue;
             }
+            self.unread.remove(&node);
             let dead = std::mem::take(&mut self[node]);
             for output in dead.outputs.into_iter().flatten() {
                 if self[output].producer == Some(node) {

@@ -31,6 +31,9 @@ pub trait Judge: Sync {
 
     fn max_latency(&self) -> Option<f64>;
 
+    /// An output in which no error would show.
+    fn opaque_output(&self) -> Option<&str>;
+
     /// Whether the step's gate says what is good enough.
     fn follows_gate(&self) -> bool;
 }

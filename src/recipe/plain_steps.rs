@@ -14,7 +14,7 @@ impl Recipe {
         let same_name = self.steps.iter().filter(|other| other.name == step.name);
         let last_name = match same_name.count() {
             1 => step.name.clone(),
-            _ => format!("{}-{}", step.name, model.replace(':', "_")),
+            _ => self.free_step_name(format!("{}-{}", step.name, model.replace(':', "_"))),
         };
         let mut common_keys = step.common_keys.clone();
         common_keys.shift_remove("op");
@@ -27,7 +27,7 @@ impl Recipe {
             let name = if is_last {
                 last_name.clone()
             } else {
-                format!("{last_name}-{}", plain.op)
+                self.free_step_name(format!("{last_name}-{}", plain.op))
             };
             let mut keys = Map::new();
             let mut set = |key: &str, value: Option<Value>| {
@@ -59,6 +59,34 @@ impl Recipe {
                 spelling::lines(&keys)
             ));
         }
+        if last_name != step.name {
+            tables.push(self.advice_for_readers(step, &last_name));
+        }
+        tables.retain(|table| !table.is_empty());
         tables.join("\n")
+    }
+
+    /// Comments that tell the steps which start from `step` its new name.
+    fn advice_for_readers(&self, step: &RecipeStep, new_name: &str) -> String {
+        let model = spelling::key(&self.models[step.model].name);
+        let mut comments = String::new();
+        for reader in &self.steps {
+            let from = reader.common_keys.get("from").and_then(Value::as_str);
+            if reader.model == step.model && from == Some(&step.name) {
+                comments += &format!(
+                    "# In [steps.{}], put: for.{model}.from = {}\n",
+                    spelling::key(&reader.name),
+                    spelling::literal(new_name)
+                );
+            }
+        }
+        comments
+    }
+
+    fn free_step_name(&self, mut name: String) -> String {
+        while self.steps.iter().any(|step| step.name == name) {
+            name.push('_');
+        }
+        name
     }
 }

@@ -105,21 +105,24 @@ impl StepMeter<'_> {
             let Ok(varied) = op.with(set.clone()) else {
                 continue;
             };
-            let lacks_samples = varied.op.calibration() == Calibration::Required
-                && self.conversion.calibration.is_none();
-            if lacks_samples || varied.options == op.options {
+            if varied.options == op.options {
                 continue;
             }
             let relative_error = self.error_of(&varied)?;
             if relative_error < HELPFUL * error {
-                (op, error) = (varied, relative_error);
                 suggestions.push(SuggestedOptions {
                     set,
                     relative_error,
+                    needs_calibration: self.lacks_calibration(&varied),
                 });
+                (op, error) = (varied, relative_error);
             }
         }
         Ok(suggestions)
+    }
+
+    fn lacks_calibration(&self, op: &ConfiguredOp) -> bool {
+        op.op.calibration() == Calibration::Required && self.conversion.calibration.is_none()
     }
 
     fn error_of(&mut self, op: &ConfiguredOp) -> Result<f64> {
@@ -138,10 +141,11 @@ impl StepMeter<'_> {
     /// Only the figures are cached, and not the model that gave them.
     fn measure(&mut self, op: ConfiguredOp) -> Result<Measurement> {
         let session = self.storage.session;
-        let conversion = Conversion {
-            op,
-            ..self.conversion.clone()
-        };
+        let mut conversion = self.conversion.clone();
+        if self.lacks_calibration(&op) {
+            conversion.calibration = Some(self.samples.clone());
+        }
+        conversion.op = op;
         let runtime = runtime_digest(&session.runtime()?);
         let key = Digest::of_json(&(
             "rank 2",

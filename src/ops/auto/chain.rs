@@ -178,7 +178,7 @@ impl Chain {
     pub fn describe(&self, plan: &Plan) -> String {
         let mut text = Vec::from_iter(self.steps.iter().map(|step| step.op.as_str())).join(" + ");
         if text.is_empty() {
-            text.push_str("the model as it is");
+            return "the model as it is".to_owned();
         }
         let details = plan.details();
         if !details.is_empty() {

@@ -7,7 +7,7 @@ use anyhow::{Context, Result, bail, ensure};
 use super::chain::{Chain, ChainBuilder};
 use super::layers::LayerCensus;
 use super::options::Preference;
-use super::plan::Plan;
+use super::plan::{PlainOp, Plan};
 use super::routes::Routes;
 use super::search::Search;
 use super::trials::{Trial, TrialId, Trials};
@@ -32,12 +32,22 @@ const HARDLY_SMALLER: f64 = 0.9;
 /// In a smaller model the graph itself can outweigh the weights.
 const MIN_JUDGED_BYTES: u64 = 32 << 10;
 
-/// Runs no model.
-pub fn from_the_graph(builder: &ChainBuilder) -> Result<Converted> {
+pub fn without_samples(builder: &ChainBuilder) -> Result<Converted> {
     ensure!(
         builder.target.platform != Platform::Qnn,
         "`qnn` computes only with ranges that were measured; give the step `calibration`"
     );
+    let mut chain = from_the_graph(builder)?;
+    chain.notes.push(
+        "without `calibration` it ran no model, and only stores the weights in 8 bits; \
+         with samples it can look for a quicker file, or for one that meets a gate"
+            .to_owned(),
+    );
+    Ok(result(chain, Vec::new(), Vec::new()))
+}
+
+/// The safe choice, which takes no run of the model.
+fn from_the_graph(builder: &ChainBuilder) -> Result<Chain> {
     let routes = Routes {
         target: builder.target,
         can_calibrate: false,
@@ -45,13 +55,7 @@ pub fn from_the_graph(builder: &ChainBuilder) -> Result<Converted> {
         min_elements: spared_size(&LayerCensus::of(builder.model)?),
         shapes: BTreeMap::new(),
     };
-    let mut chain = builder.build(&routes.safest(), SampleShare::All)?;
-    chain.notes.push(
-        "without `calibration` it ran no model, and only stores the weights in 8 bits; \
-         with samples it can look for a quicker file"
-            .to_owned(),
-    );
-    Ok(result(chain, Vec::new(), Vec::new()))
+    builder.build(&routes.safest(), SampleShare::All)
 }
 
 pub fn by_measuring(
@@ -59,6 +63,14 @@ pub fn by_measuring(
     judge: &dyn Judge,
     preference: Preference,
 ) -> Result<Converted> {
+    let is_qnn = builder.target.platform == Platform::Qnn;
+    if let Some(output) = judge.opaque_output() {
+        let cause =
+            format!("it cannot compare the output `{output}`, which holds no plain numbers");
+        ensure!(!is_qnn, "{cause}; write an `int8-static` step");
+        let warning = format!("{cause}, so it only stores the weights in 8 bits, untested");
+        return Ok(result(from_the_graph(builder)?, Vec::new(), vec![warning]));
+    }
     let samples = judge.samples();
     let runner = builder
         .context
@@ -81,30 +93,51 @@ pub fn by_measuring(
         },
         source_bytes: runner.published_bytes(builder.model)?,
     };
-    let winner = search.run(preference)?;
+    let mut warnings = Vec::from_iter(few_samples_warning(samples.count));
+    let mut winner = search.run(preference)?;
+    let mut refitted = refit(&mut search.trials, winner)?;
+    let most_expected = REFIT_NOISE * search.trials[winner].share_of_limit().max(1.0);
+    if search.trials[refitted].share_of_limit() > most_expected {
+        warnings.push(
+            "its best candidate was far worse once calibrated on all samples; look for one that is unlike the rest"
+                .to_owned(),
+        );
+        if !is_qnn {
+            winner = search.in_float(preference)?;
+            refitted = winner;
+        }
+    }
     let Search {
-        mut trials,
+        trials,
         routes,
         source_bytes,
     } = search;
-    let refitted = refit(&mut trials, winner)?;
 
-    let mut warnings = Vec::from_iter(few_samples_warning(samples.count));
     let chosen = &trials[refitted];
-    let (error, mut chain) = match (&chosen.error, &chosen.chain) {
-        (Ok(error), Some(chain)) => (error, chain.clone()),
+    let mut chain = match (&chosen.error, &chosen.chain) {
+        (Ok(error), Some(_)) if error.measured == f64::MAX => bail!(
+            "it found nothing whose outputs can be compared with the fp32 model's; see whether that gives NaN for a sample"
+        ),
+        (Ok(_), Some(chain)) => chain.clone(),
         (Err(refusal), _) => bail!("it found nothing that runs: {refusal}"),
         (Ok(_), None) => bail!("it found nothing that runs"),
     };
-    let allowed = if trials[winner].is_good() {
-        REFIT_NOISE
-    } else {
-        1.0
-    };
-    if error.share_of_limit > allowed {
+    let is_static = |step: &PlainStep| step.op == PlainOp::Static.name();
+    ensure!(
+        !is_qnn || census.count == 0 || chain.steps.iter().any(is_static),
+        "it found no layer to quantize for `qnn`; start from a model in fp32"
+    );
+    // The refit has seen the samples that were set aside, so the winner's figure is the fair one.
+    if let Ok(error) = &trials[winner].error
+        && !trials[winner].is_good()
+    {
+        let cure = if judge.follows_gate() {
+            "more samples may help"
+        } else {
+            "judge it by its task, or state what will do in `verify`"
+        };
         warnings.push(format!(
-            "the best that it found for {} has `{}` {:.3} on the samples, where it aimed for {}; \
-             judge it by its task, or state what will do in `verify`",
+            "the best that it found for {} has `{}` {:.3} on the samples, where it aimed for {}; {cure}",
             builder.target, error.figure, error.measured, error.limit
         ));
     }
@@ -112,7 +145,7 @@ pub fn by_measuring(
         && chosen.bytes as f64 > HARDLY_SMALLER * source_bytes as f64
     {
         warnings.push(format!(
-            "it has {:.0}% of its source's size, since nothing smaller was good enough or could be made",
+            "it has {:.0}% of the size that it started from, since nothing smaller was good enough or could be made",
             100.0 * chosen.bytes as f64 / source_bytes as f64
         ));
     }
@@ -127,7 +160,7 @@ pub fn by_measuring(
 
 /// `None` if `int8-weights` spares those by default.
 fn spared_size(census: &LayerCensus) -> Option<usize> {
-    Some(census.size_of_smallest(SPARED_SHARE)).filter(|size| *size > LARGE_ELEMENTS)
+    Some(census.size_of_smallest(SPARED_SHARE) + 1).filter(|size| *size > LARGE_ELEMENTS)
 }
 
 /// Makes the winner again with all samples, as the printed steps will.
@@ -170,7 +203,7 @@ fn shapes_to_fix(
 fn few_samples_warning(count: usize) -> Option<String> {
     let consequence = match count {
         ..MIN_SAMPLES_TO_SPLIT => "too few to set any aside, so its choice was hardly tested",
-        ..ENOUGH_SAMPLES => "so its choice is uncertain",
+        MIN_SAMPLES_TO_SPLIT..ENOUGH_SAMPLES => "so its choice is uncertain",
         _ => return None,
     };
     let noun = if count == 1 { "sample" } else { "samples" };

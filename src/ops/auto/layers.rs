@@ -84,12 +84,13 @@ fn takes(stage: &Stage, graph: &Graph, node: &Node, weight_bytes: u64) -> bool {
         }
 }
 
-/// The sizes of a model's layers.
+/// The sizes of a model's layers, and of its other weights.
 pub struct LayerCensus {
     /// How many nodes sum products, with or without a weight.
     pub count: usize,
-    /// The elements of each weight, in rising order.
+    /// The elements of each constant that a node reads, in rising order.
     weights: Vec<usize>,
+    layer_elements: usize,
     kernel_elements: usize,
 }
 
@@ -99,17 +100,20 @@ impl LayerCensus {
         let mut census = Self {
             count: 0,
             weights: Vec::new(),
+            layer_elements: 0,
             kernel_elements: 0,
         };
-        for node in graph.node_ids().filter(|node| is_layer(&graph[*node])) {
-            let sizes = graph
-                .weights_of(node)
-                .map(|weight| weight.tensor(&graph).element_count());
-            let elements = sizes.max().unwrap_or(0);
-            census.count += 1;
-            census.weights.push(elements);
+        for node in graph.node_ids() {
+            let weights = graph.weights_of(node);
+            let sizes = Vec::from_iter(weights.map(|weight| weight.tensor(&graph).element_count()));
+            let largest = sizes.iter().copied().max().unwrap_or(0);
+            census.weights.extend(sizes);
+            if is_layer(&graph[node]) {
+                census.count += 1;
+                census.layer_elements += largest;
+            }
             if graph[node].standard_op() == "Conv" {
-                census.kernel_elements += elements;
+                census.kernel_elements += largest;
             }
         }
         census.weights.sort_unstable();
@@ -117,16 +121,20 @@ impl LayerCensus {
     }
 
     pub fn share_of_kernels(&self) -> f64 {
-        self.kernel_elements as f64 / self.weights.iter().sum::<usize>().max(1) as f64
+        self.kernel_elements as f64 / self.layer_elements.max(1) as f64
     }
 
-    /// The size below which the weights together are at most this share of all.
+    /// The largest size such that the weights up to it are together at most this share of all.
     pub fn size_of_smallest(&self, share: f64) -> usize {
         let mut room = share * self.weights.iter().sum::<usize>() as f64;
-        let first_beyond = self.weights.iter().find(|elements| {
-            room -= **elements as f64;
-            room < 0.0
-        });
-        first_beyond.copied().unwrap_or(0)
+        let mut size = 0;
+        for equals in self.weights.chunk_by(usize::eq) {
+            room -= equals.iter().sum::<usize>() as f64;
+            if room < 0.0 {
+                break;
+            }
+            size = equals[0];
+        }
+        size
     }
 }

@@ -43,7 +43,7 @@ impl Op for Auto {
         let builder = chain::ChainBuilder::new(self, model, context, target)?;
         match context.judge {
             Some(judge) => choice::by_measuring(&builder, judge, self.prefer),
-            None => choice::from_the_graph(&builder),
+            None => choice::without_samples(&builder),
         }
     }
 }

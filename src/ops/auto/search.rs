@@ -132,11 +132,19 @@ impl Search<'_> {
             let trial = self.improve(&plan, &route)?;
             let is_better = preference == Preference::Speed
                 || self.trials[trial].bytes < self.trials[best].bytes;
-            if self.trials[trial].is_good() && is_better {
+            if self.trials[trial].is_good() && is_better && self.meets_max_latency(trial)? {
                 best = trial;
             }
         }
         Ok(best)
+    }
+
+    /// A gate times the result on this CPU, whatever the target.
+    fn meets_max_latency(&mut self, trial: TrialId) -> Result<bool> {
+        match self.trials.judge.max_latency() {
+            Some(limit) => Ok(self.trials.time(trial)? <= limit),
+            None => Ok(true),
+        }
     }
 
     fn for_tensorrt(&mut self, preference: Preference) -> Result<TrialId> {
@@ -168,7 +176,7 @@ impl Search<'_> {
     }
 
     /// The best plan that computes in float. In the end, the model as it is is always good enough.
-    fn in_float(&mut self, preference: Preference) -> Result<TrialId> {
+    pub fn in_float(&mut self, preference: Preference) -> Result<TrialId> {
         let is_timed = self.routes.target.platform == Platform::Cpu;
         let mut plans = self.routes.in_float();
         let mut bare = self.routes.safest();

@@ -16,7 +16,7 @@ use super::shared::folding::FoldFor;
 use super::shared::pass::Pass;
 use super::shared::selection::Selection;
 use crate::kernels::int8::weight_only_scale;
-use crate::onnx::{DataType, Graph, Node, Opset};
+use crate::onnx::{DataType, Graph, Node, OLDEST_OPSET, Opset, STANDARD};
 use options::Expansion;
 pub use options::Int8Weights;
 
@@ -56,7 +56,9 @@ impl Op for Int8Weights {
         let selection = Selection::new(&self.exclude, &self.only);
         Pass::run(model, context, selection, purpose, |pass| {
             let forms = plan::forms(pass, self)?;
-            if !forms.is_empty() && self.expand == Expansion::Run {
+            // In older opsets a Mul does not broadcast the scales, so those are refused either way.
+            let broadcasts = pass.graph.opset(STANDARD) >= Some(OLDEST_OPSET);
+            if !forms.is_empty() && (self.expand == Expansion::Run || !broadcasts) {
                 pass.graph.require_opset(Opset::V13)?;
             }
             for (form, quantized) in ENCODER.store(pass, forms)? {

@@ -1,6 +1,6 @@
 //! Puts one operator in the place of the nodes that spell it out, and raises the opset for it.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 
 use anyhow::Result;
 
@@ -49,12 +49,12 @@ pub fn fuse(editor: &mut Editor, matches: Vec<Match>, newest_opset: i64) -> Resu
                 continue;
             }
         };
-        let Some(last) = editor.graph[fusion.output]
-            .producer
-            .filter(|last| editor.may_change(*last))
-        else {
+        let Some(last) = editor.graph[fusion.output].producer else {
             continue;
         };
+        if !may_replace(editor, &fusion) {
+            continue;
+        }
         let obstacle = obstacles
             .entry(operator.opset)
             .or_insert_with(|| obstacle_to(&unedited, operator.opset, newest_opset));
@@ -83,6 +83,25 @@ pub fn fuse(editor: &mut Editor, matches: Vec<Match>, newest_opset: i64) -> Resu
         ));
     }
     Ok(())
+}
+
+/// Whether every node between a fusion's input and its output may change.
+fn may_replace(editor: &Editor, fusion: &Fusion) -> bool {
+    let graph = &editor.graph;
+    let mut seen: HashSet<ValueId> = fusion.node.inputs.iter().flatten().copied().collect();
+    let mut pending = vec![fusion.output];
+    while let Some(value) = pending.pop() {
+        if graph[value].is_constant() || !seen.insert(value) {
+            continue;
+        }
+        if let Some(node) = graph[value].producer {
+            if !editor.may_change(node) {
+                return false;
+            }
+            pending.extend(graph[node].inputs.iter().flatten().copied());
+        }
+    }
+    true
 }
 
 /// Why the model cannot have this opset.

@@ -18,6 +18,7 @@ use anyhow::Result;
 use super::op::{Context, Converted, Op};
 use super::options::OptionError;
 use super::shared::selection::Selection;
+use crate::onnx::{OLDEST_OPSET, STANDARD};
 use crate::targets::Target;
 use editor::Editor;
 pub use options::Optimize;
@@ -50,11 +51,18 @@ impl Op for Optimize {
         }
         fusion::fuse(&mut editor, matches, self.newest_opset(context.target))?;
 
-        if self.does(Rewrite::Scales) {
-            affine::fold(&mut editor)?;
-        }
-        if self.does(Rewrite::Pointwise) {
-            pointwise::rewrite(&mut editor)?;
+        let opset = editor.graph.opset(STANDARD);
+        if opset.is_some_and(|opset| opset < OLDEST_OPSET) {
+            editor.note(format!(
+                "left all layers, since nodes broadcast by other rules before opset {OLDEST_OPSET}"
+            ));
+        } else {
+            if self.does(Rewrite::Scales) {
+                affine::fold(&mut editor)?;
+            }
+            if self.does(Rewrite::Pointwise) {
+                pointwise::rewrite(&mut editor)?;
+            }
         }
         if self.does(Rewrite::Duplicates) {
             duplicates::merge(&mut editor)?;

@@ -117,10 +117,10 @@ impl Criterion {
             let measurement = &mut verdict.measurement;
             measurement
                 .outputs
-                .retain(|output| !roles.deciding.contains(&output.name));
+                .retain(|output| !roles.stand_ins.contains(&output.name));
             measurement
                 .missing_outputs
-                .retain(|name| !roles.deciding.contains(name));
+                .retain(|name| !roles.stand_ins.contains(name));
             for LimitCheck {
                 limit,
                 measured,
@@ -144,11 +144,12 @@ impl Criterion {
         let is_judged = |output: &&OutputError| {
             let name = &output.name;
             let is_wanted =
-                named.is_empty() || named.contains(name) || roles.deciding.contains(name);
+                named.is_empty() || named.contains(name) || roles.stand_ins.contains(name);
             // A decoder's further steps show what an error in its past does. A step may have fused an inner value away.
             let is_fused =
-                roles.deciding.contains(name) && measurement.missing_outputs.contains(name);
-            is_wanted && !is_present(name) && !roles.decided.contains(name) && !is_fused
+                roles.stand_ins.contains(name) && measurement.missing_outputs.contains(name);
+            let is_past = is_present(name) && measurement.decoder_steps > 0;
+            is_wanted && !is_past && !roles.replaced.contains(name) && !is_fused
         };
         let mut figures = Vec::new();
         for output in measurement

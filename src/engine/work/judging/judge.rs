@@ -71,6 +71,7 @@ struct SourceProfile {
     /// For the first sample, on one thread.
     seconds: f64,
     has_waveform: bool,
+    outputs_without_numbers: Vec<String>,
 }
 
 /// All of this is made only once the cache lacks a figure.
@@ -97,7 +98,7 @@ impl<'a> TrialJudge<'a> {
         };
         let profile = SourceProfile::of(pair, samples)?;
         let model = source.session.store.read(source.artifact.digest)?;
-        let roles = OutputRoles::of(&Graph::decode(&model)?);
+        let roles = OutputRoles::of(&Graph::decode(&model)?, &profile.outputs_without_numbers);
         let comparable = view::comparable(&model, &roles)?;
 
         let count_within =
@@ -296,6 +297,11 @@ impl Judge for TrialJudge<'_> {
         self.max_latency
     }
 
+    fn opaque_output(&self) -> Option<&str> {
+        let opaque = self.roles.opaque.first().map(String::as_str);
+        opaque.filter(|_| !self.follows_gate())
+    }
+
     fn follows_gate(&self) -> bool {
         self.criterion.follows_gate()
     }
@@ -318,6 +324,7 @@ impl SourceProfile {
         let mut shapes: BTreeMap<String, BTreeSet<Vec<usize>>> = BTreeMap::new();
         let mut count = 0;
         let mut has_waveform = false;
+        let mut outputs_without_numbers = Vec::new();
         for_each_feed(session, &counted, &inputs, |sample| {
             if count == 0 {
                 let outputs = source.model.run(&sample.tensors).context(FP32_FAILS)?;
@@ -327,6 +334,8 @@ impl SourceProfile {
                     .max_by_key(|output| output.element_count());
                 has_waveform =
                     largest.is_some_and(|output| Spectrogram::of_reference(output).is_ok());
+                let others = outputs.into_iter().filter(|output| !output.has_numbers());
+                outputs_without_numbers.extend(others.map(|output| output.name));
             }
             count += 1;
             for feed in sample.tensors {
@@ -346,6 +355,7 @@ impl SourceProfile {
             inputs,
             seconds: least_seconds(&mut source)?,
             has_waveform,
+            outputs_without_numbers,
         })
     }
 

@@ -8,15 +8,15 @@ use crate::runtime::with_seeded_noise;
 
 const SEED: u8 = 0;
 
-/// The model with its noise drawn from a fixed seed, and with the values behind its decisions as further outputs.
+/// The model with its noise drawn from a fixed seed, and with the stand-ins for some outputs as further outputs.
 pub fn comparable(model: &[u8], roles: &OutputRoles) -> Result<Vec<u8>> {
     let model = with_seeded_noise(model, SEED)?.unwrap_or_else(|| model.to_vec());
-    if roles.deciding.is_empty() {
+    if roles.stand_ins.is_empty() {
         return Ok(model);
     }
     let mut graph = Graph::decode(&model)?;
     for value in graph.value_ids() {
-        if graph[value].scope == ScopeId::MAIN && roles.deciding.contains(&graph[value].name) {
+        if graph[value].scope == ScopeId::MAIN && roles.stand_ins.contains(&graph[value].name) {
             graph.add_output(ScopeId::MAIN, value);
         }
     }
