@@ -1,5 +1,6 @@
 """`qbuild init` writes a recipe that builds as it stands."""
 
+import re
 import subprocess
 import tomllib
 
@@ -9,15 +10,16 @@ import pytest
 from onnx import TensorProto, helper
 
 from support import transducer as nemo
+from support.graphs import case, normal
 from support.models import EXTERNAL, WIDTH, files, layers, model_of, value, weight
 
-VARIANTS = ["q4", "q4f16", "fp16", "int8"]
+VARIANTS = ["auto", "q4", "q4f16", "fp16", "int8"]
 PARTS = ["encoder", "decoder", "joiner"]
 MODEL = layers().SerializeToString()
 
 
-def plain(*models):
-    return {f"{model}.{variant}.onnx" for model in models for variant in VARIANTS}
+def plain(*models, variants=VARIANTS):
+    return {f"{model}.{variant}.onnx" for model in models for variant in variants}
 
 
 def fill(project, folder, *names):
@@ -111,14 +113,77 @@ def test_weights_in_gemm_shrink_too(project):
     assert_close(source, project.out.glob("*.onnx"))
 
 
+def convolutions():
+    return case("y = Conv(x, kernel)", "(float[1,32,8,8] x) => (float[1,32,6,6] y)", kernel=normal(32, 32, 3, 3)).model
+
+
+def test_useless_variants_are_left_out_with_the_reason(project):
+    project.save(convolutions(), "export/vision.onnx")
+    project.run("init", "export/vision.onnx")
+    text = (project.folder / "vision.toml").read_text()
+    assert "no q4, since it would hardly be smaller" in text and "no int8, since its convolutions" in text
+    build = project.build("-o", project.out, recipe="vision.toml")
+    assert files(project.out).keys() == plain("vision", variants=["auto", "fp16"])
+    assert not any(step["warnings"] for step in build.report["steps"])
+
+
+def test_a_variant_stays_for_the_models_that_gain_from_it(project):
+    project.save(convolutions(), "export/vision.onnx")
+    project.save(layers(), "export/text.onnx")
+    project.run("init", "export")
+    assert built(project, "export.toml") == plain("text") | plain("vision", variants=["auto", "fp16"])
+
+
+def test_transformers_js_keeps_the_variant_that_it_loads_by_default(project):
+    project.save(convolutions(), "export/onnx/model.onnx")
+    project.write("export/config.json", "{}")
+    project.run("init", "export")
+    models = {name for name in built(project, "export.toml") if name.endswith(".onnx")}
+    assert models == {f"onnx/model_{variant}.onnx" for variant in ("auto", "fp16", "quantized")} | {"onnx/model.onnx"}
+
+
+@pytest.mark.parametrize(
+    ("target", "variants"),
+    [("wasm", {"auto", "fp16", "int8"}), ("cuda", {"auto", "fp16", "q4", "q4f16"}), ("tensorrt", {"auto", "fp16"})],
+)
+def test_target(project, target, variants):
+    project.save(layers())
+    project.run("init", "model.onnx", "--target", target)
+    assert tomllib.loads((project.folder / "model.toml").read_text())["steps"]["auto"]["target"] == target
+    assert built(project, "model.toml") == plain("model", variants=variants)
+
+
+@pytest.mark.parametrize("target", ["cpu", "qnn"])
+def test_the_commented_lines_turn_the_search_on(project, target):
+    project.save(layers())
+    for seed, name in enumerate(["samples", "held_out"]):
+        np.savez(project.folder / f"{name}.npz", x=normal(16, WIDTH, seed=seed))
+    text = project.run("init", "model.onnx", "--target", target, "-o", "-").stdout
+    project.recipe(re.sub(r"^# (?=\[steps.auto|\w+ = )", "", text, flags=re.MULTILINE))
+    (step,) = project.build("auto").report["steps"]
+    assert "chosen" in [trial["verdict"] for trial in step["trials"]]
+
+
+@pytest.mark.parametrize(
+    ("consumer", "name"),
+    [("optimix", "model-auto.onnx"), ("transformers.js", "onnx/model_auto.onnx"), ("plain", "model.auto.onnx")],
+)
+def test_the_consumer_can_be_named(project, consumer, name):
+    fill(project, "export", "model.onnx", "config.json")
+    project.run("init", "export", "--for", consumer)
+    assert name in built(project, "export.toml")
+
+
 def test_nemo_transducer_gets_the_metadata_that_sherpa_onnx_needs(project):
     for name in PARTS:
         project.save(getattr(nemo, name)(), f"asr/{name}.onnx")
     project.write("asr/tokens.txt", nemo.tokens(nemo.VOCABULARY))
     assert printed(project, "asr")["vars"]["metadata"] == nemo.METADATA | {"url": "tdt"}
     project.run("init", "asr")
-    assert built(project, "asr.toml") == plain(*PARTS) | {"tokens.txt"}
-    assert [bool(tokens) for tokens in nemo.heard_by_sherpa(project.out, VARIANTS)] == [True] * len(VARIANTS)
+    # Its weights are nearly all in a convolution and an LSTM.
+    variants = ["auto", "fp16"]
+    assert built(project, "asr.toml") == plain(*PARTS, variants=variants) | {"tokens.txt"}
+    assert [bool(tokens) for tokens in nemo.heard_by_sherpa(project.out, variants)] == [True, True]
 
     encoder = nemo.encoder()
     helper.set_model_props(encoder, {"normalize_type": ""})
@@ -134,7 +199,8 @@ def test_other_transducer_keeps_its_tokens(project):
     project.save(stateless, "asr/decoder.onnx")
     project.write("asr/tokens.txt", "<blk> 0\na 1\n")
     project.run("init", "asr")
-    assert built(project, "asr.toml") == plain(*PARTS) | {"tokens.txt"}
+    of_the_table = plain("decoder", variants=["auto", "fp16", "int8"])
+    assert built(project, "asr.toml") == plain("encoder", "joiner") | of_the_table | {"tokens.txt"}
 
 
 @pytest.mark.parametrize("name", ["my model", "{x}", "a}b{", 'it\'s "it"', "modèle", "a.b#c", "~x", "-x", "a[1]"])

@@ -6,8 +6,9 @@ import tomllib
 import numpy as np
 import pytest
 
-from support.calibration import one_step, verdict
+from support.calibration import one_step, save_feeds, verdict
 from support.graphs import case, matrix, normal
+from support.networks import feeds_like, perceptron, transformer
 
 GATE = {"data": "data.npz"}
 STEPS = {
@@ -65,6 +66,43 @@ def test_the_printed_lines_work_in_the_recipe(project, op, name):
     before = error(project)
     path.write_text(path.read_text() + printed_lines(project))
     assert 0 < error(project) < before / 5
+
+
+def uneven_columns():
+    middle = matrix(128, 128)
+    middle[:, 0] *= 30
+    return perceptron(w2=middle)
+
+
+@pytest.mark.parametrize(("op", "network"), [("int8-static", transformer), ("int8-dynamic", uneven_columns)])
+def test_the_suggested_options_give_the_promised_error(project, op, network):
+    source = network()
+    project.save(source.model)
+    save_feeds(project.folder / "samples", feeds_like(source, 8))
+    keys = {"op": op, "verify": {"data": "samples"}} | ({"calibration": "samples"} if op == "int8-static" else {})
+    path = one_step(project, **keys)
+    (found,) = json.loads(project.run("rank", "recipe.toml", "s", "--json").stdout)["rankings"]
+    assert error(project) == pytest.approx(found["relative_error"])
+    promised = found["options"][-1]["relative_error"]
+
+    text = project.run("rank", "recipe.toml", "s").stdout
+    path.write_text(path.read_text() + text[text.index("# These options") : text.index("# To keep")])
+    assert error(project) == pytest.approx(promised) and promised < 0.9 * found["relative_error"]
+
+
+def test_options_that_need_samples_are_tried_on_the_rankings_own(project):
+    source = transformer()
+    project.save(source.model)
+    save_feeds(project.folder / "samples", feeds_like(source, 8))
+    one_step(project, op="int8-dynamic", verify={"data": "samples"})
+    text = project.run("rank", "recipe.toml", "s").stdout
+    assert "\nsmooth = " in text and "need `calibration`" in text
+
+
+def test_an_auto_step_is_not_ranked(project):
+    plant(project)
+    one_step(project, op="auto", verify=GATE)
+    assert "ranks its layers itself" in project.run("rank", "recipe.toml", "s", status=2).stderr
 
 
 def test_the_lines_keep_earlier_exclusions_and_name_the_model(project):

@@ -71,4 +71,4 @@ def test_a_step_with_samples_finds_its_result_ruined(tmp_path):
     x[0, 0], w[0] = 3000, 0
     batch = calibrated(tmp_path, {"m": case("y = MatMul(x, w)", x=x, w=w)}, {"s": STATIC})
     (warning,) = warnings_of(batch, "s")
-    assert "it looks ruined: on its own samples, `y` has a relative error of" in warning and "`int8-weights`" in warning
+    assert "it looks ruined: on its own samples, `y` has a relative error of" in warning and '`op = "auto"`' in warning

@@ -67,7 +67,8 @@ def build(binary: Path, suite: Suite, folder: Path, arguments: Sequence[str] = (
 
 def op_versions(binary: Path, folder: Path) -> dict[str, int]:
     """Runs each op once, and reads its version from the manifest."""
-    steps: Steps = {op: {"op": op} for op in ("nbits", "bnb4", "fp16", "int8-dynamic", "int8-weights", "copy")}
+    without_options = ("auto", "optimize", "nbits", "bnb4", "fp16", "int8-dynamic", "int8-weights", "copy")
+    steps: Steps = {op: {"op": op} for op in without_options}
     steps["int8-static"] = {"op": "int8-static", **CALIBRATION}
     steps["metadata"] = {"op": "metadata", "set": {"size": 3}}
     steps["command"] = {"op": "command", "run": ["cp", "input.onnx", "output.onnx"]}

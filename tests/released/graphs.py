@@ -444,8 +444,54 @@ def static() -> Suite:
         "signed": step | {"activation_type": "int8", "per_channel": True},
         "unsigned": step | {"weight_type": "uint8", "ops": ["MatMul", "Gemm", "Conv"]},
         "fp16": {"op": "fp16", **CALIBRATION},
+        "smooth": step | {"smooth": 0.5, "per_channel": True, "bias_correction": True},
+        "smooth_dynamic": {"op": "int8-dynamic", "smooth": 0.5, **CALIBRATION},
+        "tensorrt": step
+        | {"placement": "tensorrt", "activation_type": "int8", "symmetric": True, "quantize_bias": False},
+        "qnn": step | {"placement": "qnn", "activation_type": "uint16", "weight_type": "uint8", "quantize_io": True},
     }
     return Suite(models, steps, samples)
+
+
+def rewrites() -> Suite:
+    """Each rewrite of `optimize`, and the steps that usually follow it."""
+    norm = "m = ReduceMean<axes=[-1]>(x) d = Sub(x, m) s = Mul(d, d) v = ReduceMean<axes=[-1]>(s) p = Add(v, epsilon)"
+    models = {
+        "layer_norm": model(f"{norm} r = Sqrt(p) q = Div(d, r) n = Mul(q, b) y = MatMul(n, w)", opset=13, epsilon=1e-5),
+        "gelu": model(
+            "h = MatMul(x, w) z = Div(h, root) f = Erf(z) a = Add(f, one) o = Mul(h, a) y = Mul(o, half)",
+            root=2**0.5,
+            one=1.0,
+            half=0.5,
+        ),
+        "batch_norm": model(
+            "c = Conv(x, kernel) y = BatchNormalization(c, b, b1, b2, variance)",
+            "(float[1,8,5,5] x) => (float[1,64,3,3] y)",
+            kernel=noise(64, 8, 3, 3),
+            variance=1 + noise(64),
+        ),
+        "pointwise": model(
+            "c = Conv(x, kernel, b) y = ConvTranspose(c, wider)",
+            "(float[1,64,5] x) => (float[1,32,7] y)",
+            kernel=noise(64, 64, 1),
+            wider=noise(64, 32, 3),
+        ),
+        "tied": model(
+            "e = Gather(table, ids) y = MatMul(e, head)",
+            "(int64[2] ids) => (float[2,100] y)",
+            table=noise(100, 64),
+            head=noise(100, 64).T,
+        ),
+        "computed": model("v = Add(w, w1) u = Transpose(v) y = MatMul(x, u)"),
+    }
+    steps: Steps = {
+        "optimize": {"op": "optimize"},
+        "optimize_q4": {"op": "nbits", "from": "optimize"},
+        "load": {"op": "int8-weights", "expand": "load"},
+        "auto": {"op": "auto"},
+        "auto_tensorrt": {"op": "auto", "target": "tensorrt"},
+    }
+    return Suite(models, steps)
 
 
 def calibrated() -> Suite:
@@ -473,5 +519,5 @@ def calibrated() -> Suite:
 
 
 SUITES: dict[str, Callable[[], Suite]] = {
-    suite.__name__: suite for suite in (shapes, options, large, static, calibrated)
+    suite.__name__: suite for suite in (shapes, options, large, static, rewrites, calibrated)
 }
