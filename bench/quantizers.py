@@ -18,12 +18,10 @@ class Reader:
 
 
 def with_onnxruntime(source: Path, feeds: list[Feeds] | None, result: Path) -> None:
-    # Its symbolic shape inference gives up on many exports.
-    quantization.quant_pre_process(source, result, skip_symbolic_shape=True)
     if feeds is None:
-        quantization.quantize_dynamic(result, result)
+        quantization.quantize_dynamic(source, result)
     else:
-        quantization.quantize_static(result, result, Reader(feeds), activation_type=quantization.QuantType.QUInt8)
+        quantization.quantize_static(source, result, Reader(feeds), activation_type=quantization.QuantType.QUInt8)
 
 
 def with_nncf(source: Path, feeds: list[Feeds], result: Path) -> None:
@@ -32,7 +30,7 @@ def with_nncf(source: Path, feeds: list[Feeds], result: Path) -> None:
 
     model = onnx.load(source)
     # Scales for each channel need this opset.
-    if model.opset_import[0].version < 13:
+    if any(opset.domain == "" and opset.version < 13 for opset in model.opset_import):
         model = onnx.version_converter.convert_version(model, 13)
     operators = [node.op_type for node in model.graph.node]
     is_transformer = operators.count("MatMul") > operators.count("Conv")
@@ -47,10 +45,12 @@ def main() -> None:
         parser.add_argument(name, type=Path)
     args = parser.parse_args()
     feeds = samples(args.calibration)
+    # Both tools gain from this. Its symbolic shape inference gives up on many exports.
+    quantization.quant_pre_process(args.source, args.result, skip_symbolic_shape=True)
     if args.tool == "nncf":
-        with_nncf(args.source, feeds, args.result)
+        with_nncf(args.result, feeds, args.result)
     else:
-        with_onnxruntime(args.source, feeds if args.tool == "static" else None, args.result)
+        with_onnxruntime(args.result, feeds if args.tool == "static" else None, args.result)
 
 
 if __name__ == "__main__":

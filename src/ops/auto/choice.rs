@@ -96,7 +96,7 @@ pub fn by_measuring(
     let mut warnings = Vec::from_iter(few_samples_warning(samples.count));
     let mut winner = search.run(preference)?;
     let mut refitted = refit(&mut search.trials, winner)?;
-    let most_expected = REFIT_NOISE * search.trials[winner].share_of_limit().max(1.0);
+    let most_expected = REFIT_NOISE * search.trials[winner].share_of_limit().max(search.slack());
     if search.trials[refitted].share_of_limit() > most_expected {
         warnings.push(
             "its best candidate was far worse once calibrated on all samples; look for one that is unlike the rest"
@@ -127,20 +127,7 @@ pub fn by_measuring(
         !is_qnn || census.count == 0 || chain.steps.iter().any(is_static),
         "it found no layer to quantize for `qnn`; start from a model in fp32"
     );
-    // The refit has seen the samples that were set aside, so the winner's figure is the fair one.
-    if let Ok(error) = &trials[winner].error
-        && !trials[winner].is_good()
-    {
-        let cure = if judge.follows_gate() {
-            "more samples may help"
-        } else {
-            "judge it by its task, or state what will do in `verify`"
-        };
-        warnings.push(format!(
-            "the best that it found for {} has `{}` {:.3} on the samples, where it aimed for {}; {cure}",
-            builder.target, error.figure, error.measured, error.limit
-        ));
-    }
+    warnings.extend(shortfall_warning(&trials, winner, refitted));
     if source_bytes >= MIN_JUDGED_BYTES
         && chosen.bytes as f64 > HARDLY_SMALLER * source_bytes as f64
     {
@@ -156,6 +143,27 @@ pub fn by_measuring(
     }
     let reports = trials.ids().map(|id| report(&trials[id], id == refitted));
     Ok(result(chain, reports.collect(), warnings))
+}
+
+/// The refit has seen the samples that were set aside, so its figure can only speak against it.
+fn shortfall_warning(trials: &Trials, winner: TrialId, refitted: TrialId) -> Option<String> {
+    let short = if trials[refitted].share_of_limit() > REFIT_NOISE {
+        &trials[refitted]
+    } else if trials[winner].is_good() {
+        return None;
+    } else {
+        &trials[winner]
+    };
+    let error = short.error.as_ref().ok()?;
+    let cure = if trials.judge.follows_gate() {
+        "more samples may help"
+    } else {
+        "judge it by its task, or state what will do in `verify`"
+    };
+    Some(format!(
+        "the best that it found for {} has `{}` {:.3} on the samples, where it aimed for {}; {cure}",
+        trials.builder.target, error.figure, error.measured, error.limit
+    ))
 }
 
 /// `None` if `int8-weights` spares those by default.

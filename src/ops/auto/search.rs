@@ -50,6 +50,15 @@ impl Search<'_> {
         }
     }
 
+    /// The share of the limits up to which integers are better than the float plan.
+    pub fn slack(&self) -> f64 {
+        if self.routes.target.platform == Platform::Tensorrt && !self.trials.judge.follows_gate() {
+            ACCELERATOR_SLACK
+        } else {
+            1.0
+        }
+    }
+
     fn by_timing(&mut self, preference: Preference) -> Result<TrialId> {
         let is_deferred = preference == Preference::Speed && self.source_bytes > LARGE_MODEL_BYTES;
         let mut finalists = Vec::new();
@@ -160,12 +169,7 @@ impl Search<'_> {
             let count = ranking.layers().count();
             let most =
                 count.saturating_sub((all_layers as f64 * LEAST_INTEGER_SHARE).ceil() as usize);
-            let slack = if self.trials.judge.follows_gate() {
-                1.0
-            } else {
-                ACCELERATOR_SLACK
-            };
-            for (most, allowed) in [(most, slack), (count, 1.0)] {
+            for (most, allowed) in [(most, self.slack()), (count, 1.0)] {
                 let mixed = ranking.fewest_for(&mut self.trials, 1.0, most)?;
                 if self.trials[mixed].share_of_limit() <= allowed {
                     return Ok(mixed);
