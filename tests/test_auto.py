@@ -188,6 +188,17 @@ def test_what_a_model_picks_is_judged_by_the_scores_behind_it(project):
     assert [output.name for output in result(project).graph.output] == ["y"]
 
 
+def test_a_voice_is_judged_by_its_sound(project):
+    """The least error in the pitch moves the phase, so that the waveforms are unrelated."""
+    body = """h = MatMul(x, w) a = Abs(h) mean = ReduceMean(a) phase = Mul(time, mean) tone = Sin(phase)
+        hiss = RandomNormalLike<scale=0.02>(tone) audio = Add(tone, hiss)"""
+    time = np.arange(16000, dtype=np.float32)[None]
+    prepare(project, case(body, "(float[1,128] x) => (float[1,16000] audio)", w=matrix(128, 128), time=time), 16)
+    step = search(project, target="wasm")
+    assert chosen(step)["error"]["figure"] == "spectral_distance"
+    assert not large_floats(result(project)) - {"time"}
+
+
 def with_a_loud_input(tail, outputs, **arrays):
     """One input is huge and has no weight, so that unsmoothed integers lose all the others."""
     weight = matrix(128, 128)

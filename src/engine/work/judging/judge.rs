@@ -1,14 +1,15 @@
 //! Every figure is cached by its candidate's graph, so a search that runs again takes the same turns.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
 use parking_lot::Mutex;
+use serde::Serialize;
 use serde::de::DeserializeOwned;
-use serde::{Deserialize, Serialize};
 
 use super::criterion::Criterion;
+use super::profile::{MOST_JUDGED, SourceProfile, least_seconds};
 use super::record::RecordedModel;
 use super::view;
 use crate::analysis::outputs::OutputRoles;
@@ -16,28 +17,26 @@ use crate::digest::Digest;
 use crate::engine::inputs::{ArtifactStorage, SampleSet};
 use crate::engine::report::Verdict;
 use crate::engine::work::comparing::{Comparer, FP32_FAILS};
-use crate::engine::work::feeds::{Feeds, count_encoded, for_each_feed};
+use crate::engine::work::feeds::{Feeds, for_each_feed};
 use crate::engine::work::gate::measure_task;
-use crate::engine::work::measurements::{Sharing, measure_json, measure_json_quietly};
+use crate::engine::work::measurements::{Sharing, measure_json_quietly};
 use crate::engine::work::pair::ModelPair;
 use crate::engine::work::staged::OpenModel;
 use crate::engine::work::transcripts::PartGraphs;
 use crate::onnx::{Graph, Interface, node_count};
-use crate::ops::{Judge, LimitedFigure, MIN_SAMPLES_TO_SPLIT, Refusal, SampleFacts};
+use crate::ops::{Judge, LimitedFigure, Refusal, SampleFacts};
 use crate::recipe::Gate;
 use crate::runtime::{
-    Latency, Measurement, ModelFailed, ModelRefused, Purpose, Reference, Spectrogram,
-    with_rounded_halves,
+    Latency, Measurement, ModelFailed, ModelRefused, Purpose, Reference, with_rounded_halves,
 };
-use crate::samples::{InputSpec, Split};
+use crate::samples::Split;
 use crate::targets::Target;
 
 /// Raise this when the same candidate and samples would measure differently.
 const METHOD_VERSION: u32 = 1;
-/// A candidate is judged on as many samples as the fp32 model runs in this time, within the bounds below.
+/// A candidate is judged on as many samples as the fp32 model runs in this time, within bounds.
 const JUDGING_SECONDS: f64 = 4.0;
 const FEWEST_JUDGED: usize = 4;
-const MOST_JUDGED: usize = 32;
 /// The same for the damage of some layers.
 const DAMAGE_SECONDS: f64 = 0.1;
 const MOST_FOR_DAMAGE: usize = 8;
@@ -46,7 +45,6 @@ const RANKING_SECONDS: f64 = 10.0;
 const TIMING_PATIENCE: Duration = Duration::from_secs(1);
 /// A larger model is never in memory beside a candidate, so the two are timed apart.
 const LARGE_MODEL_BYTES: u64 = 1 << 30;
-const TIMED_RUNS: usize = 3;
 
 pub struct TrialJudge<'a> {
     /// Its result is the fp32 model itself.
@@ -61,17 +59,6 @@ pub struct TrialJudge<'a> {
     /// The fp32 model as it is compared.
     comparable: Vec<u8>,
     state: Mutex<LoadedState<'a>>,
-}
-
-/// What one look at the fp32 model and the samples shows.
-#[derive(Serialize, Deserialize)]
-struct SourceProfile {
-    samples: SampleFacts,
-    inputs: Vec<InputSpec>,
-    /// For the first sample, on one thread.
-    seconds: f64,
-    has_waveform: bool,
-    outputs_without_numbers: Vec<String>,
 }
 
 /// All of this is made only once the cache lacks a figure.
@@ -305,77 +292,6 @@ impl Judge for TrialJudge<'_> {
     fn follows_gate(&self) -> bool {
         self.criterion.follows_gate()
     }
-}
-
-impl SourceProfile {
-    fn of(pair: ModelPair, samples: &SampleSet) -> Result<Self> {
-        let key = pair.key(&("profile", METHOD_VERSION, samples.digest()?))?;
-        let task = format!("candidates for {}", pair.label);
-        measure_json(pair.source.session, key, &task, Sharing::Local, || {
-            Self::measure(pair, samples)
-        })
-    }
-
-    fn measure(pair: ModelPair, samples: &SampleSet) -> Result<Self> {
-        let session = pair.source.session;
-        let mut source = pair.open_source(1)?;
-        let inputs = source.model.inputs.clone();
-        let counted = samples.first(2 * MOST_JUDGED);
-        let mut shapes: BTreeMap<String, BTreeSet<Vec<usize>>> = BTreeMap::new();
-        let mut count = 0;
-        let mut has_waveform = false;
-        let mut outputs_without_numbers = Vec::new();
-        for_each_feed(session, &counted, &inputs, |sample| {
-            if count == 0 {
-                let outputs = source.model.run(&sample.tensors).context(FP32_FAILS)?;
-                let largest = outputs
-                    .iter()
-                    .filter(|output| output.is_real())
-                    .max_by_key(|output| output.element_count());
-                has_waveform =
-                    largest.is_some_and(|output| Spectrogram::of_reference(output).is_ok());
-                let others = outputs.into_iter().filter(|output| !output.has_numbers());
-                outputs_without_numbers.extend(others.map(|output| output.name));
-            }
-            count += 1;
-            for feed in sample.tensors {
-                shapes.entry(feed.name).or_default().insert(feed.shape);
-            }
-            Ok(())
-        })?;
-        shapes.retain(|_, seen| seen.len() == 1);
-        Ok(Self {
-            samples: SampleFacts {
-                count: count_encoded(session, &counted)?.unwrap_or(count),
-                shapes: shapes
-                    .into_iter()
-                    .filter_map(|(name, mut seen)| Some((name, seen.pop_first()?)))
-                    .collect(),
-            },
-            inputs,
-            seconds: least_seconds(&mut source)?,
-            has_waveform,
-            outputs_without_numbers,
-        })
-    }
-
-    /// All samples, if they are too few to split.
-    fn half_of(&self, samples: &SampleSet, half: Split) -> SampleSet {
-        SampleSet {
-            half: (self.samples.count >= MIN_SAMPLES_TO_SPLIT).then_some(half),
-            ..samples.clone()
-        }
-    }
-}
-
-/// Of a model that has run once.
-fn least_seconds(open: &mut OpenModel) -> Result<f64> {
-    const SHORTEST: f64 = 1e-6;
-    let mut least = f64::INFINITY;
-    for _ in 0..TIMED_RUNS {
-        least = least.min(open.model.time(1)?);
-    }
-    Ok(least.max(SHORTEST))
 }
 
 fn remember<T: Serialize + DeserializeOwned>(

@@ -2,6 +2,7 @@
 
 mod criterion;
 mod judge;
+mod profile;
 mod record;
 mod view;
 
