@@ -163,7 +163,7 @@ fn a_refusal_names_the_node() {
         .named("norm");
     assert_eq!(
         refusal(&training),
-        "cannot move the model from opset 13 to 21; export it with opset 21 or newer: \
+        "cannot move the model from opset 13 to 23; export it with opset 23 or newer: \
          BatchNormalization node `norm`: opset 14 changed the statistics that it returns in training"
     );
     let mut resize = model_at(10, "4");
