@@ -21,7 +21,7 @@ pub struct UsedForm {
 
 impl UsedForms {
     /// They are cached. Raise this whenever a model's forms change.
-    pub const VERSION: u32 = 1;
+    pub const VERSION: u32 = 2;
 
     /// Of an encoded canonical model.
     pub fn of(model: &[u8]) -> Result<Self> {
