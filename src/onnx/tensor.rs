@@ -99,8 +99,7 @@ impl TensorProto {
     }
 
     pub fn from_ints(values: &[i64]) -> Self {
-        let bytes = values.iter().flat_map(|value| value.to_le_bytes());
-        Self::inline(DataType::Int64, &[values.len()], bytes.collect())
+        Self::from_integers(DataType::Int64, &[values.len()], values)
     }
 
     /// Of an integer type of whole bytes, or of booleans. The type must hold the values.

@@ -27,7 +27,7 @@ mod variants;
 
 pub use coverage::Coverage;
 pub use judge::{Judge, MIN_SAMPLES_TO_SPLIT, Refusal, SampleFacts};
-pub use op::{Advice, Calibration, Context, Converted, Goal};
+pub use op::{Advice, Calibration, Context, Converted, Goal, share_if_hardly_smaller};
 pub use options::{OptionError, schema_of};
 pub use printed::end_of_log;
 pub use program::{Command, ProgramEnding};

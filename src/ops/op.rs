@@ -106,6 +106,15 @@ impl Advice {
     pub const FOUR_BIT_ERROR: f64 = 0.3;
 }
 
+/// A result's share of its source's size, if that is so large that it was not worth making.
+pub fn share_if_hardly_smaller(bytes: u64, source_bytes: u64) -> Option<f64> {
+    /// In a smaller model the graph itself can outweigh the weights.
+    const MIN_JUDGED_BYTES: u64 = 32 << 10;
+    const HARDLY_SMALLER: f64 = 0.9;
+    let share = bytes as f64 / source_bytes as f64;
+    (source_bytes >= MIN_JUDGED_BYTES && share >= HARDLY_SMALLER).then_some(share)
+}
+
 /// What an op does with a step's `calibration`.
 #[derive(PartialEq)]
 pub enum Calibration {

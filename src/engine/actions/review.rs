@@ -12,15 +12,10 @@ use crate::engine::inputs::{Artifact, ArtifactStorage, SampleSet};
 use crate::engine::report::{StepReport, Verdict};
 use crate::engine::state::Progress;
 use crate::engine::work::{self, ModelPair, PartGraphs, SpotCheck};
-use crate::ops::Advice;
+use crate::ops::{Advice, share_if_hardly_smaller};
 use crate::recipe::{GATE_RESULT, GATE_SOURCE, Gate, GateProgram, RecipeStep};
 use crate::store::{Damaged, RecordKind};
 use crate::targets::{self, Platform, UsedForms};
-
-/// In a smaller model the graph itself can outweigh the weights.
-const MIN_JUDGED_BYTES: u64 = 32 << 10;
-/// A result above this share of its source's size was not worth making.
-const HARDLY_SMALLER: f64 = 0.9;
 
 struct Review<'a> {
     gate: ActionContext<'a>,
@@ -62,11 +57,8 @@ pub fn size_warning(
     step: &RecipeStep,
     report: &StepReport,
 ) -> Option<String> {
-    let (bytes, source_bytes) = (report.bytes?, report.source_bytes?);
-    let share = bytes as f64 / source_bytes as f64;
-    if step.output.is_none() || source_bytes < MIN_JUDGED_BYTES || share < HARDLY_SMALLER {
-        return None;
-    }
+    step.output.as_ref()?;
+    let share = share_if_hardly_smaller(report.bytes?, report.source_bytes?)?;
     let mut steps = conversion.chain().filter_map(ActionContext::step);
     if steps.any(|step| step.op.picks_nodes()) {
         return None;

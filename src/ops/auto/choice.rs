@@ -13,11 +13,11 @@ use super::search::Search;
 use super::trials::{Trial, TrialId, Trials};
 use crate::onnx::Interface;
 use crate::ops::judge::{Judge, MIN_SAMPLES_TO_SPLIT, SampleFacts};
-use crate::ops::op::Converted;
+use crate::ops::op::{Converted, share_if_hardly_smaller};
 use crate::ops::remarks::{PlainStep, Remarks, TrialReport};
 use crate::ops::runner::SampleShare;
 use crate::ops::shared::pass::LARGE_ELEMENTS;
-use crate::targets::Platform;
+use crate::targets::{Platform, UsedForms};
 
 /// With fewer, half of them say little about other inputs.
 const ENOUGH_SAMPLES: usize = 16;
@@ -27,10 +27,6 @@ const LEAST_SHARE_OF_KERNELS: f64 = 0.03;
 const SPARED_SHARE: f64 = 0.015;
 /// Calibrating on more samples moves the figures this much either way.
 const REFIT_NOISE: f64 = 1.15;
-/// A result above this share of its source's size was hardly worth making.
-const HARDLY_SMALLER: f64 = 0.9;
-/// In a smaller model the graph itself can outweigh the weights.
-const MIN_JUDGED_BYTES: u64 = 32 << 10;
 
 pub fn without_samples(builder: &ChainBuilder) -> Result<Converted> {
     ensure!(
@@ -82,6 +78,7 @@ pub fn by_measuring(
         trials: Trials {
             builder,
             judge,
+            given_forms: UsedForms::of(builder.model)?,
             all: Vec::new(),
         },
         routes: Routes {
@@ -128,12 +125,10 @@ pub fn by_measuring(
         "it found no layer to quantize for `qnn`; start from a model in fp32"
     );
     warnings.extend(shortfall_warning(&trials, winner, refitted));
-    if source_bytes >= MIN_JUDGED_BYTES
-        && chosen.bytes as f64 > HARDLY_SMALLER * source_bytes as f64
-    {
+    if let Some(share) = share_if_hardly_smaller(chosen.bytes, source_bytes) {
         warnings.push(format!(
             "it has {:.0}% of the size that it started from, since nothing smaller was good enough or could be made",
-            100.0 * chosen.bytes as f64 / source_bytes as f64
+            100.0 * share
         ));
     }
     for (input, shape) in routes.shapes {

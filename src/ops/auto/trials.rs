@@ -27,6 +27,8 @@ pub struct Trial {
 pub struct Trials<'a> {
     pub builder: &'a ChainBuilder<'a>,
     pub judge: &'a dyn Judge,
+    /// Of the model that the step starts from.
+    pub given_forms: UsedForms,
     pub all: Vec<Trial>,
 }
 
@@ -123,8 +125,7 @@ impl Trials<'_> {
 
     /// What the target has against a form that the steps brought in.
     fn misfit(&self, model: &[u8]) -> Result<Option<Refusal>> {
-        let given = UsedForms::of(self.builder.model)?;
-        let added = UsedForms::of(model)?.without(&given);
+        let added = UsedForms::of(model)?.without(&self.given_forms);
         Ok(match self.builder.target.check(&added) {
             Ok(warnings) => warnings.into_iter().next(),
             Err(error) => Some(error.to_string()),

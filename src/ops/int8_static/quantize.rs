@@ -104,14 +104,9 @@ fn smooth(
     strength: f64,
 ) -> Result<()> {
     let layers = layers_among(pass, nodes);
-    let is_depthwise = Vec::from_iter(pass.graph.node_ids().map(|node| {
-        Layer::at(&pass.graph, node).is_some_and(|layer| layer.is_depthwise(&pass.graph))
-    }));
     // Each channel of a depthwise layer has weights of its own, whose scale takes any factor for nothing.
-    let strength_for = |layer: &Layer| match (
-        is_depthwise[layer.node.0],
-        formats[layer.node.0].per_channel,
-    ) {
+    let strength_for = |layer: &Layer| match (layer.is_depthwise, formats[layer.node.0].per_channel)
+    {
         (true, true) => 1.0,
         (true, false) => BALANCED,
         (false, _) => strength,

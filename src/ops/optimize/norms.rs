@@ -44,14 +44,15 @@ pub fn find(graph: &Graph) -> Vec<Match> {
     for anchor in graph.node_ids() {
         if let Some(spread) = finder.spread_at(anchor) {
             let centring = finder.centring(spread.squared);
+            let operator = if centring.is_some() {
+                LAYER_NORM
+            } else {
+                RMS_NORM
+            };
             matches.push(Match {
-                operator: if centring.is_some() {
-                    LAYER_NORM
-                } else {
-                    RMS_NORM
-                },
+                operator,
                 anchor,
-                fusion: finder.fusion(&spread, centring),
+                fusion: finder.fusion(operator, &spread, centring),
             });
         }
     }
@@ -101,7 +102,12 @@ impl<'a> NormFinder<'a> {
         (mean.input(0) == Some(input)).then_some(Centring { input, mean })
     }
 
-    fn fusion(&self, spread: &Spread, centring: Option<Centring>) -> Result<Fusion, &'static str> {
+    fn fusion(
+        &self,
+        operator: FusedOperator,
+        spread: &Spread,
+        centring: Option<Centring>,
+    ) -> Result<Fusion, &'static str> {
         let input = centring
             .as_ref()
             .map_or(spread.squared, |centring| centring.input);
@@ -143,11 +149,6 @@ impl<'a> NormFinder<'a> {
             output = shifted;
         }
         let missing_gain = inputs[1].is_none().then_some(width as usize);
-        let operator = if centring.is_some() {
-            LAYER_NORM
-        } else {
-            RMS_NORM
-        };
         let mut node = Node::new(operator.name, inputs).with_int("axis", -1);
         node.set_float("epsilon", spread.epsilon);
         Ok(Fusion {

@@ -16,6 +16,8 @@ pub struct Layer {
     /// `None` for a convolution with several input channels in each of several groups.
     pub input_channels: Option<WeightChannels>,
     pub output_channels: WeightChannels,
+    /// Whether each output channel reads only one input channel.
+    pub is_depthwise: bool,
 }
 
 /// Where a layer's input and output have their channels.
@@ -102,12 +104,8 @@ impl Layer {
             layout,
             input_channels,
             output_channels,
+            is_depthwise: groups > 1 && input_channels.is_some(),
         })
-    }
-
-    /// Whether each output channel reads only one input channel.
-    pub fn is_depthwise(&self, graph: &Graph) -> bool {
-        graph[self.node].int("group").unwrap_or(1) > 1 && self.input_channels.is_some()
     }
 
     /// Whether nothing else reads its weight.
