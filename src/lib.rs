@@ -41,6 +41,7 @@ mod source;
 mod store;
 
 mod tensors;
+mod wheels;
 
 mod onnx;
 

@@ -1,5 +1,6 @@
 //! What a graph's operators do, and what its values are for. It knows nothing of any op.
 
+pub mod attention;
 pub mod hazards;
 pub mod operators;
 pub mod outputs;

@@ -124,7 +124,7 @@ pub struct BuildArgs {
 
 #[derive(Args)]
 pub struct InitArgs {
-    /// A .onnx file, a folder, or hf://OWNER/REPO
+    /// A .onnx file, a folder with an export or a checkpoint, or hf://OWNER/REPO
     pub source: PathBuf,
     /// The recipe to write, or - to print it [default: named after the source]
     #[arg(short, long, value_name = "RECIPE")]

@@ -8,7 +8,7 @@ use anyhow::{Context, Result, anyhow, bail};
 use super::args::InitArgs;
 use super::progress::ProgressDisplay;
 use super::terminal::{SUCCESS, printable, to_stdout, usage_error};
-use crate::conventions::starter::{ModelFolder, StarterRecipe};
+use crate::conventions::starter::{ModelFolder, StarterRecipe, is_checkpoint};
 use crate::paths::{as_text, files_matching, is_model_name, real_folder};
 use crate::source::{Hub, HubFile, Location};
 
@@ -106,7 +106,11 @@ fn folder_on_hub<'a>(address: &str, hub: &'a Hub) -> Result<ModelFolder<'a>> {
     let all_files = hub.list(&placeholder)?;
     let path = without_placeholder(&placeholder.path);
     let is_file = all_files.iter().any(|file| file == path);
-    let ExportRoot { root, named_file } = ExportRoot::of(Path::new(path), is_file)?;
+    let ExportRoot {
+        root,
+        named_file,
+        is_onnx_named,
+    } = ExportRoot::of(Path::new(path), is_file)?;
 
     let mut files = Vec::new();
     for file in &all_files {
@@ -133,6 +137,7 @@ fn folder_on_hub<'a>(address: &str, hub: &'a Hub) -> Result<ModelFolder<'a>> {
         source: without_placeholder(&anchor.to_string()).to_owned(),
         files,
         named_file,
+        is_onnx_named,
         anchor,
         hub,
     })
@@ -144,7 +149,11 @@ fn without_placeholder(path: &str) -> &str {
 
 fn folder_on_disk<'a>(path: &Path, recipe_folder: &Path, hub: &'a Hub) -> Result<ModelFolder<'a>> {
     let is_file = !fs_err::metadata(path)?.is_dir();
-    let ExportRoot { root, named_file } = ExportRoot::of(path, is_file)?;
+    let ExportRoot {
+        root,
+        named_file,
+        is_onnx_named,
+    } = ExportRoot::of(path, is_file)?;
     let real_root = fs_err::canonicalize(Path::new(".").join(&root))?;
     let files = list_files(&real_root, named_file.is_none())?;
 
@@ -154,7 +163,7 @@ fn folder_on_disk<'a>(path: &Path, recipe_folder: &Path, hub: &'a Hub) -> Result
     } else {
         pathdiff::diff_paths(&real_root, real_folder(recipe_folder)).unwrap_or(real_root.clone())
     };
-    let name = if is_file {
+    let name = if is_file && !is_checkpoint(&path.to_string_lossy()) {
         path.file_stem()
     } else {
         real_root.file_name()
@@ -164,6 +173,7 @@ fn folder_on_disk<'a>(path: &Path, recipe_folder: &Path, hub: &'a Hub) -> Result
         source: spell_for_recipe(&source)?,
         files,
         named_file,
+        is_onnx_named,
         anchor: Location::Local(real_root.join(PLACEHOLDER)),
         hub,
     })
@@ -198,6 +208,7 @@ struct ExportRoot {
     root: PathBuf,
     /// If the user named a file: its path from `root`.
     named_file: Option<String>,
+    is_onnx_named: bool,
 }
 
 impl ExportRoot {
@@ -206,7 +217,8 @@ impl ExportRoot {
         if is_file {
             root = root.parent().unwrap_or(root);
         }
-        if root.ends_with("onnx") {
+        let is_onnx_named = root.ends_with("onnx");
+        if is_onnx_named {
             root = root.parent().unwrap_or(root);
         }
         let named_file = match path.strip_prefix(root) {
@@ -216,6 +228,7 @@ impl ExportRoot {
         Ok(Self {
             root: root.to_owned(),
             named_file,
+            is_onnx_named,
         })
     }
 }

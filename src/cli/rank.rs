@@ -34,7 +34,7 @@ pub fn run(args: RankArgs) -> Result<u8> {
             ..Samples::arrays(Location::Local(path))
         };
         for step in &mut recipe.steps {
-            step.verify.get_or_insert_default().data = Some(data.clone());
+            step.verify.get_or_insert_default().data = vec![data.clone()];
         }
     }
     let request = BuildRequest {

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use anyhow::Result;
 
-use crate::onnx::{Interface, ModelProto};
+use crate::onnx::{Graph, Interface, ModelProto};
 use crate::targets::ShippedRuntime;
 
 /// Gives `None` for a name that the recipe does not publish.
@@ -25,6 +25,17 @@ pub trait Consumer: Sync {
     /// The runtimes that come with the program. A published model that one of them cannot run gets a warning.
     fn shipped_runtimes(&self) -> Option<&'static [ShippedRuntime]> {
         None
+    }
+
+    /// Whether a model with this interface must be [declared anew](Consumer::declare) as it is published.
+    fn needs_declarations(&self, _interface: &Interface) -> bool {
+        false
+    }
+
+    /// States in a model's inputs and outputs what its nodes imply, and the program must be told. Returns whether
+    /// there was any such thing.
+    fn declare(&self, _graph: &mut Graph) -> bool {
+        false
     }
 
     /// What would keep the program from feeding a published model.
@@ -95,4 +106,9 @@ pub struct PublishedModel {
     /// By their names in the output folder.
     pub data_files: Vec<String>,
     pub interface: Interface,
+}
+
+/// Without the byte order mark that some editors write.
+pub(super) fn without_mark(text: &[u8]) -> &[u8] {
+    text.strip_prefix("\u{feff}".as_bytes()).unwrap_or(text)
 }

@@ -2,6 +2,7 @@
 //! of how they were made.
 
 mod consumer;
+pub mod genai;
 mod registry;
 pub mod sherpa;
 pub mod transformers_js;

@@ -1,14 +1,15 @@
 //! transformers.js learns two things from `config.json` that it could see in the files: the number of a
 //! model's data files and, up to version 3, the type of a decoder's past. It finds a chat template only in
-//! `tokenizer_config.json`.
+//! `tokenizer_config.json`, and the size of a head only in the declared shape of a past.
 
 use std::collections::BTreeMap;
 
 use anyhow::{Context, Result, ensure};
 use serde_json::{Map, Value};
 
-use super::consumer::{Consumer, PublishedModel, ReadFile};
-use crate::onnx::Interface;
+use super::consumer::{Consumer, PublishedModel, ReadFile, without_mark};
+use crate::analysis::attention::head_sizes;
+use crate::onnx::{Graph, Interface, Port};
 use crate::targets::{Platform, ShippedRuntime};
 
 pub const CONFIG: &str = "config.json";
@@ -58,14 +59,20 @@ impl Consumer for TransformersJs {
         Some(&RUNTIMES)
     }
 
+    fn needs_declarations(&self, interface: &Interface) -> bool {
+        past_without_head_size(interface).is_some()
+    }
+
+    fn declare(&self, graph: &mut Graph) -> bool {
+        let sizes = head_sizes(graph);
+        for (past, size) in &sizes {
+            graph.fix_axis(*past, HEAD_SIZE_AXIS, *size);
+        }
+        !sizes.is_empty()
+    }
+
     fn interface_warnings(&self, interface: &Interface) -> Vec<String> {
-        let mut pasts = interface
-            .inputs
-            .iter()
-            .filter(|input| input.name.starts_with(PAST_INPUT_PREFIX));
-        let Some(past) =
-            pasts.find(|past| past.rank() == Some(4) && !past.has_fixed_size(HEAD_SIZE_AXIS))
-        else {
+        let Some(past) = past_without_head_size(interface) else {
             return Vec::new();
         };
         vec![format!(
@@ -155,8 +162,10 @@ impl Consumer for TransformersJs {
     }
 }
 
-fn without_mark(text: &[u8]) -> &[u8] {
-    text.strip_prefix("\u{feff}".as_bytes()).unwrap_or(text)
+fn past_without_head_size(interface: &Interface) -> Option<&Port> {
+    let inputs = interface.inputs.iter();
+    let mut pasts = inputs.filter(|input| input.name.starts_with(PAST_INPUT_PREFIX));
+    pasts.find(|past| past.rank() == Some(4) && !past.has_fixed_size(HEAD_SIZE_AXIS))
 }
 
 fn parse(text: &[u8], file: &str) -> Result<JsonObject> {

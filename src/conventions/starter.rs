@@ -1,4 +1,4 @@
-//! Recognises what kind of export a folder holds, and writes a first recipe for it.
+//! Recognises what kind of export or checkpoint a folder holds, and writes a first recipe for it.
 
 use std::collections::HashSet;
 use std::path::PathBuf;
@@ -6,9 +6,11 @@ use std::path::PathBuf;
 use anyhow::{Context, Result, bail};
 use clap::ValueEnum;
 
+use super::checkpoint::Checkpoint;
+use super::exporters::Exporter;
 use super::starter_steps::StarterSteps;
 use super::usefulness::WeightCensus;
-use crate::consumers::{sherpa, transformers_js};
+use crate::consumers::{genai, sherpa, transformers_js};
 use crate::onnx::{Graph, ModelProto, read_outline};
 use crate::paths::{has_extension, is_model_name, model_stem};
 use crate::source::{Hub, Location};
@@ -33,7 +35,10 @@ const VARIANT_SUFFIXES: [&str; 13] = [
 ];
 const CHECKPOINT_EXTENSIONS: [&str; 5] = [".safetensors", ".bin", ".pt", ".nemo", ".gguf"];
 
-const EXPORT_FIRST: &str = "export one first, as with `optimum-cli export onnx`";
+const ABOUT_TRANSFORMERS_JS: &str =
+    "For transformers.js and Optimum: onnx/MODEL_VARIANT.onnx, with the config files.";
+const ABOUT_OPTIMIX: &str = "For OptiMix: MODEL-int8.onnx and SHA256SUMS.";
+const ABOUT_PLAIN: &str = "The useful variants of each model.";
 
 /// The program whose file names and layout a recipe follows.
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
@@ -46,7 +51,7 @@ pub enum Convention {
     Plain,
 }
 
-/// A folder with exported models, on disk or on the hub.
+/// A folder with exported models or a checkpoint, on disk or on the hub.
 pub struct ModelFolder<'a> {
     /// What to name its recipe after.
     pub name: String,
@@ -56,6 +61,8 @@ pub struct ModelFolder<'a> {
     pub files: Vec<String>,
     /// The one file that the user named, if they did not name the folder.
     pub named_file: Option<String>,
+    /// Whether the user named its `onnx` folder, or a file in that.
+    pub is_onnx_named: bool,
     /// A place in the folder, beside which the files are.
     pub anchor: Location,
     pub hub: &'a Hub<'a>,
@@ -75,6 +82,9 @@ impl ModelFolder<'_> {
         convention: Option<Convention>,
         target: Option<Target>,
     ) -> Result<StarterRecipe> {
+        if let Some(checkpoint) = self.checkpoint_to_export(convention)? {
+            return self.recipe_with_export(&checkpoint, convention, target);
+        }
         let models = self.fp32_models()?;
         let nemo_metadata = match convention {
             None | Some(Convention::SherpaOnnx) => self.missing_nemo_metadata()?,
@@ -91,6 +101,9 @@ impl ModelFolder<'_> {
                 .map(|model| self.census_of(model))
                 .collect::<Result<_>>()?,
             target,
+            can_generate: self.has(genai::CONFIG)
+                && self.has("tokenizer.json")
+                && models.len() == 1,
         };
         let models = models_table(&models);
         let (convention, text) = match (nemo_metadata, convention) {
@@ -99,28 +112,96 @@ impl ModelFolder<'_> {
                 self.sherpa_opening(&metadata) + &steps.for_sherpa(),
             ),
             (None, Some(Convention::TransformersJs)) => {
-                let about = "For transformers.js and Optimum: onnx/MODEL_VARIANT.onnx, with the config files.";
-                let opening = self.opening(about, Some("std:onnx-community"));
+                let opening = self.opening(ABOUT_TRANSFORMERS_JS, Some("std:onnx-community"));
                 (
                     "transformers.js",
                     opening + &models + &steps.for_transformers_js(),
                 )
             }
             (None, Some(Convention::Optimix)) => {
-                let opening = self.opening(
-                    "For OptiMix: MODEL-int8.onnx and SHA256SUMS.",
-                    Some("std:optimix"),
-                );
+                let opening = self.opening(ABOUT_OPTIMIX, Some("std:optimix"));
                 ("OptiMix", opening + &models + &steps.for_optimix())
             }
             // sherpa-onnx's other models go by these names too.
             (None, _) => {
-                let mut text = self.opening("The useful variants of each model.", None) + &models;
+                let include = self.has(genai::CONFIG).then_some("std:transformers-files");
+                let mut text = self.opening(ABOUT_PLAIN, include) + &models;
                 if self.has(sherpa::TOKENS) {
                     text += "\n[files]\n\"tokens.txt\" = \"{source}/tokens.txt\"\n";
                 }
                 ("plain", text + &steps.plain())
             }
+        };
+        Ok(StarterRecipe {
+            name: self.name.clone(),
+            text,
+            convention,
+        })
+    }
+
+    /// A model that is exported already comes first. Only a hub's decoder is exported anew, since the builder's graph
+    /// is much faster than those that repositories hold.
+    fn checkpoint_to_export(
+        &self,
+        convention: Option<Convention>,
+    ) -> Result<Option<Checkpoint<'_>>> {
+        if let Some(file) = &self.named_file {
+            return is_checkpoint(file)
+                .then(|| Checkpoint::of(self))
+                .transpose();
+        }
+        if self.is_onnx_named || !self.files.iter().any(|file| is_checkpoint(file)) {
+            return Ok(None);
+        }
+        if self.fp32_models().is_err() {
+            let has_models = self.files.iter().any(|file| is_model_name(file));
+            return match Checkpoint::of(self) {
+                Err(_) if has_models => Ok(None),
+                checkpoint => checkpoint.map(Some),
+            };
+        }
+        if self.anchor.local().is_some() || convention == Some(Convention::SherpaOnnx) {
+            return Ok(None);
+        }
+        let checkpoint = Checkpoint::of(self).ok();
+        Ok(checkpoint.filter(|checkpoint| checkpoint.exporter == Exporter::Builder))
+    }
+
+    fn recipe_with_export(
+        &self,
+        checkpoint: &Checkpoint,
+        convention: Option<Convention>,
+        target: Option<Target>,
+    ) -> Result<StarterRecipe> {
+        let models = checkpoint.exporter.models();
+        let steps = StarterSteps {
+            names: models.iter().map(|name| (*name).to_owned()).collect(),
+            censuses: vec![WeightCensus::default(); models.len()],
+            target,
+            can_generate: checkpoint.can_generate(),
+        };
+        let export = checkpoint.export_tables();
+        let (convention, text) = match convention.unwrap_or(Convention::TransformersJs) {
+            Convention::TransformersJs => (
+                "transformers.js",
+                self.opening(ABOUT_TRANSFORMERS_JS, Some("std:onnx-community"))
+                    + &export
+                    + &checkpoint.missing_configs()
+                    + &steps.for_transformers_js(),
+            ),
+            Convention::Optimix => (
+                "OptiMix",
+                self.opening(ABOUT_OPTIMIX, Some("std:optimix")) + &export + &steps.for_optimix(),
+            ),
+            Convention::Plain => (
+                "plain",
+                self.opening(ABOUT_PLAIN, Some("std:transformers-files"))
+                    + &export
+                    + &steps.plain(),
+            ),
+            Convention::SherpaOnnx => bail!(
+                "sherpa-onnx loads only the exports of its own scripts; run one first, and name that folder"
+            ),
         };
         Ok(StarterRecipe {
             name: self.name.clone(),
@@ -150,15 +231,12 @@ impl ModelFolder<'_> {
         text + &format!("\n[vars]\nsource = {source}  # `--set source=DIR` overrides this.\n")
     }
 
-    fn has(&self, name: &str) -> bool {
+    pub(super) fn has(&self, name: &str) -> bool {
         self.files.iter().any(|file| file == name)
     }
 
     fn fp32_models(&self) -> Result<Vec<&str>> {
         if let Some(file) = &self.named_file {
-            if is_checkpoint(file) {
-                bail!("it is a checkpoint and no ONNX model; {EXPORT_FIRST}");
-            }
             return Ok(vec![file]);
         }
         let mut models: Vec<&str> = self
@@ -168,9 +246,6 @@ impl ModelFolder<'_> {
             .filter(|file| is_model_name(file))
             .collect();
         if models.is_empty() {
-            if self.files.iter().any(|file| is_checkpoint(file)) {
-                bail!("it has a checkpoint but no ONNX model; {EXPORT_FIRST}");
-            }
             bail!("it has no .onnx file, at the top or in `onnx`; name the folder or file itself");
         }
         models.retain(|path| !is_variant(stem(path)));
@@ -212,7 +287,7 @@ impl ModelFolder<'_> {
         ))
     }
 
-    fn fetch(&self, name: &str) -> Result<PathBuf> {
+    pub(super) fn fetch(&self, name: &str) -> Result<PathBuf> {
         let path = self.anchor.sibling(name).fetch(self.hub)?;
         path.with_context(|| format!("{name} is missing"))
     }
@@ -256,7 +331,7 @@ fn model_names(models: &[&str]) -> Vec<String> {
     names
 }
 
-fn is_checkpoint(file: &str) -> bool {
+pub fn is_checkpoint(file: &str) -> bool {
     CHECKPOINT_EXTENSIONS
         .iter()
         .any(|extension| has_extension(file, extension))

@@ -8,20 +8,25 @@ use crate::targets::{Platform, Target};
 const OPS_WITH_GEMM: &str =
     "ops = [\"MatMul\", \"Gemm\"]  # Many of this model's layers are Gemm.\n";
 
+/// The lines of an `nbits` step that give a language model its least error, and its speed on a CPU.
+const BEST_FOUR_BITS: &str = r#"method = "sequential"
+calibration = { generate = true }  # The model writes its own samples.
+ops = ["MatMul", "Gemm", "Gather"]  # The embedding too, stored once if the output layer shares it.
+accuracy_level = 4  # Multiplies in int8.
+"#;
+
 pub struct StarterSteps {
     /// Each model's name in the recipe.
     pub names: Vec<String>,
     pub censuses: Vec<WeightCensus>,
     pub target: Option<Target>,
+    /// Whether the one model is a decoder that can write its own samples.
+    pub can_generate: bool,
 }
 
 impl StarterSteps {
     pub fn plain(&self) -> String {
-        let ops_line = if self.together().has_many_gemms() {
-            OPS_WITH_GEMM
-        } else {
-            ""
-        };
+        let ops_line = self.four_bit_lines();
         let mut text = self.auto("auto", "output = \"{model}.auto.onnx\"\n");
         text += &self.where_useful(
             VariantKind::FourBits,
@@ -48,10 +53,10 @@ impl StarterSteps {
         let without_four_bits = self.switch_off(VariantKind::FourBits, &["q4", "bnb4"]);
         if !without_four_bits.is_empty() {
             text + &without_four_bits
-        } else if self.together().has_many_gemms() {
-            text + "\n[steps.q4]\n" + OPS_WITH_GEMM
-        } else {
+        } else if self.four_bit_lines().is_empty() {
             text + "\n# To change a step, state its keys:\n# [steps.q4]\n# block_size = 64\n"
+        } else {
+            text + "\n[steps.q4]\n" + self.four_bit_lines()
         }
     }
 
@@ -68,6 +73,16 @@ impl StarterSteps {
             "auto",
             "output = \"{model}-auto.onnx\"\nexternal_data = false\n",
         )
+    }
+
+    fn four_bit_lines(&self) -> &'static str {
+        if self.can_generate {
+            BEST_FOUR_BITS
+        } else if self.together().has_many_gemms() {
+            OPS_WITH_GEMM
+        } else {
+            ""
+        }
     }
 
     fn together(&self) -> WeightCensus {

@@ -7,14 +7,14 @@ use anyhow::{Context as _, Result};
 use parking_lot::{Mutex, MutexGuard};
 
 use super::graph::{ActionGraph, ActionId, ActionKind, Role};
-use super::inputs::{Artifact, PublishedSource, SampleSet, recipe_hub};
+use super::inputs::{Artifact, PublishedSource, SampleGroup, SampleSet, recipe_hub};
 use super::options::BuildRequest;
 use super::report::StepReport;
 use super::session::Session;
 use super::state::{ActionState, Produced, Product, Progress};
 use crate::consumers::consumer_of;
 use crate::publish::{Guard, OutputFolder};
-use crate::recipe::{Recipe, RecipeStep};
+use crate::recipe::{Recipe, RecipeStep, Samples};
 use crate::source::Hub;
 
 /// One run through a graph of actions.
@@ -249,9 +249,9 @@ impl ActionContext<'_> {
         }
     }
 
-    pub fn samples(self) -> Option<SampleSet> {
+    pub fn samples(self) -> Option<SampleGroup> {
         match &self.last_produced()?.product {
-            Product::Samples(samples) => Some(SampleSet::clone(samples)),
+            Product::Samples(samples) => Some(SampleGroup::clone(samples)),
             _ => None,
         }
     }
@@ -268,15 +268,27 @@ impl ActionContext<'_> {
 
     /// The step's calibration data.
     pub fn calibration(self) -> Option<SampleSet> {
-        let samples = self.input(Role::Calibration)?.samples()?;
-        Some(samples.read_as(self.step()?.calibration.as_ref()?, None))
+        self.sample_set(Role::Calibration, &self.step()?.calibration, None)
     }
 
     /// The data of the step's gate.
     pub fn held_out(self) -> Option<SampleSet> {
         let gate = self.step()?.verify.as_ref()?;
-        let samples = self.input(Role::HeldOut)?.samples()?;
-        Some(samples.read_as(gate.data.as_ref()?, gate.labels.clone()))
+        self.sample_set(Role::HeldOut, &gate.data, gate.labels.as_ref())
+    }
+
+    /// `None` unless all forms have been read.
+    fn sample_set(
+        self,
+        role: Role,
+        forms: &[Samples],
+        labels: Option<&String>,
+    ) -> Option<SampleSet> {
+        let mut groups = Vec::new();
+        for (input, form) in self.inputs(role).zip(forms) {
+            groups.push(input.samples()?.read_as(form, labels.cloned()));
+        }
+        SampleSet::of(groups)
     }
 
     /// What the action's command gets, by name in its folder.

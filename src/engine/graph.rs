@@ -28,6 +28,8 @@ pub enum ActionKind {
     FindParts {
         step: usize,
         purpose: SamplePurpose,
+        /// The place in a list of forms.
+        form: usize,
     },
     /// Fetches and hashes a file or folder that a command gets.
     ReadCommandInput(NamedSource),

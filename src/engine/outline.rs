@@ -77,9 +77,11 @@ fn describe(action: ActionContext) -> Option<(String, String)> {
             ))
         }
         // Samples that a step made are shown as an edge from that step.
-        ActionKind::ReadSamples(samples) if samples.location.step().is_none() => {
-            Some((samples.location.to_string(), "samples".to_owned()))
-        }
+        ActionKind::ReadSamples(samples) => match &samples.location {
+            Some(location) if location.step().is_some() => None,
+            Some(location) => Some((location.to_string(), "samples".to_owned())),
+            None => Some(("generated text".to_owned(), "samples".to_owned())),
+        },
         ActionKind::Export(index) => {
             let export = &recipe.exports[*index];
             Some((

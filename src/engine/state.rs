@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use super::inputs::{Artifact, PublishedSource, SampleSet};
+use super::inputs::{Artifact, PublishedSource, SampleGroup};
 use super::report::{Ranking, StepReport, WrittenSamples};
 use crate::digest::Digest;
 
@@ -47,7 +47,7 @@ pub enum Product {
     /// What a command gets or writes. A single file that it gets has an empty name.
     Files(Arc<BTreeMap<String, Artifact>>),
     PublishedSources(Vec<PublishedSource>),
-    Samples(Box<SampleSet>),
+    Samples(Box<SampleGroup>),
     Ranking(Ranking),
     WrittenSamples(WrittenSamples),
     /// A check that passed, or files that are in place.

@@ -6,13 +6,11 @@
 
 use std::ops::Range;
 
-use faer::dyn_stack::{MemBuffer, MemStack};
-use faer::linalg::cholesky::llt::factor::{cholesky_in_place, cholesky_in_place_scratch};
-use faer::linalg::matmul::matmul;
-use faer::{Accum, Mat, MatMut, MatRef, Par};
+use faer::Mat;
 
 use super::block_format::{Format, Packed};
-use super::grid::{Grid, LANES};
+use super::grid::Grid;
+use super::linear::{cholesky, median_of_positive, multiply, padded_to_lanes};
 use super::moments::Moments;
 use super::nbits::Strip;
 use super::simd::Simd;
@@ -105,23 +103,6 @@ impl CalibratedQuantizer {
         );
         Strip::of_steps(&strip.grid, &strip.steps, columns).finish()
     }
-}
-
-fn median_of_positive(values: &[f32]) -> Option<f32> {
-    let mut positive: Vec<f32> = values.iter().copied().filter(|sum| *sum > 0.0).collect();
-    positive.sort_by(f32::total_cmp);
-    positive.get(positive.len() / 2).copied()
-}
-
-/// Adds columns of zeros until a row is a whole number of vectors.
-fn padded_to_lanes(values: &[f32], columns: usize) -> Vec<f32> {
-    let width = columns.next_multiple_of(LANES);
-    let mut padded = vec![0.0; values.len() / columns * width];
-    let rows = values.chunks_exact(columns);
-    for (target, row) in padded.chunks_exact_mut(width).zip(rows) {
-        target[..columns].copy_from_slice(row);
-    }
-    padded
 }
 
 impl Rounding {
@@ -306,29 +287,6 @@ fn refit_scales(strip: &mut Rounding, rows: Range<usize>, slopes: &mut [f32], cu
             *slope -= curve * change;
         }
     }
-}
-
-/// The factor is in the lower triangle. `None` if the matrix is not positive definite.
-fn cholesky(mut matrix: Mat<f32>) -> Option<Mat<f32>> {
-    let needed = cholesky_in_place_scratch::<f32>(matrix.nrows(), Par::Seq, Default::default());
-    let mut scratch = MemBuffer::new(needed);
-    cholesky_in_place(
-        matrix.as_mut(),
-        Default::default(),
-        Par::Seq,
-        MemStack::new(&mut scratch),
-        Default::default(),
-    )
-    .ok()?;
-    Some(matrix)
-}
-
-/// Sets the first rows of `target` to `left × right`. Both slices have rows of `width`.
-fn multiply(target: &mut [f32], left: MatRef<f32>, right: &[f32], width: usize) {
-    let rows = left.nrows();
-    let target = MatMut::from_row_major_slice_mut(&mut target[..rows * width], rows, width);
-    let right = MatRef::from_row_major_slice(right, left.ncols(), width);
-    matmul(target, Accum::Replace, left, right, 1.0, Par::Seq);
 }
 
 // Each of these stops at the end of its shortest slice.

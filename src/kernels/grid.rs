@@ -8,11 +8,12 @@ use super::simd::Simd;
 
 /// A strip's width is padded to a multiple of this.
 pub const LANES: usize = 16;
-type Lanes = [f32; LANES];
+pub type Lanes = [f32; LANES];
 
 /// How many step sizes are tried, from one that leaves a code unused to one that clips the extremes
 /// by two.
 const STRETCHES: usize = 24;
+pub const CANDIDATES: usize = 2 * STRETCHES;
 
 /// `scales` and `zeros` have one row of `width` for each block.
 pub struct Grid {
@@ -87,27 +88,22 @@ impl Grid {
 
 /// The nearest whole number of steps from `zero` that stays within the codes `0..=top`.
 #[inline(always)]
-fn nearest_steps(steps: f32, zero: f32, top: f32) -> f32 {
+pub fn nearest_steps(steps: f32, zero: f32, top: f32) -> f32 {
     let clamped = lesser(greater(steps, -zero), top - zero);
     (clamped + ROUNDER) - ROUNDER
 }
 
 /// A scale and a zero point for one block of each of `LANES` columns.
-struct BlockScales {
-    scale: Lanes,
-    zero: Lanes,
+pub struct BlockScales {
+    pub scale: Lanes,
+    pub zero: Lanes,
 }
 
 /// Tries every candidate on all lanes at once, and keeps the best one for each lane.
 #[inline(always)]
 fn search_block(format: Format, rows: &[Lanes], importance: &[f32]) -> BlockScales {
     let top = format.highest_code();
-    let mut low = [0.0; LANES];
-    let mut high = [0.0; LANES];
-    for row in rows {
-        low = from_fn(|lane| lesser(row[lane], low[lane]));
-        high = from_fn(|lane| greater(row[lane], high[lane]));
-    }
+    let (low, high) = extremes(rows);
     // Errors are counted in units of the block's range, so that their squares neither overflow nor
     // vanish.
     let unit: Lanes = from_fn(|lane| 1.0 / (high[lane] - low[lane]));
@@ -117,7 +113,7 @@ fn search_block(format: Format, rows: &[Lanes], importance: &[f32]) -> BlockScal
         scale: [0.0; LANES],
         zero: [format.middle_code(); LANES],
     };
-    for index in 0..2 * STRETCHES {
+    for index in 0..CANDIDATES {
         let BlockScales { scale, zero } = candidate(format, index, &low, &high);
 
         // Round every weight, and sum what a least-squares fit of the scale needs.
@@ -151,10 +147,22 @@ fn search_block(format: Format, rows: &[Lanes], importance: &[f32]) -> BlockScal
     best
 }
 
+/// The least and the greatest value of each lane, or else zero.
+#[inline(always)]
+pub fn extremes(rows: &[Lanes]) -> (Lanes, Lanes) {
+    let mut low = [0.0; LANES];
+    let mut high = [0.0; LANES];
+    for row in rows {
+        low = from_fn(|lane| lesser(row[lane], low[lane]));
+        high = from_fn(|lane| greater(row[lane], high[lane]));
+    }
+    (low, high)
+}
+
 /// There are two candidates for each stretch, which is how many steps the block's range reaches
 /// beyond the codes.
 #[inline(always)]
-fn candidate(format: Format, index: usize, low: &Lanes, high: &Lanes) -> BlockScales {
+pub fn candidate(format: Format, index: usize, low: &Lanes, high: &Lanes) -> BlockScales {
     let top = format.highest_code();
     let middle = format.middle_code();
     let stretch = (index / 2) as f32 / 8.0 - 1.0;

@@ -2,6 +2,7 @@
 
 use super::graph::Graph;
 use super::ids::{ScopeId, ValueId};
+use super::interface::fixed_size;
 use super::proto::tensor_shape_proto::{Dimension, dimension};
 use super::proto::type_proto::Value as Declared;
 use super::proto::{TensorShapeProto, ValueInfoProto};
@@ -21,6 +22,11 @@ impl Graph {
         let sizes = shape_mut(&mut declared).into_iter().flatten();
         let sizes = sizes.flat_map(|shape| &shape.dim);
         sizes.filter_map(name_of).map(str::to_owned).collect()
+    }
+
+    /// The size of a value's last axis, if the file states it.
+    pub fn declared_width(&self, value: ValueId) -> Option<i64> {
+        fixed_size(&self.declaration(value)?, -1)
     }
 
     /// Gives each dimension of that name this size, in all inputs and outputs.
@@ -43,6 +49,17 @@ impl Graph {
             .declared_outputs
             .iter_mut()
             .for_each(fix);
+    }
+
+    /// Gives one axis of an input this size. Outputs keep their names for it.
+    pub fn fix_axis(&mut self, input: ValueId, axis: usize, size: i64) {
+        if let Some(mut declared) = self.declaration(input)
+            && let Some(Some(shape)) = shape_mut(&mut declared)
+            && let Some(dimension) = shape.dim.get_mut(axis)
+        {
+            dimension.value = Some(dimension::Value::DimValue(size));
+            self.declare(input, &declared);
+        }
     }
 
     pub fn fix_input_shape(&mut self, input: ValueId, sizes: &[i64]) {

@@ -23,7 +23,7 @@ const ALWAYS_PASSED: [&str; 7] = [
     "PATHEXT",
 ];
 
-#[derive(Default, Serialize, Deserialize, JsonSchema)]
+#[derive(Clone, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct Command {
     /// The program and its arguments. No shell reads them.
@@ -74,6 +74,10 @@ impl Command {
             description: format!("`{name}` ended with {status}{last_lines}"),
             stdout: String::from_utf8_lossy(&stdout).into_owned(),
         })
+    }
+
+    pub fn sets_path(&self) -> bool {
+        self.env.contains_key("PATH")
     }
 
     fn inherited_variables(&self) -> Vec<(&str, OsString)> {

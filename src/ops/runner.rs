@@ -18,15 +18,20 @@ pub struct SampleRuns<'a> {
     pub spilled: &'a [&'a SpilledValue],
     /// What is wanted of the outputs. If this is empty, all are wanted whole.
     pub readings: &'a [Reading],
+    /// Lets the runtime keep a second copy of each weight, as its faster kernels need.
+    pub packs_weights: bool,
 }
 
 impl SampleRuns<'_> {
+    pub const ALL: Self = Self {
+        limit: usize::MAX,
+        spilled: &[],
+        readings: &[],
+        packs_weights: false,
+    };
+
     pub fn first(limit: usize) -> Self {
-        Self {
-            limit,
-            spilled: &[],
-            readings: &[],
-        }
+        Self { limit, ..Self::ALL }
     }
 }
 

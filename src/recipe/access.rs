@@ -118,10 +118,12 @@ impl<'a> FileAccess<'a> {
         let Some(span) = &samples.span else {
             return Ok(());
         };
-        if !self.is_in_sample_folder(&samples.location) {
+        if let Some(location) = &samples.location
+            && !self.is_in_sample_folder(location)
+        {
             let glob = samples.form.file_kind().glob().into_iter();
             let below = Vec::from_iter(glob.flat_map(|glob| glob.split('/')));
-            self.check_source(&samples.location, &below, span)?;
+            self.check_source(location, &below, span)?;
         }
         for file in &samples.side_files {
             self.check_source(&file.location, NO_FILES, &file.span)?;

@@ -124,7 +124,7 @@ impl Recipe {
     /// The same step for the other parts of its model, whose results its gate transcribes with.
     pub fn steps_judged_with(&self, step: &RecipeStep) -> Vec<usize> {
         let gate = step.verify.as_ref().filter(|gate| gate.max_wer.is_some());
-        let Some(parts) = gate.and_then(|gate| gate.data.as_ref()?.parts.as_ref()) else {
+        let Some(parts) = gate.and_then(|gate| gate.data.first()?.parts.as_ref()) else {
             return Vec::new();
         };
         let mut steps = self.steps_named(&step.name);

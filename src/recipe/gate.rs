@@ -15,8 +15,9 @@ use crate::samples::{FOLDER_LABELS, SampleForm};
 #[derive(Clone, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct Gate {
+    /// One entry for each form.
     #[serde(skip)]
-    pub data: Option<Samples>,
+    pub data: Vec<Samples>,
     #[serde(skip)]
     pub program: Option<GateProgram>,
     /// The array or the column with each sample's class, or "folders" for images and audio. Adds the accuracy before and after.
@@ -86,11 +87,11 @@ impl Gate {
                 transcripts: gate.max_wer.is_some(),
                 labels: gate.labels.is_some() || gate.max_accuracy_drop.is_some(),
             };
-            let data = Samples::read(data, model, needs)?;
-            if needs.labels && data.form.file_kind().is_media() {
+            gate.data = Samples::read_all(data, model, needs)?;
+            let has_media = |data: &Samples| data.form.file_kind().is_media();
+            if needs.labels && gate.data.iter().any(has_media) {
                 gate.labels.get_or_insert_with(|| FOLDER_LABELS.to_owned());
             }
-            gate.data = Some(data);
         }
         gate.check_keys_agree(&table, model)?;
         for (key, range) in LIMITS {
@@ -102,35 +103,13 @@ impl Gate {
     }
 
     fn check_keys_agree(&self, table: &TomlTable, model: StepModel) -> Result<()> {
-        let Some(data) = &self.data else {
-            if let Some(TomlEntry { key, .. }) = table.entries().next() {
-                return Err(key.error(format!("`{}` needs `data` to measure on", key.text()?)));
-            }
-            return Ok(());
-        };
-        if let Some(labels) = table.get("labels")
-            && matches!(data.form, SampleForm::Text(_))
+        if self.data.is_empty()
+            && let Some(TomlEntry { key, .. }) = table.entries().next()
         {
-            let error = labels.error("text has no `labels`");
-            return Err(error.help("limit `max_kl` or `min_top1_agreement`"));
+            return Err(key.error(format!("`{}` needs `data` to measure on", key.text()?)));
         }
-        if let Some(labels) = table.get("labels")
-            && data.form.file_kind().is_media()
-            && labels.text()? != FOLDER_LABELS
-        {
-            return Err(labels.expected(&format!(
-                "\"{FOLDER_LABELS}\", since only subfolders label such files"
-            )));
-        }
-        if let Some(labels) = table.get("labels").or(table.get("max_accuracy_drop"))
-            && data
-                .parts
-                .as_ref()
-                .is_some_and(|parts| parts.encoder != model.index)
-        {
-            return Err(labels
-                .error("a decoder's steps have no labels")
-                .help("limit `max_wer`"));
+        for data in &self.data {
+            check_labels(data, table, model)?;
         }
         if let Some(limit) = table.get("max_accuracy_drop")
             && self.labels.is_none()
@@ -171,6 +150,34 @@ impl Gate {
         ];
         limits.iter().any(Option::is_some)
     }
+}
+
+fn check_labels(data: &Samples, table: &TomlTable, model: StepModel) -> Result<()> {
+    if let Some(labels) = table.get("labels")
+        && matches!(data.form, SampleForm::Text(_) | SampleForm::Generated(_))
+    {
+        let error = labels.error("text has no `labels`");
+        return Err(error.help("limit `max_kl` or `min_top1_agreement`"));
+    }
+    if let Some(labels) = table.get("labels")
+        && data.form.file_kind().is_media()
+        && labels.text()? != FOLDER_LABELS
+    {
+        return Err(labels.expected(&format!(
+            "\"{FOLDER_LABELS}\", since only subfolders label such files"
+        )));
+    }
+    if let Some(labels) = table.get("labels").or(table.get("max_accuracy_drop"))
+        && data
+            .parts
+            .as_ref()
+            .is_some_and(|parts| parts.encoder != model.index)
+    {
+        return Err(labels
+            .error("a decoder's steps have no labels")
+            .help("limit `max_wer`"));
+    }
+    Ok(())
 }
 
 impl LimitRange {

@@ -7,18 +7,23 @@ use super::item::{Item, TomlTable, TomlValue};
 use super::model_parts::{DECODING_KEYS, ModelParts, StepModel};
 use super::publish::companion_locations;
 use crate::samples::{
-    AudioOptions, ConstantValue, FileKind, LineOptions, Picking, SampleForm, SideFile, TextRows,
+    AudioOptions, ConstantValue, FileKind, GeneratedRows, LineOptions, Picking, SampleForm,
+    SideFile, TextRows,
 };
 use crate::source::Location;
 
 const DEFAULT_TEXT_LENGTH: usize = 256;
 const DEFAULT_TEXT_SAMPLES: usize = 32;
+/// Many short rows have more subjects than a few long ones, and are quicker to write.
+const DEFAULT_GENERATED_LENGTH: usize = 128;
+const DEFAULT_GENERATED_SAMPLES: usize = 96;
 const MAX_COUNT: u64 = 1 << 20;
 
 /// The key that names a form's data, and the form's other keys.
-const FORM_KEYS: [(&str, &[&str]); 5] = [
+const FORM_KEYS: [(&str, &[&str]); 6] = [
     ("file", &[]),
     ("text", &["tokenizer", "length", "samples"]),
+    ("generate", &["tokenizer", "length", "samples", "seed"]),
     (
         "lines",
         &["tokenizer", "column", "length", "samples", "split"],
@@ -58,10 +63,11 @@ const FORM_KEYS: [(&str, &[&str]); 5] = [
     ),
 ];
 
+/// One form of sample data.
 #[derive(Clone)]
 pub struct Samples {
-    /// A file or a folder.
-    pub location: Location,
+    /// A file or a folder. `None` for text that the model writes.
+    pub location: Option<Location>,
     /// `None` for data from the command line.
     pub span: Option<Span>,
     /// For arrays this is `Stacked`, until their files are found.
@@ -102,9 +108,16 @@ impl Samples {
     /// A `.npz` or `.npy` file, or a folder of them.
     pub fn arrays(location: Location) -> Self {
         Self {
-            location,
+            location: Some(location),
+            ..Self::without_files(SampleForm::Stacked)
+        }
+    }
+
+    fn without_files(form: SampleForm) -> Self {
+        Self {
+            location: None,
             span: None,
-            form: SampleForm::Stacked,
+            form,
             side_files: Vec::new(),
             side_searches: Vec::new(),
             inputs: BTreeMap::new(),
@@ -114,7 +127,19 @@ impl Samples {
         }
     }
 
-    pub(super) fn read(item: &Item, model: StepModel, needs: SampleNeeds) -> Result<Self> {
+    /// One form, or a list of them.
+    pub(super) fn read_all(item: &Item, model: StepModel, needs: SampleNeeds) -> Result<Vec<Self>> {
+        let TomlValue::Array(forms) = &item.value else {
+            return Ok(vec![Self::read(item, model, needs)?]);
+        };
+        if forms.is_empty() {
+            return Err(item.error("a list of sample data needs at least one entry"));
+        }
+        let forms = forms.iter().map(|form| Self::read(form, model, needs));
+        forms.collect()
+    }
+
+    fn read(item: &Item, model: StepModel, needs: SampleNeeds) -> Result<Self> {
         let no_keys = TomlTable::default();
         let (table, mut samples) = match &item.value {
             TomlValue::Table(table) => (table, Self::from_table(item, table)?),
@@ -140,8 +165,17 @@ impl Samples {
                 encoder,
             );
         }
-        if table.contains("lines") && !table.contains("tokenizer") {
+        if samples.form.file_kind() == FileKind::Text && !table.contains("tokenizer") {
             samples.search_for(SideFile::Tokenizer, &["tokenizer.json"], encoder);
+        }
+        if samples.is_generated() {
+            if samples.parts.is_some() {
+                let error = item.error("only a decoder that has no encoder can `generate` text");
+                return Err(error.help("give the encoder `lines` or `audio`"));
+            }
+            let names = ["chat_template.jinja", "tokenizer_config.json"];
+            samples.search_for(SideFile::ChatTemplate, &names, encoder);
+            samples.search_for(SideFile::TokenizerConfig, &names[1..], encoder);
         }
         if samples.parts.is_some() {
             samples.search_for(
@@ -162,14 +196,14 @@ impl Samples {
         Ok(samples)
     }
 
+    pub fn is_generated(&self) -> bool {
+        matches!(self.form, SampleForm::Generated(_))
+    }
+
     /// The data's own location, then those of the files that the recipe names with it.
     pub fn files(&self) -> Vec<Location> {
         let side_files = self.side_files.iter().map(|file| &file.location);
-        [&self.location]
-            .into_iter()
-            .chain(side_files)
-            .cloned()
-            .collect()
+        self.location.iter().chain(side_files).cloned().collect()
     }
 
     /// Where files are looked for that the recipe does not name.
@@ -188,8 +222,13 @@ impl Samples {
 
     fn from_table(item: &Item, table: &TomlTable) -> Result<Self> {
         let (form_key, source) = find_form(item, table)?;
-        let mut samples = Self::at(source)?;
-        samples.form = read_form(form_key, item, table)?;
+        let mut samples = Self::without_files(read_form(form_key, item, table)?);
+        samples.span = Some(source.span.clone());
+        if !samples.is_generated() {
+            samples.location = Some(source.location()?);
+        } else if source.to_json() != true {
+            return Err(source.expected("`true`"));
+        }
         let kind = samples.form.file_kind();
         let tokenizer_kind = if kind == FileKind::Text {
             SideFile::Tokenizer
@@ -214,7 +253,7 @@ impl Samples {
         if let Some(values) = table.get("values") {
             samples.values = values.deserialize()?;
         }
-        if form_key != "text" {
+        if !matches!(samples.form, SampleForm::Text(_) | SampleForm::Generated(_)) {
             samples.picking = Picking {
                 split: table.get("split").map(Item::deserialize).transpose()?,
                 count: read_count(table, "samples")?,
@@ -260,7 +299,7 @@ fn find_form<'a>(item: &Item, table: &'a TomlTable) -> Result<(&'static str, &'a
     known.sort_unstable();
     known.dedup();
     table.reject_unknown(&known, "sample data")?;
-    Err(item.error("sample data needs a `file`, `text`, `lines`, `images` or `audio`"))
+    Err(item.error("sample data needs a `file`, `text`, `lines`, `images`, `audio` or `generate`"))
 }
 
 fn read_form(form_key: &str, item: &Item, table: &TomlTable) -> Result<SampleForm> {
@@ -271,6 +310,11 @@ fn read_form(form_key: &str, item: &Item, table: &TomlTable) -> Result<SampleFor
         "text" => SampleForm::Text(TextRows {
             length: read_count(table, "length")?.unwrap_or(DEFAULT_TEXT_LENGTH),
             count: read_count(table, "samples")?.unwrap_or(DEFAULT_TEXT_SAMPLES),
+        }),
+        "generate" => SampleForm::Generated(GeneratedRows {
+            length: read_count(table, "length")?.unwrap_or(DEFAULT_GENERATED_LENGTH),
+            count: read_count(table, "samples")?.unwrap_or(DEFAULT_GENERATED_SAMPLES),
+            seed: table.get("seed").map_or(Ok(0), Item::deserialize)?,
         }),
         "lines" => SampleForm::Lines(LineOptions {
             length: read_count(table, "length")?,

@@ -95,6 +95,7 @@ fn definitions() -> Value {
         );
         definitions.insert(kind.name.to_owned(), table(keys));
     }
+    definitions.insert("sample-form".to_owned(), sample_forms());
     definitions.insert("samples".to_owned(), samples());
     definitions.insert("gate".to_owned(), gate());
     definitions.into()
@@ -131,6 +132,14 @@ fn keys_for_one_model(kind: &OpKind) -> Value {
 }
 
 fn samples() -> Value {
+    let list = json!({ "type": "array", "items": reference("sample-form"), "minItems": 1 });
+    json!({
+        "anyOf": [reference("sample-form"), list],
+        "description": "Arrays in .npz or .npy files, text, images or audio, or a list of those.",
+    })
+}
+
+fn sample_forms() -> Value {
     let tokenizer = json!({ "tokenizer": source() });
     let picking = json!({
         "samples": count("How many to take, spread evenly. The default is all."),
@@ -141,6 +150,12 @@ fn samples() -> Value {
         "length": count("The tokens of one sample."),
         "samples": count("How many rows to take from the text."),
     });
+    let generated = json!({
+        "generate": or_variable(json!({ "const": true, "description": "The fp32 model writes the text." })),
+        "length": rows["length"],
+        "samples": count("How many rows to write."),
+        "seed": or_variable(json!({ "type": "integer", "minimum": 0, "description": "Another seed gives other text." })),
+    });
     let lines = keys_of(&schema_of::<LineOptions>());
     let images = keys_of(&schema_of::<ImageOptions>());
     let audio = keys_of(&schema_of::<AudioOptions>());
@@ -149,11 +164,11 @@ fn samples() -> Value {
             source(),
             sample_form("file", &[]),
             sample_form("text", &[&tokenizer, &rows]),
+            sample_form("generate", &[&tokenizer, &generated]),
             sample_form("lines", &[&tokenizer, &picking, &lines]),
             sample_form("images", &[&tokenizer, &picking, &media, &images]),
             sample_form("audio", &[&tokenizer, &picking, &media, &audio]),
         ],
-        "description": "Arrays in .npz or .npy files, text, images or audio.",
     })
 }
 

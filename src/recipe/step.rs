@@ -38,7 +38,8 @@ pub struct RecipeStep {
     /// An index into the steps, or `None` for the model itself.
     pub from: Option<usize>,
     pub op: ConfiguredOp,
-    pub calibration: Option<Samples>,
+    /// One entry for each form.
+    pub calibration: Vec<Samples>,
     pub verify: Option<Gate>,
     /// Where the result must run.
     pub target: Option<Target>,
@@ -60,14 +61,15 @@ pub enum SamplePurpose {
 impl RecipeStep {
     /// Its calibration data, then its gate's.
     pub fn samples(&self) -> impl Iterator<Item = &Samples> {
-        let gate_data = self.verify.as_ref().and_then(|gate| gate.data.as_ref());
+        let gate_data = self.samples_for(SamplePurpose::HeldOut);
         self.calibration.iter().chain(gate_data)
     }
 
-    pub fn samples_for(&self, purpose: SamplePurpose) -> Option<&Samples> {
-        match purpose {
-            SamplePurpose::Calibration => self.calibration.as_ref(),
-            SamplePurpose::HeldOut => self.verify.as_ref()?.data.as_ref(),
+    pub fn samples_for(&self, purpose: SamplePurpose) -> &[Samples] {
+        match (purpose, &self.verify) {
+            (SamplePurpose::Calibration, _) => &self.calibration,
+            (SamplePurpose::HeldOut, Some(gate)) => &gate.data,
+            (SamplePurpose::HeldOut, None) => &[],
         }
     }
 
@@ -198,7 +200,7 @@ fn read_calibration(
     model: StepModel,
     name: &str,
     step: &Item,
-) -> Result<Option<Samples>> {
+) -> Result<Vec<Samples>> {
     match (data, op.op.calibration()) {
         (Some(data), Calibration::Unused) => {
             let op_name = op.kind.name;
@@ -206,13 +208,13 @@ fn read_calibration(
                 "this `{op_name}` step has no use for `calibration`"
             )))
         }
-        (Some(data), _) => Ok(Some(Samples::read(&data, model, SampleNeeds::default())?)),
+        (Some(data), _) => Samples::read_all(&data, model, SampleNeeds::default()),
         (None, Calibration::Required) => {
             let error = step.error(format!("the step `{name}` needs `calibration`"));
             Err(error.help(
-                "name a .npz file of sample inputs, a folder of them, or a table with `images`, `audio`, `lines` or `text`",
+                "name a .npz file of sample inputs, a folder of them, or a table with `images`, `audio`, `lines`, `text` or `generate`",
             ))
         }
-        (None, _) => Ok(None),
+        (None, _) => Ok(Vec::new()),
     }
 }

@@ -7,7 +7,7 @@ use anyhow::{Context, Result, bail};
 
 use super::feed::Feed;
 use super::library::Runtime;
-use super::protocol::{Purpose, Reading, Reply, Request};
+use super::protocol::{Carried, Purpose, Reading, Reply, Request};
 use super::tensor::{Tensor, named};
 use super::worker::Worker;
 use crate::onnx::DataType;
@@ -115,15 +115,28 @@ impl LoadedModel {
             used.push(feed.clone());
         }
         drop(held);
+        let outputs = self.run_changed(&changed, readings, &[])?;
+        self.held_feeds = used;
+        Ok(outputs)
+    }
+
+    /// The other inputs keep their last feeds, or get what the last run `carried` to them.
+    pub fn run_changed(
+        &mut self,
+        feeds: &[Tensor],
+        readings: &[Reading],
+        carried: &[Carried],
+    ) -> Result<Vec<Tensor>> {
+        self.held_feeds.clear();
         let request = Request::Run {
             readings: readings.to_vec(),
+            carried: carried.to_vec(),
         };
         let started = Instant::now();
         let reply = self
             .worker
-            .ask(&request, &Vec::from_iter(&changed), self.limit(), RUNNING)?;
+            .ask(&request, &Vec::from_iter(feeds), self.limit(), RUNNING)?;
         self.slowest_run = self.slowest_run.max(started.elapsed());
-        self.held_feeds = used;
         Ok(reply.tensors)
     }
 

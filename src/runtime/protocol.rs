@@ -17,7 +17,10 @@ pub enum Request {
         purpose: Purpose,
     },
     /// Runs the model on the message's tensors, and on the last ones of its other inputs. Without `readings`, all outputs come back whole.
-    Run { readings: Vec<Reading> },
+    Run {
+        readings: Vec<Reading>,
+        carried: Vec<Carried>,
+    },
     /// Runs it again on the last feeds.
     Time { runs: usize },
 }
@@ -41,6 +44,8 @@ pub enum Purpose {
     Unoptimized(usize),
     /// Node by node on one thread, so that inner values exist and do not depend on the thread count.
     Observe,
+    /// The same, with the runtime's packed copy of each weight. That is faster, and gives other last bits.
+    ObservePacked,
 }
 
 /// What is wanted of the output at a position.
@@ -50,10 +55,19 @@ pub struct Reading {
     pub summary: Summary,
 }
 
+/// An output that stays in the worker, to feed the next run.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Carried {
+    pub output: usize,
+    pub input: String,
+}
+
 /// All activations of a sample would take longer to send than to compute, so the worker sums them up.
-#[derive(Clone, Copy, Serialize, Deserialize)]
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
 pub enum Summary {
     Whole,
+    /// Of an output with three axes, only this entry of the second.
+    Position(usize),
     /// A few floats that have the same extremes.
     Extremes,
     /// The counts of magnitudes, in bins that end at `reach`.

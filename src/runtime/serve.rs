@@ -57,10 +57,10 @@ fn answer(
             let model = model.insert(ModelSession::open(&runtime, Path::new(&path), purpose)?);
             Ok((Reply::Loaded(model.inputs()), Vec::new()))
         }
-        Request::Run { readings } => {
+        Request::Run { readings, carried } => {
             let model = model.as_mut().context(NO_MODEL)?;
             model.set_feeds(request.tensors)?;
-            Ok((Reply::Outputs, model.run_and_read(&readings)?))
+            Ok((Reply::Outputs, model.run_and_read(&readings, &carried)?))
         }
         Request::Time { runs } => {
             let model = model.as_mut().context(NO_MODEL)?;

@@ -11,7 +11,7 @@ use ort::session::builder::GraphOptimizationLevel;
 use ort::value::{DynValue, Outlet, PrimitiveTensorElementType, TensorElementType};
 
 use super::library::Runtime;
-use super::protocol::{Purpose, Reading, Summary};
+use super::protocol::{Carried, Purpose, Reading, Summary};
 use super::tensor::Tensor;
 use crate::kernels::channels::ChannelSummary;
 use crate::kernels::extremes::Extremes;
@@ -50,11 +50,15 @@ impl ModelSession {
     /// An input that gets no feed keeps its last.
     pub fn set_feeds(&mut self, feeds: Vec<Tensor>) -> Result<()> {
         for feed in feeds {
-            self.feeds.retain(|(name, _)| *name != feed.name);
             let value = to_value(&feed)?;
-            self.feeds.push((feed.name, value));
+            self.set_feed(feed.name, value);
         }
         Ok(())
+    }
+
+    fn set_feed(&mut self, input: String, value: DynValue) {
+        self.feeds.retain(|(name, _)| *name != input);
+        self.feeds.push((input, value));
     }
 
     /// An output that is also an input points into the feed's memory, so it must go before the feeds do.
@@ -73,7 +77,11 @@ impl ModelSession {
             .collect())
     }
 
-    pub fn run_and_read(&mut self, readings: &[Reading]) -> Result<Vec<Tensor>> {
+    pub fn run_and_read(
+        &mut self,
+        readings: &[Reading],
+        carried: &[Carried],
+    ) -> Result<Vec<Tensor>> {
         let outputs = self.run()?;
         let mut tensors = Vec::new();
         if readings.is_empty() {
@@ -87,6 +95,11 @@ impl ModelSession {
             let (name, value) = output.context("the model has too few outputs")?;
             tensors.push(summarize(name, value, reading.summary)?);
         }
+        for (position, (_, value)) in outputs.into_iter().enumerate() {
+            if let Some(carried) = carried.iter().find(|carried| carried.output == position) {
+                self.set_feed(carried.input.clone(), value);
+            }
+        }
         Ok(tensors)
     }
 }
@@ -97,6 +110,9 @@ fn open_session(runtime: &Runtime, path: &Path, purpose: Purpose) -> ort::Result
         Purpose::Deploy(threads) => builder.with_intra_threads(threads)?,
         Purpose::Unoptimized(threads) => builder
             .with_intra_threads(threads)?
+            .with_optimization_level(GraphOptimizationLevel::Disable)?,
+        Purpose::ObservePacked => builder
+            .with_intra_threads(1)?
             .with_optimization_level(GraphOptimizationLevel::Disable)?,
         // Packing would copy the weights, which are otherwise only mapped.
         Purpose::Observe => builder
@@ -219,6 +235,7 @@ fn summarize(name: &str, value: &DynValue, summary: Summary) -> Result<Tensor> {
     let floats = || anyhow::Ok(value.try_extract_tensor::<f32>()?.1);
     match summary {
         Summary::Whole => to_tensor(name, value),
+        Summary::Position(position) => Ok(to_tensor(name, value)?.at_position(position)),
         Summary::Extremes => {
             let mut extremes = Extremes::default();
             extremes.add(floats()?);

@@ -123,6 +123,26 @@ impl Tensor {
         Self::new(&self.name, self.element, shape, content)
     }
 
+    /// One entry of the second of three axes. A tensor that has no such entry stays whole.
+    pub(super) fn at_position(self, position: usize) -> Self {
+        let [rows, length, width] = self.shape[..] else {
+            return self;
+        };
+        if position >= length || self.byte_length() == 0 {
+            return self;
+        }
+        let entries = self
+            .elements::<u8>()
+            .chunks(self.byte_length() / (rows * length));
+        let picked: Vec<&[u8]> = entries.skip(position).step_by(length).collect();
+        Self::new(
+            &self.name,
+            self.element,
+            vec![rows, 1, width],
+            &picked.concat(),
+        )
+    }
+
     /// In its own type, unless numpy lacks that.
     pub fn to_array(&self) -> Array {
         let shape = self.shape.clone();

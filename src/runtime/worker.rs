@@ -150,3 +150,18 @@ impl Drop for WorkerProcess {
         let _ = self.child.wait();
     }
 }
+
+/// Gives each job a thread of its own, since it mostly waits for a worker. The results are in the jobs' order.
+pub fn side_by_side<Job: Send, Output: Send>(
+    jobs: impl IntoIterator<Item = Job>,
+    work: impl Fn(Job) -> Result<Output> + Sync,
+) -> Vec<Result<Output>> {
+    thread::scope(|scope| {
+        let threads = Vec::from_iter(jobs.into_iter().map(|job| scope.spawn(|| work(job))));
+        let results = threads.into_iter().map(|thread| match thread.join() {
+            Ok(result) => result,
+            Err(_) => bail!("qbuild hit a bug; please report the message above"),
+        });
+        results.collect()
+    })
+}

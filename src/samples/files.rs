@@ -56,17 +56,18 @@ fn for_each_row(source: &SampleFiles, inputs: &[InputSpec], visit: VisitSample) 
     {
         bail!(fault);
     }
-    let first = &source.files[0];
+    let naming = || source.files[0].naming();
     match &source.form {
         SampleForm::Stacked
         | SampleForm::Folder
         | SampleForm::StackedNpy
         | SampleForm::NpyFolder => arrays::for_each(source, inputs, visit),
         SampleForm::Text(rows) => {
-            text::for_each_excerpt(source, *rows, inputs, visit).with_context(|| first.naming())
+            text::for_each_excerpt(source, *rows, inputs, visit).with_context(naming)
         }
+        SampleForm::Generated(_) => text::for_each_generated_row(source, inputs, visit),
         SampleForm::Lines(options) => {
-            text::for_each_line(source, options, inputs, visit).with_context(|| first.naming())
+            text::for_each_line(source, options, inputs, visit).with_context(naming)
         }
         SampleForm::Images(options) => {
             let feeder = image::ImageFeeder::new(source, options, inputs)?;

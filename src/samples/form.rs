@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize};
 
 use super::audio::AudioOptions;
 use super::image::ImageOptions;
-use super::text::{LineOptions, TextRows};
+use super::text::{GeneratedRows, LineOptions, TextRows};
 use crate::paths::has_any_extension;
 
 /// Its JSON is a part of cache keys and of the manifest.
@@ -21,6 +21,8 @@ pub enum SampleForm {
     NpyFolder,
     /// Rows that are cut from a running text.
     Text(TextRows),
+    /// Rows that the fp32 model writes.
+    Generated(GeneratedRows),
     Lines(LineOptions),
     Images(ImageOptions),
     Audio(AudioOptions),
@@ -39,7 +41,7 @@ impl SampleForm {
     pub fn file_kind(&self) -> FileKind {
         match self {
             Self::Stacked | Self::Folder | Self::StackedNpy | Self::NpyFolder => FileKind::Arrays,
-            Self::Text(_) | Self::Lines(_) => FileKind::Text,
+            Self::Text(_) | Self::Generated(_) | Self::Lines(_) => FileKind::Text,
             Self::Images(_) => FileKind::Images,
             Self::Audio(_) => FileKind::Audio,
         }

@@ -31,4 +31,7 @@ pub use input::InputSpec;
 pub use json::read_json;
 pub use sample::{Enough, Labels};
 pub use source::{SampleFile, SampleFiles, SideFile};
-pub use text::{LineOptions, TextRows, empty_past, read_tokenizer};
+pub use text::{
+    GeneratedRows, LineOptions, RowDraft, RowPrompts, TextRows, TokenStep, empty_past,
+    fill_in_head_sizes, fixed_length, read_tokenizer,
+};

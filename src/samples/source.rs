@@ -25,6 +25,8 @@ pub struct SampleFiles {
     pub picking: Picking,
     /// The most samples to use.
     pub limit: usize,
+    /// The tokens of text that the model has written.
+    pub generated_rows: Vec<Vec<i64>>,
 }
 
 pub struct SampleFile {
@@ -46,11 +48,15 @@ pub enum SideFile {
     Generation,
     /// The text of each token that a model puts out.
     Vocabulary,
+    /// A Jinja file, or a `tokenizer_config.json` that may hold one.
+    ChatTemplate,
+    /// It names the special tokens.
+    TokenizerConfig,
 }
 
 impl SampleFiles {
     /// The array that feeds an input or, for other forms, the role that the input plays.
-    pub(super) fn role_of<'a>(&'a self, input: &'a InputSpec) -> &'a str {
+    pub fn role_of<'a>(&'a self, input: &'a InputSpec) -> &'a str {
         self.renames.get(&input.name).unwrap_or(&input.name)
     }
 }

@@ -66,6 +66,11 @@ impl Store {
         CacheLayout::new(folder).links()
     }
 
+    /// Where qbuild installs uv.
+    pub fn uv(&self) -> PathBuf {
+        self.local.layout.uv()
+    }
+
     /// Where qbuild installs ONNX Runtime.
     pub fn runtimes(&self) -> PathBuf {
         self.local.layout.runtimes()

@@ -77,6 +77,10 @@ impl CacheLayout {
         self.root.join("tmp")
     }
 
+    pub fn uv(&self) -> PathBuf {
+        self.root.join("uv")
+    }
+
     pub fn runtimes(&self) -> PathBuf {
         self.root.join("onnxruntime")
     }

@@ -1,5 +1,7 @@
 //! Makes new tensors: as expressions where they are quick to derive, and stored where they are not.
 
+use std::ops::Range;
+
 use anyhow::{Context, Result};
 use prost::Message;
 use rayon::ThreadPool;
@@ -111,17 +113,17 @@ impl<'a> Evaluator<'a> {
         self.store(DataType::Float, shape, &DataType::Float.encode(values))
     }
 
-    /// The results of [`Function::Blocks`], with codes that `quantize` chooses. It gets a strip of
-    /// whole columns, row by row. Such methods are slow, so the results are stored.
+    /// The results of [`Function::Blocks`], with codes that `quantize` chooses. It gets the numbers of
+    /// some columns, and all their values, row by row. Such methods are slow, so the results are stored.
     pub fn store_blocks(
         &self,
         blocks: BlockFormat,
         weight: &TensorProto,
-        quantize: impl Fn(&[f32]) -> Option<Packed> + Sync,
+        quantize: impl Fn(Range<usize>, &[f32]) -> Option<Packed> + Sync,
     ) -> Result<Vec<TensorProto>> {
         let quantize_strip = |strip: Region| {
             let values = self.read_region(weight, blocks.view, &strip)?;
-            blocks.result_bytes(quantize(&values))
+            blocks.result_bytes(quantize(strip.columns, &values))
         };
         let strips: Vec<Vec<Vec<u8>>> = self.pool.install(|| {
             let strips = blocks.narrow_strips().into_par_iter();

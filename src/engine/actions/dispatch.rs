@@ -17,8 +17,13 @@ pub fn perform(action: ActionContext, slot: &JobSlot) -> Result<Progress> {
         ActionKind::ReadFile(file) => read::file(action, &recipe.files[*file]),
         ActionKind::ReadCompanions => read::companions(action),
         ActionKind::ReadSamples(samples) => read::samples(action, samples),
-        ActionKind::FindParts { step, purpose } => {
-            read::parts(action, &recipe.steps[*step], *purpose)
+        ActionKind::FindParts {
+            step,
+            purpose,
+            form,
+        } => {
+            let step = &recipe.steps[*step];
+            read::parts(action, step, &step.samples_for(*purpose)[*form])
         }
         ActionKind::ReadCommandInput(source) => read::command_input(action, source),
         ActionKind::Export(export) => steps::export(action, &recipe.exports[*export]),

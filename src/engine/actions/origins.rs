@@ -72,7 +72,7 @@ impl<'a> Origins<'a> {
             None => self.of_input(DeclaredInput::model(model))?,
         };
         let mut parts = vec![json!(input), self.of_op(&step.op, &step.setup)?];
-        if let Some(samples) = &step.calibration {
+        for samples in &step.calibration {
             parts.extend(self.of_samples(samples)?);
         }
         if let Some(target) = step.target_of_op() {

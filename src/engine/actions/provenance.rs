@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 
 use crate::engine::context::ActionContext;
 use crate::engine::graph::{ActionKind, Role};
-use crate::engine::inputs::{Artifact, SampleSet, file_sha256, used_pins};
+use crate::engine::inputs::{Artifact, SampleGroup, file_sha256, used_pins};
 use crate::ops::ConfiguredOp;
 use crate::publish::Provenance;
 use crate::recipe::Producer;
@@ -100,12 +100,18 @@ impl<'a> ProvenanceWriter<'a> {
             entry["target"] = json!(target);
         }
         if let Some(samples) = conversion.calibration() {
-            entry["calibration"] = self.of_samples(&samples)?;
+            entry["calibration"] = match samples.groups() {
+                [only] => self.of_samples(only)?,
+                several => {
+                    let entries = several.iter().map(|group| self.of_samples(group));
+                    entries.collect::<Result<Value>>()?
+                }
+            };
         }
         Ok(entry)
     }
 
-    fn of_samples(&self, samples: &SampleSet) -> Result<Value> {
+    fn of_samples(&self, samples: &SampleGroup) -> Result<Value> {
         let files = samples.all_files().map(|file| self.of_source(file));
         let mut entry = json!({
             "files": files.collect::<Result<Value>>()?,

@@ -3,16 +3,17 @@
 use anyhow::{Context, Result};
 
 use crate::consumers::consumer_of;
+use crate::consumers::genai::{self, RecipeOutput};
 use crate::digest::Digest;
 use crate::engine::context::ActionContext;
 use crate::engine::events::Event;
 use crate::engine::graph::{ActionKind, Role};
 use crate::engine::inputs::{Artifact, ArtifactKind, ArtifactStorage};
 use crate::engine::state::Progress;
-use crate::onnx::{FilePlan, lay_out};
+use crate::onnx::{FilePlan, Graph, lay_out};
 use crate::paths::PathResolver;
 use crate::publish::{PlannedFile, PlannedOutput, Publication};
-use crate::recipe::StepOutput;
+use crate::recipe::{Recipe, StepOutput};
 use crate::store::Damaged;
 
 /// Raise this when the same result and options would be laid out as other bytes.
@@ -36,7 +37,7 @@ pub fn models(action: ActionContext) -> Result<Progress> {
         else {
             continue;
         };
-        let planned = match plan_model(action, output, &result) {
+        let planned = match plan_model(action, output, conversion, &result) {
             Ok(Some(planned)) => planned,
             Ok(None) => continue,
             Err(error) if action.session.options.keep_going && !error.is::<Damaged>() => {
@@ -90,24 +91,48 @@ fn write_batch(action: ActionContext, batch: &[PlannedOutput], source: &Artifact
 fn plan_model(
     action: ActionContext,
     output: &StepOutput,
+    conversion: ActionContext,
     result: &Artifact,
 ) -> Result<Option<PlannedOutput>> {
     let folder = &action.recipe_run.folder;
-    let subject = Digest::of_json(&(WRITER_VERSION, result.digest, &output.data))?;
+    let redeclared = redeclared_model(conversion)?;
+    let digest = redeclared.as_deref().map_or(result.digest, Digest::of);
+    let subject = Digest::of_json(&(WRITER_VERSION, digest, &output.data))?;
     if folder.keep_if_current(&output.name, subject) {
         return Ok(None);
     }
+    let model = match redeclared {
+        Some(model) => model,
+        None => action.session.store.read(result.digest)?,
+    };
     let files =
-        lay_out_files(action, output, result).with_context(|| folder.failure(&output.name))?;
+        lay_out_files(action, output, &model).with_context(|| folder.failure(&output.name))?;
     Ok(Some(PlannedOutput { subject, files }))
+}
+
+/// A conversion's encoded result as it is published, if the consumer needs more declared than it has.
+pub fn redeclared_model(conversion: ActionContext) -> Result<Option<Vec<u8>>> {
+    let consumer = consumer_of(conversion.recipe);
+    let interface = conversion.report().and_then(|report| report.interface);
+    let (Some(result), Some(interface)) = (conversion.model(), interface) else {
+        return Ok(None);
+    };
+    if !consumer.needs_declarations(&interface) {
+        return Ok(None);
+    }
+    let mut graph = Graph::decode(&conversion.session.store.read(result.digest)?)?;
+    if !consumer.declare(&mut graph) {
+        return Ok(None);
+    }
+    Ok(Some(graph.encode()?))
 }
 
 fn lay_out_files(
     action: ActionContext,
     output: &StepOutput,
-    result: &Artifact,
+    model: &[u8],
 ) -> Result<Vec<PlannedFile>> {
-    let (graph, data_files) = lay_out(&action.session.store.read(result.digest)?, &output.data)?;
+    let (graph, data_files) = lay_out(model, &output.data)?;
     let mut files = vec![PlannedFile {
         name: output.name.clone(),
         plan: graph,
@@ -144,9 +169,15 @@ pub fn files(action: ActionContext) -> Result<Progress> {
             .paths()
             .iter()
             .any(|path| resolver.file(path) == target);
-        match consumer.complete(name, &read)? {
+        let completed = if name == genai::CONFIG {
+            let original = file.artifact.read(action.session)?;
+            genai::config_for(&original, &recipe_outputs(action.recipe))?
+        } else {
+            consumer.complete(name, &read)?
+        };
+        match completed {
             Some(_) if is_in_place => action.session.warn(&format!(
-                "{name} lacks what its consumer needs, such as the chat template, and is a source, which qbuild \
+                "{name} lacks what its consumer needs, such as a chat template or a published model's name, and is a source, which qbuild \
                  never changes; build into another folder"
             )),
             Some(completed) => write_bytes(action, name, &completed)?,
@@ -162,6 +193,19 @@ pub fn files(action: ActionContext) -> Result<Progress> {
         write_bytes(action, name, bytes)?;
     }
     Ok(Progress::passed())
+}
+
+fn recipe_outputs(recipe: &Recipe) -> Vec<RecipeOutput<'_>> {
+    let mut outputs = Vec::new();
+    for step in &recipe.steps {
+        if let Some(output) = &step.output {
+            outputs.push(RecipeOutput {
+                name: &output.name,
+                source: recipe.models[step.model].location.to_string(),
+            });
+        }
+    }
+    outputs
 }
 
 fn write_bytes(action: ActionContext, name: &str, bytes: &[u8]) -> Result<()> {

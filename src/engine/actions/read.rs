@@ -12,7 +12,7 @@ use crate::engine::inputs::{
     ArtifactKind, Decoding, ModelPart, PublishedSource, SourceFinder, StepFiles,
 };
 use crate::engine::state::{Product, Progress};
-use crate::recipe::{NamedSource, RecipeStep, SamplePurpose, Samples};
+use crate::recipe::{NamedSource, RecipeStep, Samples};
 use crate::source::Location;
 
 pub fn model(action: ActionContext, model: &NamedSource) -> Result<Progress> {
@@ -46,14 +46,13 @@ pub fn samples(action: ActionContext, samples: &Samples) -> Result<Progress> {
         // Looking beside a model that cannot be read might only repeat that error.
         return Ok(Progress::Unavailable);
     }
-    let samples = finder(action).samples(samples)?;
+    let mut samples = finder(action).samples(samples)?;
+    samples.author = action.input(Role::Model).and_then(ActionContext::model);
     Ok(Progress::read(Product::Samples(Box::new(samples))))
 }
 
-pub fn parts(action: ActionContext, step: &RecipeStep, purpose: SamplePurpose) -> Result<Progress> {
-    let named = step
-        .samples_for(purpose)
-        .and_then(|samples| samples.parts.as_ref());
+pub fn parts(action: ActionContext, step: &RecipeStep, form: &Samples) -> Result<Progress> {
+    let named = form.parts.as_ref();
     let named = named.context("the samples are not decoded")?;
     let samples = action.input(Role::Samples).and_then(ActionContext::samples);
     let mut samples = samples.context("its input is missing")?;

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use anyhow::{Context, Result, ensure};
 
+use super::publish::redeclared_model;
 use crate::consumers::consumer_of;
 use crate::digest::Digest;
 use crate::engine::context::ActionContext;
@@ -12,6 +13,7 @@ use crate::engine::inputs::{Artifact, ArtifactStorage, SampleSet};
 use crate::engine::report::{StepReport, Verdict};
 use crate::engine::state::Progress;
 use crate::engine::work::{self, ModelPair, PartGraphs, SpotCheck};
+use crate::onnx::Interface;
 use crate::ops::{Advice, share_if_hardly_smaller};
 use crate::recipe::{GATE_RESULT, GATE_SOURCE, Gate, GateProgram, RecipeStep};
 use crate::store::{Damaged, RecordKind};
@@ -119,8 +121,14 @@ impl Review<'_> {
         {
             self.warn(targets::warnings_for(runtimes, &self.used_forms()?));
         }
-        let interface = self.conversion.report().and_then(|report| report.interface);
-        if let Some(interface) = interface.filter(|_| self.step.output.is_some()) {
+        if self.step.output.is_none() {
+            return Ok(());
+        }
+        let interface = match redeclared_model(self.conversion)? {
+            Some(model) => Some(Interface::of(&model)?),
+            None => self.conversion.report().and_then(|report| report.interface),
+        };
+        if let Some(interface) = interface {
             self.warn(consumer_of(self.gate.recipe).interface_warnings(&interface));
         }
         Ok(())
@@ -141,7 +149,7 @@ impl Review<'_> {
         let session = self.gate.session;
         let held_out = self.gate.held_out();
         ensure!(
-            held_out.is_some() || gate.data.is_none(),
+            held_out.is_some() || gate.data.is_empty(),
             "its samples could not be read"
         );
         if let Some(held_out) = &held_out {
@@ -189,7 +197,7 @@ impl Review<'_> {
     fn other_parts(&self, samples: Option<&SampleSet>) -> Result<PartGraphs> {
         let recipe = self.gate.recipe;
         let mut graphs = PartGraphs::new();
-        let decoding = samples.and_then(|samples| samples.decoding.as_ref());
+        let decoding = samples.and_then(SampleSet::decoding);
         for (role, part) in decoding.iter().flat_map(|decoding| &decoding.parts) {
             for other in self.gate.inputs(Role::OtherPart) {
                 if let Some(step) = other

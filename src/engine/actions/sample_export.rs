@@ -14,7 +14,7 @@ use crate::onnx::Port;
 use crate::paths::{files_matching, has_extension};
 use crate::recipe::{RecipeError, RecipeStep};
 use crate::runtime::Tensor;
-use crate::samples::{Array, InputSpec, is_written_by_qbuild, write_npz};
+use crate::samples::{Array, InputSpec, fill_in_head_sizes, is_written_by_qbuild, write_npz};
 use crate::scratch;
 
 const LABELS: &str = "labels";
@@ -28,15 +28,13 @@ pub fn write(
 ) -> Result<Progress> {
     let session = action.session;
     let samples = action.calibration().or_else(|| action.held_out());
-    let samples = SampleSet {
-        limit,
-        ..samples.context("its input is missing")?
-    };
-    let inputs = InputSpec::all_of(
-        &session
-            .store
-            .read(action.input_model(Role::Model)?.digest)?,
-    )?;
+    let mut samples = samples.context("its input is missing")?;
+    samples.share.limit = limit;
+    let model = session
+        .store
+        .read(action.input_model(Role::Model)?.digest)?;
+    let mut inputs = InputSpec::all_of(&model)?;
+    fill_in_head_sizes(&mut inputs, || Ok(model))?;
 
     fs_err::create_dir_all(folder)?;
     let earlier = earlier_files(folder, &samples)?;
@@ -79,7 +77,7 @@ fn earlier_files(folder: &Path, samples: &SampleSet) -> Result<Vec<PathBuf>> {
     let refusal =
         |message: String| RecipeError::plain(message).help("name another folder with `-o`");
     let real_folder = fs_err::canonicalize(folder)?;
-    for source in samples.files.iter().flat_map(|file| file.artifact.paths()) {
+    for source in samples.all_files().flat_map(|file| file.paths()) {
         let is_array = has_extension(source, ".npz") || has_extension(source, ".npy");
         ensure!(
             !is_array || fs_err::canonicalize(source)?.parent() != Some(&real_folder),

@@ -61,10 +61,10 @@ impl<'a> DeclaredInput<'a> {
             location,
             purpose: InputPurpose::SideFile,
         };
-        let mut inputs = vec![Self {
-            location: &samples.location,
+        let mut inputs = Vec::from_iter(samples.location.iter().map(|location| Self {
+            location,
             purpose: InputPurpose::Samples(samples.form.file_kind()),
-        }];
+        }));
         inputs.extend(
             samples
                 .side_files

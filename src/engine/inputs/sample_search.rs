@@ -7,7 +7,7 @@ use anyhow::{Result, bail, ensure};
 
 use super::artifact::Artifact;
 use super::finder::{ALL_FILES, Listing, SourceFinder};
-use super::sample_set::{SampleArtifact, SampleSet};
+use super::sample_group::{SampleArtifact, SampleGroup};
 use super::source_files::ArtifactKind;
 use crate::paths::{has_extension, with_slashes};
 use crate::recipe::{RecipeError, Samples, SideFileSearch, Span};
@@ -15,17 +15,36 @@ use crate::samples::{FileKind, SampleForm, subfolder_of};
 use crate::source::Location;
 
 impl SourceFinder<'_> {
-    pub fn samples(&self, samples: &Samples) -> Result<SampleSet> {
+    pub fn samples(&self, samples: &Samples) -> Result<SampleGroup> {
+        let mut group = match &samples.location {
+            Some(location) => self.data_files(samples, location)?,
+            None => SampleGroup::new(Vec::new(), samples.form.clone()),
+        };
+        for file in &samples.side_files {
+            group.side_files.insert(
+                file.kind,
+                self.sample_file(&file.location, Some(&file.span))?,
+            );
+        }
+        for search in &samples.side_searches {
+            if let Some(file) = self.side_file(search)? {
+                group.side_files.insert(search.kind, file);
+            }
+        }
+        Ok(group)
+    }
+
+    fn data_files(&self, samples: &Samples, location: &Location) -> Result<SampleGroup> {
         let span = samples.span.as_ref();
         let kind = samples.form.file_kind();
         let listing = match kind.glob() {
-            Some(glob) => self.list(&samples.location, glob)?,
+            Some(glob) => self.list(location, glob)?,
             None => None,
         };
         let is_folder = listing.is_some();
         let mut named = match listing {
-            Some(listing) => self.files_of_folder(samples, listing)?,
-            None => vec![(file_name(&samples.location), samples.location.clone())],
+            Some(listing) => self.files_of_folder(samples, location, listing)?,
+            None => vec![(file_name(location), location.clone())],
         };
         let subfolders: BTreeSet<&str> = named
             .iter()
@@ -37,10 +56,7 @@ impl SourceFinder<'_> {
         if kind.is_media() {
             let positions = samples.picking.positions(named.len());
             named = positions.map(|position| named[position].clone()).collect();
-            let message = format!(
-                "{} has only one sample, which this `split` leaves out",
-                samples.location
-            );
+            let message = format!("{location} has only one sample, which this `split` leaves out");
             ensure!(!named.is_empty(), error_at(span, message));
         }
         let form = match (kind, is_folder, has_extension(&named[0].0, ".npy")) {
@@ -55,22 +71,10 @@ impl SourceFinder<'_> {
             files.push(SampleArtifact { name, ..file });
         }
 
-        let mut set = SampleSet {
+        Ok(SampleGroup {
             subfolders,
-            ..SampleSet::new(files, form)
-        };
-        for file in &samples.side_files {
-            set.side_files.insert(
-                file.kind,
-                self.sample_file(&file.location, Some(&file.span))?,
-            );
-        }
-        for search in &samples.side_searches {
-            if let Some(file) = self.side_file(search)? {
-                set.side_files.insert(search.kind, file);
-            }
-        }
-        Ok(set)
+            ..SampleGroup::new(files, form)
+        })
     }
 
     pub(super) fn side_file(&self, search: &SideFileSearch) -> Result<Option<SampleArtifact>> {
@@ -88,9 +92,9 @@ impl SourceFinder<'_> {
     fn files_of_folder(
         &self,
         samples: &Samples,
+        folder: &Location,
         listing: Listing,
     ) -> Result<Vec<(String, Location)>> {
-        let folder = &samples.location;
         let kind = samples.form.file_kind();
         if let Some(folder) = folder.local().filter(|_| kind.is_media()) {
             refuse_broken_links(samples, folder, listing.special_files)?;

@@ -20,7 +20,7 @@ pub struct RecipePlanner<'a> {
     pub conversions: BTreeMap<usize, ActionId>,
     pub gates: BTreeMap<usize, ActionId>,
     sample_files: HashMap<SampleSearch, ActionId>,
-    decoded_samples: HashMap<(usize, SamplePurpose), ActionId>,
+    step_samples: HashMap<(usize, SamplePurpose), Vec<ActionId>>,
     command_inputs: HashMap<Location, ActionId>,
     /// The conversions, and all that waits for one.
     pub after_conversions: HashSet<ActionId>,
@@ -34,10 +34,12 @@ struct SampleSearch {
     side_kinds: Vec<SideFile>,
     side_searches: Vec<SideFileSearch>,
     picking: Option<Picking>,
+    /// The model that writes it.
+    author: Option<usize>,
 }
 
 impl SampleSearch {
-    fn of(samples: &Samples) -> Self {
+    fn of(samples: &Samples, model: usize) -> Self {
         let kind = samples.form.file_kind();
         Self {
             locations: samples.files(),
@@ -45,6 +47,7 @@ impl SampleSearch {
             side_kinds: samples.side_files.iter().map(|file| file.kind).collect(),
             side_searches: samples.side_searches.clone(),
             picking: kind.is_media().then_some(samples.picking),
+            author: samples.is_generated().then_some(model),
         }
     }
 }
@@ -61,7 +64,7 @@ impl<'a> RecipePlanner<'a> {
             conversions: BTreeMap::new(),
             gates: BTreeMap::new(),
             sample_files: HashMap::new(),
-            decoded_samples: HashMap::new(),
+            step_samples: HashMap::new(),
             command_inputs: HashMap::new(),
             after_conversions: HashSet::new(),
         }
@@ -95,16 +98,30 @@ impl<'a> RecipePlanner<'a> {
         id
     }
 
-    /// `None` if the step has no such samples.
-    pub fn samples(&mut self, step: usize, purpose: SamplePurpose) -> Option<ActionId> {
-        let recipe = self.recipe;
-        let samples = recipe.steps[step].samples_for(purpose)?;
-        let Some(parts) = &samples.parts else {
-            return Some(self.sample_files(samples, recipe.steps[step].model));
-        };
-        if let Some(id) = self.decoded_samples.get(&(step, purpose)) {
-            return Some(*id);
+    /// One required input for each form of the step's samples.
+    pub fn samples(&mut self, step: usize, purpose: SamplePurpose) -> Vec<Input> {
+        if !self.step_samples.contains_key(&(step, purpose)) {
+            let forms = 0..self.recipe.steps[step].samples_for(purpose).len();
+            let actions = forms.map(|form| self.sample_form(step, purpose, form));
+            let actions = actions.collect();
+            self.step_samples.insert((step, purpose), actions);
         }
+        let role = match purpose {
+            SamplePurpose::Calibration => Role::Calibration,
+            SamplePurpose::HeldOut => Role::HeldOut,
+        };
+        let actions = self.step_samples[&(step, purpose)].iter();
+        actions
+            .map(|id| Input::required(role.clone(), *id))
+            .collect()
+    }
+
+    fn sample_form(&mut self, step: usize, purpose: SamplePurpose, form: usize) -> ActionId {
+        let recipe = self.recipe;
+        let samples = &recipe.steps[step].samples_for(purpose)[form];
+        let Some(parts) = &samples.parts else {
+            return self.sample_files(samples, recipe.steps[step].model);
+        };
         let mut inputs = vec![Input::required(
             Role::Samples,
             self.sample_files(samples, parts.encoder),
@@ -112,14 +129,19 @@ impl<'a> RecipePlanner<'a> {
         for model in parts.models() {
             inputs.push(Input::required(Role::Model, self.model(model)));
         }
-        let id = self.add(ActionKind::FindParts { step, purpose }, inputs);
-        self.decoded_samples.insert((step, purpose), id);
-        Some(id)
+        self.add(
+            ActionKind::FindParts {
+                step,
+                purpose,
+                form,
+            },
+            inputs,
+        )
     }
 
     /// `model` is the one that the files feed.
     fn sample_files(&mut self, samples: &Samples, model: usize) -> ActionId {
-        let search = SampleSearch::of(samples);
+        let search = SampleSearch::of(samples, model);
         if let Some(id) = self.sample_files.get(&search) {
             return *id;
         }
@@ -128,7 +150,9 @@ impl<'a> RecipePlanner<'a> {
             .iter()
             .flat_map(|file| self.producers(file))
             .collect();
-        if !samples.side_searches.is_empty() {
+        if samples.is_generated() {
+            inputs.push(Input::required(Role::Model, self.model(model)));
+        } else if !samples.side_searches.is_empty() {
             // Reading the model settles which commit of a hub repository the files beside it come from.
             inputs.push(Input::optional(Role::Order, self.model(model)));
         }
@@ -217,7 +241,10 @@ impl<'a> RecipePlanner<'a> {
         let step = &self.recipe.steps[index];
         let has_runtimes =
             step.output.is_some() && consumer_of(self.recipe).shipped_runtimes().is_some();
-        step.verify.is_some() || step.calibration.is_some() || step.target.is_some() || has_runtimes
+        step.verify.is_some()
+            || !step.calibration.is_empty()
+            || step.target.is_some()
+            || has_runtimes
     }
 
     pub fn conversion_inputs(&mut self, index: usize) -> Vec<Input> {
@@ -227,9 +254,7 @@ impl<'a> RecipePlanner<'a> {
             inputs.extend(self.gated_result(Role::From, from));
         }
         inputs.push(Input::required(Role::Model, self.model(step.model)));
-        if let Some(samples) = self.samples(index, SamplePurpose::Calibration) {
-            inputs.push(Input::required(Role::Calibration, samples));
-        }
+        inputs.extend(self.samples(index, SamplePurpose::Calibration));
         // A search takes from its gate's samples only how they are decoded to words.
         let limits_words = step
             .verify
@@ -240,8 +265,8 @@ impl<'a> RecipePlanner<'a> {
             Some(Goal::Quality) => limits_words,
             Some(Goal::Size) | None => false,
         };
-        if needs_held_out && let Some(held_out) = self.samples(index, SamplePurpose::HeldOut) {
-            inputs.push(Input::required(Role::HeldOut, held_out));
+        if needs_held_out {
+            inputs.extend(self.samples(index, SamplePurpose::HeldOut));
         }
         inputs.extend(self.command_inputs(&step.setup));
         inputs
@@ -249,14 +274,13 @@ impl<'a> RecipePlanner<'a> {
 
     /// They are optional, so that a dry run goes past a gate whose files are not here yet.
     fn gate_inputs(&mut self, step: usize) -> Vec<Input> {
-        let held_out = self.samples(step, SamplePurpose::HeldOut);
-        let mut inputs = Vec::from_iter(held_out.map(|id| Input::optional(Role::HeldOut, id)));
+        let mut inputs = self.samples(step, SamplePurpose::HeldOut);
         let gate = self.recipe.steps[step].verify.as_ref();
         if let Some(program) = gate.and_then(|gate| gate.program.as_ref()) {
-            let files = self.command_inputs(&program.setup).into_iter();
-            inputs.extend(files.map(|file| Input::optional(file.role, file.action)));
+            inputs.extend(self.command_inputs(&program.setup));
         }
-        inputs
+        let optional = |input: Input| Input::optional(input.role, input.action);
+        inputs.into_iter().map(optional).collect()
     }
 
     fn add_gate(&mut self, step: usize, conversion: ActionId, mut inputs: Vec<Input>) {

@@ -13,9 +13,7 @@ pub fn plan_ranking(recipe: &Recipe, targets: &[String], samples: usize) -> Acti
     let mut previous = None;
     for step in wanted_steps(recipe, targets) {
         let mut inputs = planner.conversion_inputs(step);
-        if let Some(held_out) = planner.samples(step, SamplePurpose::HeldOut) {
-            inputs.push(Input::required(Role::HeldOut, held_out));
-        }
+        inputs.extend(planner.samples(step, SamplePurpose::HeldOut));
         // Each holds two whole models in memory, so they take turns.
         if let Some(previous) = previous {
             inputs.push(Input::required(Role::Order, previous));

@@ -21,15 +21,7 @@ pub fn plan_sample_export(
         };
         let model = recipe.steps[step].model;
         let mut inputs = vec![Input::required(Role::Model, planner.model(model))];
-        let role = match purpose {
-            SamplePurpose::Calibration => Role::Calibration,
-            SamplePurpose::HeldOut => Role::HeldOut,
-        };
-        inputs.extend(
-            planner
-                .samples(step, purpose)
-                .map(|id| Input::required(role, id)),
-        );
+        inputs.extend(planner.samples(step, purpose));
         let mut folder = export.folder.clone();
         if wanted.len() > 1 {
             let source = &recipe.models[model];
@@ -79,5 +71,5 @@ fn samples_to_export(
     choices.push((target, SamplePurpose::HeldOut));
     choices
         .into_iter()
-        .find(|(step, purpose)| recipe.steps[*step].samples_for(*purpose).is_some())
+        .find(|(step, purpose)| !recipe.steps[*step].samples_for(*purpose).is_empty())
 }

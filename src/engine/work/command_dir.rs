@@ -11,6 +11,7 @@ use serde::{Deserialize, Serialize};
 use tempfile::TempDir;
 
 use super::step_cache::CachedResult;
+use super::uv::with_uv_at_hand;
 use crate::digest::Digest;
 use crate::engine::events::Event;
 use crate::engine::inputs::{Artifact, ArtifactKind, ArtifactStorage, SourceFiles};
@@ -201,7 +202,7 @@ impl<'a> CommandDir<'a> {
 
     fn attempt(&self, command: &Command, task: &str) -> Result<ProgramEnding> {
         let observer = self.session.observer;
-        command.run_in(&self.folder(), &|lines| {
+        with_uv_at_hand(self.session, command)?.run_in(&self.folder(), &|lines| {
             observer.notify(Event::Printed { task, lines })
         })
     }

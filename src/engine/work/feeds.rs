@@ -5,11 +5,14 @@ use std::collections::BTreeMap;
 use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
 
+use super::generated::generated_rows;
 use super::staged::{OpenModel, runtime_digest};
 use crate::decoding::{Encoded, GreedyDecoder, PartRole, PartRunner};
 use crate::digest::Digest;
 use crate::engine::events::Event;
-use crate::engine::inputs::{ArtifactStorage, Decoding, ModelPart, SampleSet};
+use crate::engine::inputs::{
+    ArtifactStorage, Decoding, GroupShare, ModelPart, SampleGroup, SampleSet,
+};
 use crate::engine::session::Session;
 use crate::runtime::{Feed, Purpose, Tensor, named};
 use crate::samples::{Enough, InputSpec, Labels, Split, for_each_sample};
@@ -37,20 +40,48 @@ struct EncodedSamples {
     output_count: usize,
 }
 
+/// Under a limit, each form of a list gets an equal share of what the earlier ones have left.
 pub fn for_each_feed(
     session: &Session,
     samples: &SampleSet,
     inputs: &[InputSpec],
     mut visit: impl FnMut(Feeds) -> Result<()>,
 ) -> Result<()> {
+    let groups = samples.groups();
+    let mut count = 0;
+    for (index, group) in groups.iter().enumerate() {
+        let mut share = samples.share;
+        if share.limit != usize::MAX {
+            share.limit = (share.limit - count).div_ceil(groups.len() - index);
+        }
+        if share.limit == 0 {
+            break;
+        }
+        for_each_in_group(session, group, share, inputs, &mut |feeds| {
+            count += 1;
+            visit(feeds)
+        })?;
+    }
+    Ok(())
+}
+
+fn for_each_in_group(
+    session: &Session,
+    samples: &SampleGroup,
+    share: GroupShare,
+    inputs: &[InputSpec],
+    visit: &mut dyn FnMut(Feeds) -> Result<()>,
+) -> Result<()> {
     if let Some(decoding) = samples.fed_by_decoding() {
-        return for_each_decoding_step(session, samples, decoding, &mut visit);
+        return for_each_decoding_step(session, samples, share, decoding, visit);
     }
     let mut split = Split::Odd;
-    samples.read(session, |files| {
-        for_each_sample(files, inputs, |sample| {
+    samples.read(session, |mut files| {
+        files.limit = share.reach();
+        files.generated_rows = generated_rows(session, samples, &files)?;
+        for_each_sample(&files, inputs, |sample| {
             split = split.other();
-            if samples.half.is_some_and(|half| half != split) {
+            if share.half.is_some_and(|half| half != split) {
                 return Ok(());
             }
             let pairs = inputs.iter().zip(&sample.inputs);
@@ -67,29 +98,25 @@ pub fn for_each_feed(
 
 /// How many samples the encoder gets. `None` unless the model is fed by decoding, which makes many feeds of each.
 pub fn count_encoded(session: &Session, samples: &SampleSet) -> Result<Option<usize>> {
-    let Some(decoding) = samples.fed_by_decoding() else {
-        return Ok(None);
-    };
-    let encoded = encoded_samples(
-        session,
-        &samples.for_encoder(),
-        &decoding.parts[&PartRole::Encoder],
-    )?;
-    Ok(Some(encoded.blobs.len()))
+    let mut count = None;
+    for group in samples.groups() {
+        if let Some(decoding) = group.fed_by_decoding() {
+            let encoded = encoded_samples(session, group, samples.share, decoding)?;
+            *count.get_or_insert(0) += encoded.blobs.len();
+        }
+    }
+    Ok(count)
 }
 
 fn for_each_decoding_step(
     session: &Session,
-    samples: &SampleSet,
+    samples: &SampleGroup,
+    share: GroupShare,
     decoding: &Decoding,
     visit: &mut dyn FnMut(Feeds) -> Result<()>,
 ) -> Result<()> {
     // Each sample has a step at least, so the limit on steps also bounds what is encoded.
-    let encoded = encoded_samples(
-        session,
-        &samples.for_encoder(),
-        &decoding.parts[&PartRole::Encoder],
-    )?;
+    let encoded = encoded_samples(session, samples, share, decoding)?;
     let mut decoders = BTreeMap::new();
     for (role, part) in &decoding.parts {
         if *role != PartRole::Encoder {
@@ -97,7 +124,7 @@ fn for_each_decoding_step(
         }
     }
     let greedy = samples.read(session, |files| {
-        GreedyDecoder::new(files, &decoding.options, decoding.parts.keys().copied())
+        GreedyDecoder::new(&files, &decoding.options, decoding.parts.keys().copied())
     })?;
 
     let mut count = 0;
@@ -116,7 +143,7 @@ fn for_each_decoding_step(
                         origin: format!("{origin}, step {}", count - count_before),
                     })?;
                 }
-                ensure!(count < samples.limit, Enough);
+                ensure!(count < share.limit, Enough);
                 Ok(())
             };
             let mut parts = PartRunner {
@@ -143,16 +170,19 @@ fn for_each_decoding_step(
 
 fn encoded_samples(
     session: &Session,
-    samples: &SampleSet,
-    encoder: &ModelPart,
+    samples: &SampleGroup,
+    share: GroupShare,
+    decoding: &Decoding,
 ) -> Result<EncodedSamples> {
+    let encoder = &decoding.parts[&PartRole::Encoder];
+    let samples = samples.for_encoder();
     let runtime = runtime_digest(&session.runtime()?);
     let names = Vec::from_iter(samples.files.iter().map(|file| &file.shown));
     let key = Digest::of_json(&(
         "encoded",
         runtime,
         encoder.model.digest,
-        samples.digest()?,
+        samples.digest(share)?,
         names,
     ))?;
     let recall = || {
@@ -187,7 +217,7 @@ fn encoded_samples(
         encoded.origins.push(feeds.origin);
         Ok(())
     };
-    for_each_feed(session, samples, &inputs, visit)
+    for_each_in_group(session, &samples, share, &inputs, visit)
         .with_context(|| format!("cannot run the encoder `{}`", encoder.name))?;
     session.keep(RecordKind::Measurements, key, &encoded)?;
     Ok(encoded)

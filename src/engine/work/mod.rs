@@ -7,6 +7,7 @@ mod conversion;
 mod feeds;
 mod gate;
 mod gate_program;
+mod generated;
 mod judging;
 mod key;
 mod limits;
@@ -18,6 +19,7 @@ mod spot_check;
 mod staged;
 mod step_cache;
 mod transcripts;
+mod uv;
 
 pub use command_dir::{command_input_digests, require_consent, run_export};
 pub use comparing::compare;

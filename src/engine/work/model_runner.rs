@@ -1,6 +1,6 @@
 //! Runs models for an op, on its step's calibration data.
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result};
 
 use super::feeds::for_each_feed;
 use super::gate;
@@ -13,7 +13,7 @@ use crate::engine::inputs::{ArtifactStorage, SampleSet};
 use crate::onnx::{DataFiles, lay_out};
 use crate::ops::{Measure, ModelRunner, SampleRuns, SampleShare, VisitOutputs};
 use crate::recipe::Gate;
-use crate::runtime::{LoadedModel, Purpose, SpilledValue, Tensor};
+use crate::runtime::{LoadedModel, Purpose, SpilledValue, Tensor, side_by_side, with_seeded_noise};
 use crate::targets::Target;
 
 /// Each copy of a model that runs beside another holds all of a sample's activations.
@@ -57,20 +57,25 @@ impl ModelRunner for CalibrationRunner<'_> {
 
     fn run(&self, model: &[u8], runs: SampleRuns, visit: VisitOutputs) -> Result<()> {
         let session = self.source.session;
-        let staged = StagedModel::new(self.source, model)?;
-        let most_copies = if staged.bytes > MAX_PARALLEL_MODEL_BYTES {
+        let seeded = with_seeded_noise(model, 0)?;
+        let staged = StagedModel::new(self.source, seeded.as_deref().unwrap_or(model))?;
+        // Each copy would draw the same noise, so that a sample's would depend on the number of copies.
+        let most_copies = if staged.bytes > MAX_PARALLEL_MODEL_BYTES || seeded.is_some() {
             1
         } else {
             MAX_PARALLEL_SAMPLES
         };
-        let mut copies = Vec::new();
-        for _ in 0..most_copies.min(session.options.jobs).min(runs.limit) {
-            copies.push(
-                staged
-                    .load(Purpose::Observe)
-                    .context("cannot calibrate the model")?,
-            );
-        }
+        let purpose = if runs.packs_weights {
+            Purpose::ObservePacked
+        } else {
+            Purpose::Observe
+        };
+        let count = most_copies.min(session.options.jobs).min(runs.limit);
+        let loaded = side_by_side(0..count, |_| staged.load(purpose));
+        let mut copies = loaded
+            .into_iter()
+            .collect::<Result<Vec<_>>>()
+            .context("cannot calibrate the model")?;
         let mut sampled_inputs = copies[0].inputs.clone();
         sampled_inputs.truncate(sampled_inputs.len() - runs.spilled.len());
 
@@ -140,24 +145,12 @@ fn run_side_by_side(
     runs: SampleRuns,
     visit: VisitOutputs,
 ) -> Result<()> {
-    let finished = std::thread::scope(|scope| {
-        let mut threads = Vec::new();
-        for (model, (index, feeds)) in copies.iter_mut().zip(batch) {
-            threads.push((
-                index,
-                scope.spawn(move || run_sample(model, feeds, index, runs)),
-            ));
-        }
-        Vec::from_iter(
-            threads
-                .into_iter()
-                .map(|(index, thread)| (index, thread.join())),
-        )
+    let finished = side_by_side(copies.iter_mut().zip(batch), |(model, (index, feeds))| {
+        Ok((index, run_sample(model, feeds, index, runs)?))
     });
-    for (index, outputs) in finished {
-        let outputs =
-            outputs.map_err(|_| anyhow!("qbuild hit a bug; please report the message above"))?;
-        visit(index, outputs?)?;
+    for sample in finished {
+        let (index, outputs) = sample?;
+        visit(index, outputs)?;
     }
     Ok(())
 }

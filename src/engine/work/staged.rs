@@ -8,7 +8,8 @@ use tempfile::TempDir;
 use crate::digest::Digest;
 use crate::engine::inputs::ArtifactStorage;
 use crate::onnx::{DataFiles, Interface};
-use crate::runtime::{LoadedModel, Purpose, Runtime, WorkerSettings};
+use crate::runtime::{LoadedModel, Purpose, Runtime};
+use crate::samples::fill_in_head_sizes;
 
 /// The files go when this does.
 pub struct StagedModel<'a> {
@@ -16,7 +17,7 @@ pub struct StagedModel<'a> {
     path: PathBuf,
     pub bytes: u64,
     runtime: Runtime,
-    workers: &'a WorkerSettings,
+    storage: ArtifactStorage<'a>,
 }
 
 impl<'a> StagedModel<'a> {
@@ -35,12 +36,19 @@ impl<'a> StagedModel<'a> {
             path,
             bytes,
             runtime,
-            workers: &storage.session.options.workers,
+            storage,
         })
     }
 
     pub fn load(&self, purpose: Purpose) -> Result<LoadedModel> {
-        LoadedModel::load(&self.runtime, &self.path, purpose, self.workers)
+        let ArtifactStorage {
+            session, artifact, ..
+        } = self.storage;
+        let mut model =
+            LoadedModel::load(&self.runtime, &self.path, purpose, &session.options.workers)?;
+        // A part of a model may lack the nodes that show those sizes.
+        fill_in_head_sizes(&mut model.inputs, || session.store.read(artifact.digest))?;
+        Ok(model)
     }
 }
 

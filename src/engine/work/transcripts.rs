@@ -31,7 +31,7 @@ pub struct Transcriber<'a> {
 
 impl<'a> Transcriber<'a> {
     pub fn new(pair: ModelPair<'a>, samples: &'a SampleSet) -> Result<Self> {
-        let has = |kind| samples.side_files.contains_key(&kind);
+        let has = |kind| samples.leading_group().side_files.contains_key(&kind);
         if !has(SideFile::Vocabulary) && !has(SideFile::Tokenizer) {
             pair.source.session.warn(&format!(
                 "{}: `max_wer` counts each token as a word, since no vocabulary lies beside the model; \
@@ -42,10 +42,7 @@ impl<'a> Transcriber<'a> {
         Ok(Self {
             pair,
             samples: samples.for_encoder(),
-            decoding: samples
-                .decoding
-                .as_ref()
-                .context("the samples are not decoded")?,
+            decoding: samples.decoding().context("the samples are not decoded")?,
             has_run_models: false,
         })
     }
@@ -79,16 +76,12 @@ impl<'a> Transcriber<'a> {
                 };
             }
         }
-        if let Some(worst) = errors
-            .worst
-            .as_mut()
-            .filter(|_| self.samples.form.file_kind().is_media())
-        {
-            worst.file = self
-                .samples
-                .files
-                .get(worst.sample)
-                .map(|file| file.shown.clone());
+        if let Some(worst) = &mut errors.worst {
+            // Each image or clip is one sample.
+            let groups = self.samples.groups().iter();
+            let media = groups.take_while(|group| group.form.file_kind().is_media());
+            let mut files = media.flat_map(|group| &group.files);
+            worst.file = files.nth(worst.sample).map(|file| file.shown.clone());
         }
         Ok(errors)
     }
@@ -165,8 +158,8 @@ impl<'a> Transcriber<'a> {
 
     fn transcribe(&self, mut parts: BTreeMap<PartRole, OpenModel>) -> Result<Vec<String>> {
         let session = self.pair.source.session;
-        let greedy = self.samples.read(session, |files| {
-            GreedyDecoder::new(files, &self.decoding.options, parts.keys().copied())
+        let greedy = self.samples.leading_group().read(session, |files| {
+            GreedyDecoder::new(&files, &self.decoding.options, parts.keys().copied())
         })?;
         let mut encoder = parts
             .remove(&PartRole::Encoder)

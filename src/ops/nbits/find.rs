@@ -19,6 +19,7 @@ const COMPARED_COLUMNS: usize = 1024;
 pub struct WeightUse {
     pub reader: WeightReader,
     pub blocks: BlockWeight,
+    pub accuracy_level: u8,
     /// Whether an override states the bits, which a budget must then leave alone.
     pub has_stated_bits: bool,
 }
@@ -44,6 +45,14 @@ impl WeightReader {
         }
     }
 
+    /// The node that reads the weight now.
+    pub fn node(&self) -> NodeId {
+        match self {
+            Self::Product(product) => product.node,
+            Self::Lookup(lookup) => lookup.gather,
+        }
+    }
+
     /// Its weight as the right operand of a product. An output layer has its table transposed.
     pub fn matrix(&self) -> Weight {
         match self {
@@ -56,7 +65,9 @@ impl WeightReader {
 /// The products, and then the lookups.
 pub fn weight_uses(pass: &mut Pass, options: &NBits) -> Result<Vec<WeightUse>> {
     let formats = NodeFormats::new(pass, options)?;
-    let lookups = if options.ops.contains(&BlockOperator::Gather) {
+    let takes_all_tables = options.ops.contains(&BlockOperator::Gather);
+    let shares_tables = options.share_tables.unwrap_or(takes_all_tables);
+    let lookups = if takes_all_tables || shares_tables {
         find_lookups(pass)?
     } else {
         Vec::new()
@@ -76,15 +87,27 @@ pub fn weight_uses(pass: &mut Pass, options: &NBits) -> Result<Vec<WeightUse>> {
     for lookup in lookups {
         let mut lookup_use = formats.use_by(WeightReader::Lookup(lookup));
         let own = lookup_use.blocks;
-        let mut choices = Vec::from_iter(tied_layer(pass, own, &layer_weights)?);
-        if own.format.bits == 4 {
-            choices.push(BlockWeight {
-                weight: lookup.table,
-                layout: BlockLayout::Table,
-                ..own
-            });
+        let mut choices = Vec::new();
+        if shares_tables {
+            choices.extend(tied_layer(pass, own, &layer_weights)?);
         }
-        choices.push(own);
+        if takes_all_tables {
+            if own.format.bits == 4 {
+                choices.push(BlockWeight {
+                    weight: lookup.table,
+                    layout: BlockLayout::Table,
+                    ..own
+                });
+            }
+            choices.push(own);
+        }
+        if choices.is_empty() {
+            pass.leave_node(
+                lookup.gather,
+                "no output layer shares it, and `ops` lacks \"Gather\"",
+            );
+            continue;
+        }
         match best_table(&pass.graph, &choices, pass.target) {
             Some(blocks) => {
                 lookup_use.blocks = blocks;
@@ -132,10 +155,12 @@ impl<'a> NodeFormats<'a> {
     fn use_by(&self, reader: WeightReader) -> WeightUse {
         let mut stated_bits = None;
         let mut stated_block_size = None;
+        let mut accuracy_level = self.options.accuracy_level;
         for (entry, is_match) in self.options.overrides.iter().zip(&self.matches) {
             if is_match[reader.origin().0] {
                 stated_bits = entry.bits.or(stated_bits);
                 stated_block_size = entry.block_size.or(stated_block_size);
+                accuracy_level = entry.accuracy_level.unwrap_or(accuracy_level);
             }
         }
         let weight = reader.matrix();
@@ -152,6 +177,7 @@ impl<'a> NodeFormats<'a> {
                 format,
                 layout: BlockLayout::Product,
             },
+            accuracy_level,
             has_stated_bits: stated_bits.is_some(),
         }
     }

@@ -19,7 +19,7 @@ use crate::runtime::{Summary, Tensor};
 #[derive(Clone)]
 pub struct InputLayer<'a> {
     /// One product for each distinct input of its weights.
-    products: Vec<&'a Product>,
+    pub products: Vec<&'a Product>,
     pub input_channels: usize,
     /// Whether its moments are those of all pairs of channels, and not only each channel's own.
     pub has_full_moments: bool,
@@ -73,6 +73,13 @@ pub fn layers_of<'a>(
     Ok(layers.into_values().collect())
 }
 
+pub fn weight_bytes(graph: &Graph, layers: &[InputLayer]) -> u64 {
+    let weights = layers.iter().flat_map(|layer| &layer.weights);
+    weights
+        .map(|blocks| blocks.weight.tensor(graph).byte_length())
+        .sum()
+}
+
 /// Released caches hold moments under exactly this text, which is why it spells out types that are gone.
 fn moments_question(graph: &Graph, inputs: &[&ProductInput], has_full_moments: bool) -> String {
     let mut entries = Vec::new();
@@ -107,15 +114,20 @@ impl<'a> RowProbe<'a> {
                 entry.insert(graph.expose(product.input.scope, value)?);
             }
         }
-        // Steps share cached moments, so the last bits must not depend on which Gemms a step has split.
+        Ok(Self { graph, rows })
+    }
+
+    /// Undoes the splitting of Gemms. Steps share cached moments, so the last bits must not depend on which
+    /// of those a step has split.
+    pub fn with_whole_gemms(mut self, original: &Graph) -> Self {
         for node in original.node_ids() {
             if original[node].standard_op() == "Gemm"
                 && let Some(output) = original[node].output(0)
             {
-                graph[output].producer = Some(node);
+                self.graph[output].producer = Some(node);
             }
         }
-        Ok(Self { graph, rows })
+        self
     }
 
     /// Runs the probe through `stages`, and gives each layer's encoded moments. `later` are all the
@@ -139,23 +151,29 @@ impl<'a> RowProbe<'a> {
         }
         let later: Vec<ValueId> = later.iter().flat_map(|layer| self.rows_of(layer)).collect();
         stages.run(
+            &self.graph,
             &wanted,
             &later,
             |_| Summary::Whole,
-            |outputs| {
+            |_, outputs| {
                 let layers = moments.par_iter_mut().zip(&positions);
                 pass.tensors.pool.install(|| {
                     layers.for_each(|(moments, range)| add_rows(moments, &outputs[range.clone()]));
                 });
+                Ok(())
             },
         )?;
         Ok(moments.into_iter().map(Moments::into_bytes).collect())
     }
 
+    pub fn input_rows(&self, product: &Product) -> Option<ValueId> {
+        self.rows[&product.input]
+    }
+
     fn rows_of(&self, layer: &InputLayer) -> Vec<ValueId> {
         let products = layer.products.iter();
         products
-            .filter_map(|product| self.rows[&product.input])
+            .filter_map(|product| self.input_rows(product))
             .collect()
     }
 }

@@ -2,15 +2,20 @@
 
 mod block_weight;
 mod budget;
-mod calibrate;
+mod calibrated;
 mod find;
 mod layers;
+mod layerwise;
 mod options;
 mod replace;
+mod residual;
+mod sequential;
 #[cfg(test)]
 mod tests;
 
-use anyhow::Result;
+use std::collections::BTreeMap;
+
+use anyhow::{Context as _, Result};
 use serde_json::{Value, json};
 
 use super::op::{Advice, Calibration, Context, Converted, Goal, Op};
@@ -18,7 +23,11 @@ use super::options::OptionError;
 use super::shared::folding::FoldFor;
 use super::shared::pass::Pass;
 use super::shared::selection::Selection;
+use crate::onnx::TensorProto;
 use crate::targets::Target;
+use block_weight::BlockWeight;
+use calibrated::InputSeen;
+use find::WeightUse;
 use options::{BlockMethod, Budget};
 pub use options::{NBits, check_block_size};
 
@@ -32,7 +41,7 @@ fn rewrite(options: &NBits, model: &[u8], context: &Context) -> Result<Converted
 
 fn quantize(pass: &mut Pass, options: &NBits) -> Result<()> {
     let uses = find::weight_uses(pass, options)?;
-    let calibrated = calibrate::quantize(pass, &uses, options.method)?;
+    let calibrated = calibrated_weights(pass, &uses, options.method)?;
     let initializers = pass.convert_weights(
         uses.iter().map(|weight_use| weight_use.blocks),
         |blocks| blocks.weight,
@@ -44,7 +53,38 @@ fn quantize(pass: &mut Pass, options: &NBits) -> Result<()> {
             Ok(blocks.with_suffixes(tensors))
         },
     )?;
-    replace::nodes(pass, &uses, &initializers, options)
+    replace::require_opset(&mut pass.graph, &uses)?;
+    replace::nodes(
+        &mut pass.graph,
+        pass.tensors,
+        pass.target,
+        &uses,
+        &initializers,
+    )
+}
+
+/// The tensors of the weights that the samples reach. The others are left to be rounded to nearest.
+fn calibrated_weights(
+    pass: &mut Pass,
+    uses: &[WeightUse],
+    method: BlockMethod,
+) -> Result<BTreeMap<BlockWeight, Vec<TensorProto>>> {
+    if method == BlockMethod::Rtn {
+        return Ok(BTreeMap::new());
+    }
+    let runner = pass.runner.context("the step has no `calibration`")?;
+    let layers = layers::layers_of(&pass.graph, uses, method != BlockMethod::Imatrix)?;
+    let mut weights = match method {
+        BlockMethod::Sequential => sequential::quantize(pass, runner, uses, &layers)?,
+        _ => layerwise::quantize(pass, runner, &layers)?,
+    };
+    calibrated::warn_of_poor_samples(pass, &layers, &weights);
+
+    weights.retain(|_, weight| weight.seen != InputSeen::Nothing);
+    let weights = weights.into_iter();
+    Ok(weights
+        .map(|(blocks, weight)| (blocks, weight.tensors))
+        .collect())
 }
 
 impl Op for NBits {

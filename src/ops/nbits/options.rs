@@ -28,6 +28,10 @@ pub struct NBits {
     pub(super) ops: BTreeSet<BlockOperator>,
     /// How codes are chosen.
     pub(super) method: BlockMethod,
+    /// Whether a lookup reads the blocks of an output layer that has the same values. Unless this is set, it does so
+    /// if `ops` has "Gather".
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(super) share_tables: Option<bool>,
     /// Other values for some weights. Where several match, the last wins.
     pub(super) overrides: Vec<Override>,
     /// Picks 4 bits, 8 bits or float for each weight, to meet a size such as "120 MB", or the step's gate: "verify".
@@ -45,6 +49,8 @@ pub struct Override {
     pub patterns: Globs,
     pub bits: Option<usize>,
     pub block_size: Option<usize>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub accuracy_level: Option<u8>,
 }
 
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema)]
@@ -65,6 +71,8 @@ pub enum BlockMethod {
     Imatrix,
     /// The same, and let channels make up for each other's rounding.
     Gptq,
+    /// Fit each layer to the fp32 model's outputs, from the inputs that the quantized layers before it give.
+    Sequential,
 }
 
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -84,6 +92,7 @@ impl Default for NBits {
             accuracy_level: 0,
             ops: [BlockOperator::MatMul].into(),
             method: BlockMethod::Rtn,
+            share_tables: None,
             overrides: Vec::new(),
             budget: None,
             budget_samples: 4,
@@ -94,11 +103,19 @@ impl Default for NBits {
 }
 
 impl NBits {
+    pub(super) fn with_method(&self, method: BlockMethod) -> Self {
+        Self {
+            method,
+            ..self.clone()
+        }
+    }
+
     pub(super) fn takes_weights_of(&self, node: &Node) -> bool {
         let operator = match node.standard_op() {
             "MatMul" => BlockOperator::MatMul,
             "Gemm" => BlockOperator::Gemm,
             "Conv" => BlockOperator::Conv,
+            "Gather" if self.share_tables == Some(true) => return true,
             "Gather" => BlockOperator::Gather,
             _ => return false,
         };
@@ -106,12 +123,7 @@ impl NBits {
     }
 
     pub(super) fn check(&self) -> Result<(), OptionError> {
-        if self.accuracy_level > 4 {
-            return Err(OptionError::at(
-                "accuracy_level",
-                "expected 0, 1, 2, 3 or 4",
-            ));
-        }
+        check_accuracy_level(self.accuracy_level)?;
         if self.ops.is_empty() {
             return Err(OptionError::at("ops", "expected at least one operator"));
         }
@@ -133,17 +145,27 @@ impl Override {
         if self.patterns.is_empty() {
             return Err(OptionError::at("match", "expected at least one pattern"));
         }
-        if self.bits.is_none() && self.block_size.is_none() {
-            return Err(OptionError::at("match", "add `bits` or `block_size`"));
+        if self.bits.is_none() && self.block_size.is_none() && self.accuracy_level.is_none() {
+            return Err(OptionError::at(
+                "match",
+                "add `bits` or `block_size`, or an `accuracy_level`",
+            ));
         }
         if let Some(bits) = self.bits {
             check_bits(bits)?;
+        }
+        if let Some(level) = self.accuracy_level {
+            check_accuracy_level(level)?;
         }
         if let Some(size) = self.block_size {
             check_block_size(size)?;
         }
         Ok(())
     }
+}
+
+fn check_accuracy_level(level: u8) -> Result<(), OptionError> {
+    OptionError::unless(level <= 4, "accuracy_level", "expected 0, 1, 2, 3 or 4")
 }
 
 fn check_bits(bits: usize) -> Result<(), OptionError> {

@@ -7,24 +7,16 @@ use anyhow::Result;
 
 use super::block_weight::{BlockLayout, BlockWeight};
 use super::find::{WeightReader, WeightUse};
-use super::options::NBits;
 use crate::onnx::{DataType, Graph, Node, NodeId, Opset, TensorProto, ValueId, Weight};
-use crate::ops::shared::pass::Pass;
 use crate::ops::shared::products::Product;
-use crate::targets::TableFormat;
+use crate::targets::{TableFormat, Target};
 use crate::tensors::Evaluator;
 
 /// The first IR version with 4-bit tensors.
 const FOUR_BIT_TYPES: i64 = 10;
 
-pub fn nodes(
-    pass: &mut Pass,
-    uses: &[WeightUse],
-    initializers: &BTreeMap<BlockWeight, Vec<ValueId>>,
-    options: &NBits,
-) -> Result<()> {
-    let (graph, evaluator, target) = (&mut pass.graph, pass.tensors, pass.target);
-    // Raising the opset converts every node, so it must come before any Slice of the newer form is added.
+/// Raising the opset converts every node, so it must come before any node of the newer form is added.
+pub fn require_opset(graph: &mut Graph, uses: &[WeightUse]) -> Result<()> {
     for weight_use in uses {
         if let WeightReader::Lookup(_) = weight_use.reader
             && has_padded_rows(graph, weight_use.blocks)
@@ -32,12 +24,50 @@ pub fn nodes(
             graph.require_opset(Opset::V11)?;
         }
     }
+    Ok(())
+}
+
+/// Has a copy of the graph, which is only to be watched, read one weight in blocks.
+pub fn in_probe(
+    probe: &mut Graph,
+    evaluator: Evaluator,
+    uses: &[WeightUse],
+    blocks: BlockWeight,
+    tensors: Vec<TensorProto>,
+) -> Result<()> {
+    let mut values = Vec::new();
+    for (suffix, tensor) in blocks.with_suffixes(tensors) {
+        values.push(probe.derive_initializer(blocks.weight.source, &suffix, tensor));
+    }
+    let readers = uses.iter().filter(|reader| reader.blocks == blocks);
+    nodes(
+        probe,
+        evaluator,
+        None,
+        readers,
+        &BTreeMap::from([(blocks, values)]),
+    )
+}
+
+pub fn nodes<'a>(
+    graph: &mut Graph,
+    evaluator: Evaluator,
+    target: Option<Target>,
+    uses: impl IntoIterator<Item = &'a WeightUse>,
+    initializers: &BTreeMap<BlockWeight, Vec<ValueId>>,
+) -> Result<()> {
     let mut stated_zero_points = BTreeMap::new();
-    for WeightUse { reader, blocks, .. } in uses {
+    for WeightUse {
+        reader,
+        blocks,
+        accuracy_level,
+        ..
+    } in uses
+    {
         let tensors = &initializers[blocks];
         match reader {
             WeightReader::Product(product) => {
-                replace_product(graph, product, *blocks, tensors, options.accuracy_level);
+                replace_product(graph, product, *blocks, tensors, *accuracy_level);
             }
             WeightReader::Lookup(lookup) => {
                 let mut tensors = tensors.clone();

@@ -17,6 +17,7 @@ use crate::kernels::histogram;
 use crate::kernels::range::Magnitude;
 use crate::onnx::{Graph, Owners, ScopeId, TensorProto, Type, ValueId, Visibility};
 use crate::ops::runner::ModelRunner;
+use crate::ops::runner::SampleRuns;
 use crate::runtime::{Summary, Tensor};
 
 /// All watched values of a sample are in memory at once, so a model is watched in parts of about this size.
@@ -188,15 +189,16 @@ fn run_in_parts<Statistic>(
     }
 
     let values_per_part = values.len().div_ceil(part_count(&probe)).max(1);
-    let mut stages = Stages::new(&probe, runner);
+    let mut stages = Stages::new(runner, SampleRuns::ALL);
     let mut remaining = &values[..];
     for part in watched.chunks_mut(values_per_part) {
         let (wanted, later) = remaining.split_at(part.len());
         let summary_of = |visible: ValueId| summary_of(originals[&visible]);
-        stages.run(wanted, later, summary_of, |summaries| {
+        stages.run(&probe, wanted, later, summary_of, |_, summaries| {
             for (entry, summary) in part.iter_mut().zip(summaries) {
                 update(&mut entry.statistic, summary);
             }
+            Ok(())
         })?;
         remaining = later;
     }

@@ -194,6 +194,10 @@ impl<'a> Pass<'a> {
         self.account.warnings.push(warning);
     }
 
+    pub fn warnings(&self) -> &[String] {
+        &self.account.warnings
+    }
+
     pub fn count_converted(&mut self, constant: ValueId) {
         self.account.converted.insert(constant);
     }

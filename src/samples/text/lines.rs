@@ -4,8 +4,9 @@ use anyhow::{Context, Result, anyhow, ensure};
 use tokenizers::{PostProcessor, Tokenizer, TruncationParams};
 
 use super::options::LineOptions;
+use super::past::is_past;
 use super::records::{self, Columns, TextRecord};
-use super::roles::{TokenRow, fixed_length, is_past};
+use super::roles::{TokenRow, fixed_length};
 use super::table;
 use super::tokenizer::tokenizer_of;
 use crate::onnx::DataType;

@@ -11,6 +11,14 @@ pub struct TextRows {
     pub count: usize,
 }
 
+/// How much text a model writes.
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub struct GeneratedRows {
+    pub length: usize,
+    pub count: usize,
+    pub seed: u64,
+}
+
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct LineOptions {

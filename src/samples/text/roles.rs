@@ -1,7 +1,8 @@
-//! What each input of a language model gets for one row of tokens.
+//! What each input of a language model gets for some tokens.
 
 use anyhow::{Result, bail, ensure};
 
+use super::past::empty_past;
 use crate::samples::array::Array;
 use crate::samples::input::InputSpec;
 use crate::samples::source::SampleFiles;
@@ -23,41 +24,70 @@ pub fn fixed_length(source: &SampleFiles, inputs: &[InputSpec]) -> Option<usize>
     token_input.fixed_size(1)
 }
 
+/// The tokens of one run of a model: the same number for each row.
+pub struct TokenStep<'a> {
+    /// Row by row.
+    pub ids: &'a [i64],
+    pub rows: usize,
+    /// How many tokens of each row the model has in its past.
+    pub cached: usize,
+    /// How many of each row's last ids are padding.
+    pub padding: usize,
+}
+
 impl TokenRow {
+    /// For the first pass over the row.
     pub fn feeds(&self, source: &SampleFiles, inputs: &[InputSpec]) -> Result<Vec<Array>> {
-        let feeds = inputs
-            .iter()
-            .map(|input| self.feed(input, source.role_of(input)));
+        let step = TokenStep {
+            ids: &self.ids,
+            rows: 1,
+            cached: 0,
+            padding: self.padding,
+        };
+        let feeds = inputs.iter().map(|input| step.feed(source, input));
         feeds.collect()
     }
+}
 
-    /// What the input that plays `role` gets for the first pass over the row.
-    fn feed(&self, input: &InputSpec, role: &str) -> Result<Array> {
-        let length = self.ids.len();
+impl TokenStep<'_> {
+    /// A past is always empty. Once there is one, it comes from the model itself.
+    pub fn feed(&self, source: &SampleFiles, input: &InputSpec) -> Result<Array> {
+        match source.values.get(&input.name) {
+            Some(value) => value.array_for(input),
+            None => self.feed_as(input, source.role_of(input)),
+        }
+    }
+
+    fn feed_as(&self, input: &InputSpec, role: &str) -> Result<Array> {
+        let length = self.ids.len() / self.rows;
+        let total = self.cached + length;
         let rank = input.shape.len();
-        let per_token = if rank == 1 {
-            vec![length]
-        } else {
-            vec![1, length]
+        let for_each_row = |row: Vec<i64>| match rank {
+            1 => Array::from_ints(vec![row.len()], &row),
+            _ => Array::from_ints(vec![self.rows, row.len()], &row.repeat(self.rows)),
         };
         let array = match role.strip_prefix("decoder_").unwrap_or(role) {
-            "input_ids" => Array::from_ints(per_token, &self.ids),
+            "input_ids" if rank == 1 => Array::from_ints(vec![length], self.ids),
+            "input_ids" => Array::from_ints(vec![self.rows, length], self.ids),
             "attention_mask" => {
-                let mut mask = vec![1; length - self.padding];
-                mask.resize(length, 0);
-                Array::from_ints(per_token, &mask)
+                let mut mask = vec![1; total - self.padding];
+                mask.resize(total, 0);
+                for_each_row(mask)
             }
-            "token_type_ids" => Array::from_ints(per_token, &vec![0; length]),
+            "token_type_ids" => for_each_row(vec![0; length]),
             "position_ids" | "cache_position" => {
-                let positions: Vec<i64> = (0..length as i64).collect();
-                Array::from_ints(per_token, &positions)
+                for_each_row((self.cached as i64..total as i64).collect())
             }
-            // Zero means no cache, and logits for every position.
-            "use_cache_branch" | "num_logits_to_keep" | "logits_to_keep" => {
-                Array::from_ints(vec![1; rank], &[0])
-            }
+            "use_cache_branch" => Array::from_ints(vec![1; rank], &[i64::from(self.cached > 0)]),
+            // Zero means logits for every position.
+            "num_logits_to_keep" | "logits_to_keep" => Array::from_ints(vec![1; rank], &[0]),
             past if past.starts_with("past") && rank > 2 => {
-                Array::from_ints(empty_past(input)?, &[])
+                let mut shape = empty_past(input)?;
+                // GPT-2's own export stacks keys and values before the batch.
+                if let Some(axis) = input.shape.iter().position(|size| *size < 0) {
+                    shape[axis] *= self.rows;
+                }
+                Array::from_ints(shape, &[])
             }
             encoded if encoded.starts_with("encoder") => bail!(
                 "text cannot feed the input {input}; add `encoder = \"MODEL\"` to run the encoder on it first"
@@ -75,22 +105,6 @@ impl TokenRow {
     }
 }
 
-pub fn is_past(input: &InputSpec) -> bool {
-    // The past values of a time series model are its data, and have three axes at most.
-    let is_cache = input.shape.len() > 3 || input.name.starts_with("past_key");
-    input.name.starts_with("past") && is_cache
-}
-
-/// The shape of a past without tokens. The last free axis is its length, and any other is the batch.
-pub fn empty_past(input: &InputSpec) -> Result<Vec<usize>> {
-    let Some(length_axis @ 1..) = input.shape.iter().rposition(|size| *size < 0) else {
-        bail!("the input {input} cannot be empty, so it needs samples from a .npz file");
-    };
-    let mut shape = input.smallest_shape();
-    shape[length_axis] = 0;
-    Ok(shape)
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -101,11 +115,13 @@ mod tests {
             shape: shape.to_vec(),
             ..InputSpec::default()
         };
-        let row = TokenRow {
-            ids: vec![7, 8, 9],
+        let step = TokenStep {
+            ids: &[7, 8, 9],
+            rows: 1,
+            cached: 0,
             padding: 1,
         };
-        row.feed(&input, role)
+        step.feed_as(&input, role)
     }
 
     #[test]

@@ -41,7 +41,7 @@ impl Criterion {
         // No sample's class can become wrong without its top class changing.
         let from_accuracy = step_gate.max_accuracy_drop.map(|drop| 1.0 - drop);
         let gate = Gate {
-            data: None,
+            data: Vec::new(),
             program: None,
             labels: None,
             max_accuracy_drop: None,

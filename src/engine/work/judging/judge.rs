@@ -98,7 +98,7 @@ impl<'a> TrialJudge<'a> {
             pair,
             samples,
             max_latency: gate.max_latency,
-            criterion: Criterion::new(gate, samples.decoding.is_some(), judged_count, is_voice),
+            criterion: Criterion::new(gate, samples.decoding().is_some(), judged_count, is_voice),
             set_aside: profile.half_of(samples, Split::Odd).first(judged),
             for_damage: profile.half_of(samples, Split::Even).first(for_damage),
             profile,
@@ -269,7 +269,7 @@ impl Judge for TrialJudge<'_> {
         const NODES_PER_SECOND: f64 = 2e4;
         let seconds = self.pair.source.artifact.bytes as f64 / BYTES_PER_SECOND
             + node_count(&self.comparable) as f64 / NODES_PER_SECOND
-            + self.for_damage.limit as f64 * self.profile.seconds;
+            + self.for_damage.share.limit as f64 * self.profile.seconds;
         (RANKING_SECONDS / seconds.max(0.1)) as usize
     }
 

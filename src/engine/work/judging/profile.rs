@@ -85,10 +85,10 @@ impl SourceProfile {
 
     /// All samples, if they are too few to split.
     pub fn half_of(&self, samples: &SampleSet, half: Split) -> SampleSet {
-        SampleSet {
-            half: (self.samples.count >= MIN_SAMPLES_TO_SPLIT).then_some(half),
-            ..samples.clone()
+        if self.samples.count < MIN_SAMPLES_TO_SPLIT {
+            return samples.clone();
         }
+        samples.half(half)
     }
 }
 

@@ -15,6 +15,8 @@ pub struct WeightGroup {
     /// Those that match its nodes.
     pub patterns: BTreeSet<String>,
     pub bytes: ByPrecision<u64>,
+    /// The positions of its uses.
+    pub uses: Vec<usize>,
 }
 
 /// Leaves out the groups whose bits an override states.
@@ -51,6 +53,9 @@ pub fn weight_groups(graph: &Graph, uses: &[WeightUse]) -> Vec<WeightGroup> {
         let group = groups.entry(sets.find(index)).or_default();
         group.bytes.base += blocks.bytes_at(graph, blocks.format.bits);
         group.bytes.eight_bits += blocks.bytes_at(graph, 8);
+    }
+    for index in 0..uses.len() {
+        groups.entry(sets.find(index)).or_default().uses.push(index);
     }
     for (index, weight_use) in uses.iter().enumerate() {
         if weight_use.has_stated_bits {

@@ -39,6 +39,7 @@ impl<T> Index<WeightPrecision> for ByPrecision<T> {
 pub struct GroupCosts {
     pub bytes: ByPrecision<u64>,
     pub damage: ByPrecision<f64>,
+    pub may_have_eight_bits: bool,
 }
 
 /// One group's step from a precision to the next.
@@ -148,7 +149,7 @@ impl Knapsack {
 fn upgrades_of(group: usize, costs: &GroupCosts) -> Vec<Upgrade> {
     use WeightPrecision::{Base, EightBits, Float};
     // With its blocks padded, a small weight can be larger at 8 bits than in float.
-    let steps: &[_] = if costs.bytes.eight_bits < costs.bytes.float {
+    let steps: &[_] = if costs.may_have_eight_bits && costs.bytes.eight_bits < costs.bytes.float {
         &[(Base, EightBits), (EightBits, Float)]
     } else {
         &[(Base, Float)]
@@ -190,6 +191,7 @@ mod tests {
                 base: damage,
                 ..ByPrecision::default()
             },
+            may_have_eight_bits: true,
         }
     }
 
@@ -204,6 +206,17 @@ mod tests {
     fn a_gap_stays_if_filling_it_would_do_harm() {
         let allocation = Knapsack::new(&[group(10, 50.0), group(100, 15.0)]).fill(100, 1);
         assert_eq!(allocation.precisions, [EightBits, Base]);
+    }
+
+    #[test]
+    fn a_group_that_may_not_have_eight_bits_never_stops_there() {
+        let barred = GroupCosts {
+            may_have_eight_bits: false,
+            ..group(10, 1.0)
+        };
+        let knapsack = Knapsack::new(&[barred]);
+        assert_eq!(knapsack.fill(500, 1).precisions, [Base]);
+        assert_eq!(knapsack.fill(1000, 1).precisions, [Float]);
     }
 
     #[test]

@@ -10,7 +10,7 @@ pub struct Product {
     /// Oriented as a right operand: rows are input channels, and columns are output channels.
     pub weight: Weight,
     pub input: ProductInput,
-    pub(super) output: ValueId,
+    pub output: ValueId,
 }
 
 /// Equal for products whose weights multiply the same rows.

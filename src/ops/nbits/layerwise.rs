@@ -9,15 +9,14 @@ use anyhow::{Context, Result};
 use rayon::prelude::*;
 
 use super::block_weight::BlockWeight;
-use super::find::WeightUse;
-use super::layers::{InputLayer, RowProbe, layers_of};
-use super::options::BlockMethod;
+use super::calibrated::{CalibratedWeight, CalibratedWeights, InputSeen, WeightKeys};
+use super::layers::{InputLayer, RowProbe, weight_bytes};
 use crate::digest::Digest;
 use crate::kernels::Simd;
 use crate::kernels::gptq::CalibratedQuantizer;
 use crate::kernels::moments::Moments;
-use crate::onnx::{Graph, TensorProto};
-use crate::ops::runner::ModelRunner;
+use crate::onnx::Graph;
+use crate::ops::runner::{ModelRunner, SampleRuns};
 use crate::ops::shared::pass::Pass;
 use crate::ops::shared::stages::Stages;
 use crate::tensors::tensor_digest;
@@ -28,55 +27,19 @@ const METHOD_VERSION: u32 = 1;
 /// The weights and moments of the layers that are in memory together.
 const GROUP_BYTES: u64 = 256 << 20;
 
-/// What the samples showed of a weight's input. The cache holds these numbers.
-#[derive(Clone, Copy, PartialEq)]
-enum InputSeen {
-    Enough = 0,
-    /// Fewer rows than channels, which tell little of how the channels go together.
-    FewRows = 1,
-    /// Nothing that can be used.
-    Nothing = 2,
-}
-
-impl InputSeen {
-    fn from_number(number: u8) -> Option<Self> {
-        let all = [Self::Enough, Self::FewRows, Self::Nothing];
-        all.into_iter().find(|seen| *seen as u8 == number)
-    }
-}
-
-struct CalibratedWeight {
-    seen: InputSeen,
-    /// Empty if nothing was seen.
-    tensors: Vec<TensorProto>,
-}
-
-type CalibratedWeights = BTreeMap<BlockWeight, CalibratedWeight>;
-
-/// The tensors of the weights that the samples reach. The others are left to be rounded to nearest.
+/// The weights of all `layers`.
 pub fn quantize(
-    pass: &mut Pass,
-    uses: &[WeightUse],
-    method: BlockMethod,
-) -> Result<BTreeMap<BlockWeight, Vec<TensorProto>>> {
-    if method == BlockMethod::Rtn {
-        return Ok(BTreeMap::new());
-    }
-    let runner = pass.runner.context("the step has no `calibration`")?;
-    let layers = layers_of(&pass.graph, uses, method == BlockMethod::Gptq)?;
-    let calibrator = WeightCalibrator::new(pass, runner, &layers)?;
-    let mut weights = calibrator.recall_all();
-    let missing = without_weights(&layers, &weights);
+    pass: &Pass,
+    runner: &dyn ModelRunner,
+    layers: &[InputLayer],
+) -> Result<CalibratedWeights> {
+    let calibrator = WeightCalibrator::new(pass, runner, layers)?;
+    let mut weights = calibrator.keys.recall_all(pass);
+    let missing = without_weights(layers, &weights);
     if !missing.is_empty() {
         weights.extend(calibrator.quantize_layers(&missing)?);
     }
-    warn_of_poor_samples(pass, &layers, &weights);
-
-    weights.retain(|_, weight| weight.seen != InputSeen::Nothing);
-    Ok(weights
-        .into_iter()
-        .map(|(blocks, weight)| (blocks, weight.tensors))
-        .collect())
+    Ok(weights)
 }
 
 /// The layers that have weights beyond those `done`, each with only those weights.
@@ -92,8 +55,7 @@ fn without_weights<'a>(layers: &[InputLayer<'a>], done: &CalibratedWeights) -> V
 struct WeightCalibrator<'a> {
     pass: &'a Pass<'a>,
     runner: &'a dyn ModelRunner,
-    /// What each weight's result is cached under.
-    keys: BTreeMap<BlockWeight, Digest>,
+    keys: WeightKeys,
 }
 
 impl<'a> WeightCalibrator<'a> {
@@ -113,26 +75,18 @@ impl<'a> WeightCalibrator<'a> {
                 keys.insert(*blocks, key);
             }
         }
-        Ok(Self { pass, runner, keys })
-    }
-
-    fn recall_all(&self) -> CalibratedWeights {
-        let mut weights = BTreeMap::new();
-        for (blocks, key) in &self.keys {
-            if let Some((tensors, note)) = self.pass.tensors.recall_tensors(*key)
-                && let Some(seen) = InputSeen::from_number(note)
-            {
-                weights.insert(*blocks, CalibratedWeight { seen, tensors });
-            }
-        }
-        weights
+        Ok(Self {
+            pass,
+            runner,
+            keys: WeightKeys(keys),
+        })
     }
 
     /// Works through the layers a group at a time, to bound the memory that their moments take.
     fn quantize_layers(&self, layers: &[InputLayer]) -> Result<CalibratedWeights> {
         let pass = self.pass;
-        let probe = RowProbe::new(&pass.graph, layers)?;
-        let mut stages = Stages::new(&probe.graph, self.runner);
+        let probe = RowProbe::new(&pass.graph, layers)?.with_whole_gemms(&pass.graph);
+        let mut stages = Stages::new(self.runner, SampleRuns::ALL);
         let total_bytes = weight_bytes(&pass.graph, layers);
         let mut done_bytes = 0;
         let mut weights = BTreeMap::new();
@@ -164,12 +118,9 @@ impl<'a> WeightCalibrator<'a> {
         // The moments of a wide layer are large, so each copy goes as soon as it can.
         drop(encoded);
         let quantizer = CalibratedQuantizer::new(&moments);
-        let seen = if quantizer.is_none() {
-            InputSeen::Nothing
-        } else if layer.has_full_moments && moments.rows < layer.input_channels as u64 {
-            InputSeen::FewRows
-        } else {
-            InputSeen::Enough
+        let seen = match quantizer {
+            Some(_) => InputSeen::of(layer, moments.rows),
+            None => InputSeen::Nothing,
         };
         drop(moments);
 
@@ -181,7 +132,6 @@ impl<'a> WeightCalibrator<'a> {
         results.collect()
     }
 
-    /// A result without tensors is cached too, since only the moments tell that they are of no use.
     fn quantize_weight(
         &self,
         blocks: BlockWeight,
@@ -194,12 +144,13 @@ impl<'a> WeightCalibrator<'a> {
             let source = blocks.weight.tensor(&self.pass.graph);
             let format = blocks.block_format(&self.pass.graph);
             evaluator.require_finite(source)?;
-            tensors = evaluator.store_blocks(format, source, |values| {
+            tensors = evaluator.store_blocks(format, source, |_, values| {
                 quantizer.quantize(Simd::best(), blocks.format, values)
             })?;
         }
-        evaluator.remember_tensors(self.keys[&blocks], &tensors, seen as u8)?;
-        Ok(CalibratedWeight { seen, tensors })
+        let weight = CalibratedWeight { seen, tensors };
+        self.keys.remember(self.pass, blocks, &weight)?;
+        Ok(weight)
     }
 }
 
@@ -214,37 +165,4 @@ fn first_group_length(graph: &Graph, layers: &[InputLayer]) -> usize {
         }
     }
     layers.len()
-}
-
-fn weight_bytes(graph: &Graph, layers: &[InputLayer]) -> u64 {
-    let weights = layers.iter().flat_map(|layer| &layer.weights);
-    weights
-        .map(|blocks| blocks.weight.tensor(graph).byte_length())
-        .sum()
-}
-
-fn warn_of_poor_samples(pass: &mut Pass, layers: &[InputLayer], weights: &CalibratedWeights) {
-    const TROUBLES: [(InputSeen, &str); 2] = [
-        (
-            InputSeen::Nothing,
-            "calibration saw no finite input but zeros, or cannot look into a loop; codes are rounded to nearest",
-        ),
-        (
-            InputSeen::FewRows,
-            "calibration saw fewer rows than there are input channels; more samples would do better",
-        ),
-    ];
-    for (seen, trouble) in TROUBLES {
-        let all = layers.iter().flat_map(|layer| &layer.weights);
-        let mut affected = all.filter(|blocks| weights[blocks].seen == seen);
-        let Some(first) = affected.next() else {
-            continue;
-        };
-        let name = pass.weight_name(first.weight.source);
-        let warning = match affected.count() {
-            0 => format!("for `{name}`, {trouble}"),
-            others => format!("for `{name}` and {others} more, {trouble}"),
-        };
-        pass.warn(warning);
-    }
 }

@@ -1,0 +1,55 @@
+//! Recipes fetch their exporters with uv. On a machine that lacks it, qbuild keeps a copy of its own.
+
+use std::env::{self, consts};
+use std::path::PathBuf;
+
+use anyhow::{Context, Result, anyhow, ensure};
+
+use crate::engine::session::Session;
+use crate::ops::Command;
+use crate::source::Network;
+use crate::wheels::unpack_wheel;
+
+const PROGRAM: &str = "uv";
+const PINNED_VERSION: &str = "0.14.0";
+
+/// The same command, with the path of that copy if it runs uv and the PATH has none.
+pub fn with_uv_at_hand(session: &Session, command: &Command) -> Result<Command> {
+    let mut command = command.clone();
+    if command.run[0] == PROGRAM && !command.sets_path() && !is_on_path() {
+        let copy = own_copy(session).context("this step needs uv, which is not on the PATH")?;
+        command.run[0] = copy.display().to_string();
+    }
+    Ok(command)
+}
+
+fn file_name() -> String {
+    format!("{PROGRAM}{}", consts::EXE_SUFFIX)
+}
+
+fn is_on_path() -> bool {
+    let path = env::var_os("PATH").unwrap_or_default();
+    env::split_paths(&path).any(|folder| folder.join(file_name()).is_file())
+}
+
+fn own_copy(session: &Session) -> Result<PathBuf> {
+    let name = format!("{PINNED_VERSION}-{}-{}", consts::OS, consts::ARCH);
+    let folder = std::path::absolute(session.store.uv().join(name))?;
+    let program = folder.join(file_name());
+    if program.is_file() {
+        return Ok(program);
+    }
+    ensure!(
+        session.options.network != Network::Offline,
+        "`--offline` does not install it; run `pip install uv`"
+    );
+    let _activity = session.activity(format!("installing uv {PINNED_VERSION}"));
+    let unpacked = session.scratch_folder()?;
+    unpack_wheel(PROGRAM, PINNED_VERSION, unpacked.path())
+        .map_err(|reason| anyhow!("{reason}; run `pip install uv`"))?;
+    let new_program = unpacked.path().join("bin").join(file_name());
+    fs_err::File::open(&new_program)?.sync_all()?;
+    fs_err::create_dir_all(folder)?;
+    fs_err::rename(new_program, &program)?;
+    Ok(program)
+}
