@@ -251,7 +251,7 @@ def test_never_overwrites(project, options):
     ("content", "source", "message"),
     [
         ("notes.txt", "export", "no .onnx file"),
-        ("model.safetensors", "export", "optimum-cli export onnx"),
+        ("model.safetensors", "export", "with a config.json"),
         ("model.safetensors", "export/model.safetensors", "export one"),
         ("model_q4.onnx", "export", "converted already"),
         ("model.onnx", "export", "cannot read"),
