@@ -287,3 +287,98 @@ def test_outputs_of_any_type_wait_on_disk(deep):
     one_step(deep, **STEP, budget=f"{150_000 + model.ByteSize() - MODEL.ByteSize()} B")
     deep.build()
     assert formats(result(deep)) == expected and len(set(expected.values())) > 1
+
+
+def accuracy_levels(model):
+    layers = {n.output[0]: {a.name: a.i for a in n.attribute} for n in nodes(model) if n.op_type == "MatMulNBits"}
+    return {name: layer.get("accuracy_level", 0) for name, layer in layers.items()}
+
+
+def test_an_override_sets_the_accuracy_level(project):
+    project.save(layers(count=4))
+    overrides = [
+        {"match": ["w[01]"], "accuracy_level": 4},
+        {"match": ["w1"], "bits": 8},
+        {"match": ["w2"], "accuracy_level": 0},
+    ]
+    one_step(project, op="nbits", accuracy_level=1, overrides=overrides)
+    project.build()
+    onnx.checker.check_model(result(project), full_check=True)
+    assert accuracy_levels(result(project)) == {"h1": 4, "h2": 4, "h3": 0, "y": 1}
+    one_step(project, op="nbits", overrides=[{"match": ["w0"], "accuracy_level": 5}])
+    assert "expected 0, 1, 2, 3 or 4" in project.run("recipe.toml", status=2).stderr
+
+
+@pytest.mark.parametrize(
+    ("keys", "forms"),
+    [
+        ({}, {(4, 0), (8, 0)}),
+        ({"target": "cpu@1.22"}, {(4, 0), (8, 4)}),
+        ({"target": "cpu@1.22", "accuracy_level": 4}, {(4, 4), (8, 4)}),
+        ({"target": "cpu@1.22", "accuracy_level": 1}, {(4, 1)}),
+        ({"target": "cpu@1.22", "overrides": [{"match": ["w*"], "accuracy_level": 1}]}, {(4, 1)}),
+        ({"target": "cpu@1.21"}, {(4, 0)}),
+    ],
+    ids=str,
+)
+def test_only_forms_that_the_target_runs_fast_are_chosen(project, keys, forms):
+    """Where 8 bits will not do, the bytes go to weights in float."""
+    project.save(layers(count=6))
+    np.savez(project.folder / "calibration.npz", x=normal(2, 192))
+    one_step(project, **STEP, **keys, budget="200 kB" if len(forms) > 1 else "300 kB")
+    build = project.build()
+    bits, levels = formats(result(project)), accuracy_levels(result(project))
+    assert {(bits[name][0], levels[name]) for name in bits} == forms
+    assert len(bits) == (6 if len(forms) > 1 else 5) and "8-bit" not in build.stderr
+
+    rest = {key: value for key, value in keys.items() if key != "overrides"}
+    path = one_step(project, op="nbits", **rest)
+    path.write_text(path.read_text() + build.report["steps"][0]["weights"]["choice"])
+    project.build("-o", "pasted")
+    assert differing(files(project.out), files(project.folder / "pasted")) == []
+
+
+BLOCKS = 14
+FRAGILE = {3: "w1", 8: "w2", 13: "w1"}
+NORM = "n# = LayerNormalization(h#, ones)"
+
+
+def blocks(start=NORM, end="h@ = Add(h#, d#)", outputs=""):
+    """More weights than are followed to the outputs one by one. Outliers make a few of them round badly."""
+    block = f"{start} u# = MatMul(n#, w1_#) t# = Tanh(u#) d# = MatMul(t#, w2_#) {end}"
+    body = " ".join(block.replace("#", str(i)).replace("@", str(i + 1)) for i in range(BLOCKS))
+    weights = {f"w{n}_{i}": matrix(64, 64, seed=2 * i + n) * 0.3 for i in range(BLOCKS) for n in (1, 2)}
+    for index, prefix in FRAGILE.items():
+        weights[f"{prefix}_{index}"][::32] *= 12
+    io = f"(float[n,64] h0) => (float[n,64] y{outputs})"
+    return case(f"{body} y = MatMul(h{BLOCKS}, w)", io, ones=np.ones(64, np.float32), **weights).model
+
+
+DEEPER = {
+    "fused": blocks(end='m@, "", "", h@ = com.microsoft.SkipLayerNormalization(h#, d#, ones)'),
+    "noisy": blocks(start="r# = RandomNormalLike<scale = 0.3>(h#) s# = Add(h#, r#) n# = LayerNormalization(s#, ones)"),
+    "inner_outputs": blocks(outputs=", float[n,64] h13, float[n,64] h14"),
+}
+
+
+@pytest.mark.parametrize("name", DEEPER)
+def test_the_fragile_weights_of_a_deep_model_get_the_bytes(deep, name):
+    deep.save(DEEPER[name])
+    stated = [{"match": ["w"], "bits": 8}]
+    fragile = [f"{prefix}_{index}" for index, prefix in FRAGILE.items()]
+    one_step(deep, op="nbits", overrides=[*stated, {"match": fragile, "bits": 8}])
+    deep.build()
+    expected = formats(result(deep))
+    one_step(deep, **STEP, overrides=stated, budget=size(deep) + 100)
+    deep.build()
+    onnx.checker.check_model(result(deep), full_check=True)
+    assert formats(result(deep)) == expected
+
+
+def test_a_weight_after_the_last_block_is_weighed_against_those_inside(deep):
+    deep.save(blocks())
+    one_step(deep, op="nbits")
+    deep.build()
+    one_step(deep, **STEP, budget=size(deep) + 2500)
+    deep.build("-j1")
+    assert [name for name, (bits, _) in formats(result(deep)).items() if bits == 8] == ["y"]

@@ -225,3 +225,42 @@ def test_tables_and_convolutions_are_only_converted_on_request(tmp_path):
     batch = Batch(tmp_path, {"m": source}, steps)
     floats = {step: constants(batch.load("m", step)).keys() & {"table", "w", "w1"} for step in steps}
     assert floats == {"default": {"table", "w"}, "Gather": {"w", "w1"}, "Conv": {"table", "w1"}}
+
+
+BOTH_OPS = ["MatMul", "Gather"]
+# The step's keys, and how many weights have codes and how many lookups stay in float, for a tied table and another.
+SHARING = {
+    "unset": ({}, (1, 1), (1, 1)),
+    "unset_with_lookups": ({"ops": BOTH_OPS}, (1, 0), (2, 0)),
+    "on": ({"share_tables": True}, (1, 0), (1, 1)),
+    "on_with_lookups": ({"share_tables": True, "ops": BOTH_OPS}, (1, 0), (2, 0)),
+    "on_with_other_bits": ({"share_tables": True, "overrides": [{"match": ["y"], "bits": 8}]}, (1, 1), (1, 1)),
+    "off": ({"share_tables": False}, (1, 1), (1, 1)),
+    "off_with_lookups": ({"share_tables": False, "ops": BOTH_OPS}, (2, 0), (2, 0)),
+}
+SHARERS = {name: TIED[name] for name in ("tied_copy_64", "tied_copy_75")} | UNTIED
+
+
+@pytest.fixture(scope="module")
+def sharing(tmp_path_factory):
+    steps = {name: {"op": "nbits"} | keys for name, (keys, *_) in SHARING.items()}
+    return Batch(tmp_path_factory.mktemp("sharing"), SHARERS | {"one_tensor": TIED["tied_opset_9"]}, steps)
+
+
+@pytest.mark.parametrize("step", SHARING)
+@pytest.mark.parametrize("name", SHARERS)
+def test_share_tables_says_whether_a_lookup_reads_the_blocks_of_a_layer(sharing, name, step):
+    result = sharing.load(name, step)
+    assert_like(SHARERS[name], result, 0.2)
+    assert (len(codes(result)), op_types(result).count("Gather")) == SHARING[step][1 if name in TIED else 2]
+
+
+@pytest.mark.parametrize(("step", "count"), [("unset", 0), ("off", 0), ("on", 1), ("off_with_lookups", 2)])
+def test_a_tensor_that_both_read_is_converted_for_both_or_neither(sharing, step, count):
+    result = sharing.load("one_tensor", step)
+    assert_like(TIED["tied_opset_9"], result, 0.2)
+    assert len(codes(result)) == count and ("table" in constants(result)) == (count == 0)
+
+
+def test_a_table_that_no_layer_shares_is_reported(sharing):
+    assert "no output layer shares it" in str(sharing.weights("near_copy", "on")["kept"])
