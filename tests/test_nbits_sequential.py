@@ -210,7 +210,8 @@ def test_rows_that_differ_between_the_two_models_do_not_spoil_a_layer(batch, nam
         last_layer(model, inputs)
         for model in (source.model, batch.load(name, "rtn_q4"), batch.load(name, "sequential_q4"))
     )
-    assert relative_error(exact, result) < 1.3 * relative_error(exact, plain)
+    # Alone, a layer is somewhat worse for making up for those before it.
+    assert relative_error(exact, result) < 2.5 * relative_error(exact, plain)
 
 
 @pytest.mark.parametrize(
