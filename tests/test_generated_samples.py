@@ -152,12 +152,12 @@ def save_template(project, config, template=None):
 
 
 @pytest.mark.parametrize("name", TEMPLATES)
-def test_one_row_in_four_is_a_chat(project, name):
+def test_one_row_in_eight_is_a_chat(project, name):
     save_decoder(project, counter("plain"))
     save_template(project, *TEMPLATES[name])
-    rows = written(project, length=48, samples=8)
-    assert [index for index, row in enumerate(rows) if START in row] == [3, 7]
-    for row in rows[3::4]:
+    rows = written(project, length=48, samples=16)
+    assert [index for index, row in enumerate(rows) if START in row] == [7, 15]
+    for row in rows[7::8]:
         end = row.index(END)
         assert row[:2] == [START, USER] and row[end : end + 2] == [END, ANSWER]
         assert_counted([row[:end]], given=3)
@@ -180,8 +180,8 @@ def test_a_chat_has_a_message_however_long_its_template(project):
     """Rows that hold only a system prompt would all be the same."""
     save_decoder(project, counter("plain"))
     save_template(project, {}, " ".join(WORDS[4:20]) + TEMPLATE)
-    rows = written(project, samples=8)
-    assert rows[3] != rows[7]
+    rows = written(project, samples=16)
+    assert rows[7] != rows[15]
 
 
 def test_rows_depend_on_the_seed_and_on_nothing_else(project):
@@ -218,7 +218,7 @@ def test_all_that_decides_the_text_is_in_the_cache_key(project):
         lambda: save_template(project, {"bos_token": "<answer>"}),
     ]:
         change()
-        rows = written(project)
+        rows = written(project, samples=8)
         assert rows not in seen
         seen.append(rows)
 

@@ -5,8 +5,8 @@ use crate::onnx::{Graph, Node, ValueId};
 /// More than lie between a projection and its attention.
 const MOST_STEPS: usize = 16;
 
-/// The size of one head, for each input that such a node reads as past keys or values.
-pub fn head_sizes(graph: &Graph) -> Vec<(ValueId, i64)> {
+/// The size of one head, by the name of each input that such a node reads as past keys or values.
+pub fn head_sizes(graph: &Graph) -> Vec<(String, i64)> {
     let mut sizes = Vec::new();
     for node in graph.node_ids() {
         let node = &graph[node];
@@ -19,11 +19,15 @@ pub fn head_sizes(graph: &Graph) -> Vec<(ValueId, i64)> {
             continue;
         };
         let pasts = past_slots.into_iter().filter_map(|slot| node.input(slot));
-        sizes.extend(
-            pasts
-                .filter(|past| graph[*past].is_input)
-                .map(|past| (past, size)),
-        );
+        for mut past in pasts {
+            // An fp16 model may take its past in float32.
+            if let Some(cast) = graph.producer(past).filter(|node| node.op_type() == "Cast") {
+                past = cast.input(0).unwrap_or(past);
+            }
+            if graph[past].is_input {
+                sizes.push((graph[past].name.clone(), size));
+            }
+        }
     }
     sizes
 }

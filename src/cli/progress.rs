@@ -174,8 +174,12 @@ impl Observer for ProgressDisplay {
                 self.print_activity("waiting", &format!("for the same work as {task}"));
             }
             Event::Measuring { task } => self.print_activity("measuring", task),
-            Event::Installing { version, folder } => self.print_once(format!(
-                "installing ONNX Runtime {version} from PyPI into {}, once",
+            Event::Installing {
+                name,
+                version,
+                folder,
+            } => self.print_once(format!(
+                "installing {name} {version} from PyPI into {}, once",
                 folder.display()
             )),
             Event::Submitted { task, job } => {

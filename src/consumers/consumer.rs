@@ -32,9 +32,9 @@ pub trait Consumer: Sync {
         false
     }
 
-    /// States in a model's inputs and outputs what its nodes imply, and the program must be told. Returns whether
-    /// there was any such thing.
-    fn declare(&self, _graph: &mut Graph) -> bool {
+    /// States in a model's inputs and outputs what its nodes or those of its fp32 `source` imply, and the program
+    /// must be told. Returns whether there was any such thing.
+    fn declare(&self, _graph: &mut Graph, _source: &Graph) -> bool {
         false
     }
 

@@ -9,7 +9,7 @@ use serde_json::{Map, Value};
 
 use super::consumer::{Consumer, PublishedModel, ReadFile, without_mark};
 use crate::analysis::attention::head_sizes;
-use crate::onnx::{Graph, Interface, Port};
+use crate::onnx::{Graph, Interface, Port, ScopeId};
 use crate::targets::{Platform, ShippedRuntime};
 
 pub const CONFIG: &str = "config.json";
@@ -63,12 +63,16 @@ impl Consumer for TransformersJs {
         past_without_head_size(interface).is_some()
     }
 
-    fn declare(&self, graph: &mut Graph) -> bool {
-        let sizes = head_sizes(graph);
-        for (past, size) in &sizes {
-            graph.fix_axis(*past, HEAD_SIZE_AXIS, *size);
+    fn declare(&self, graph: &mut Graph, source: &Graph) -> bool {
+        let sizes = BTreeMap::from_iter(head_sizes(source).into_iter().chain(head_sizes(graph)));
+        let mut has_declared = false;
+        for input in graph[ScopeId::MAIN].inputs.clone() {
+            if let Some(size) = sizes.get(&graph[input].name) {
+                graph.fix_axis(input, HEAD_SIZE_AXIS, *size);
+                has_declared = true;
+            }
         }
-        !sizes.is_empty()
+        has_declared
     }
 
     fn interface_warnings(&self, interface: &Interface) -> Vec<String> {

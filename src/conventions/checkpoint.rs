@@ -6,7 +6,6 @@ use super::exporters::{CHECKPOINT_FOLDER, CheckpointConfig, EXPORT_FOLDER, Expor
 use super::starter::ModelFolder;
 use crate::consumers::transformers_js::CONFIG;
 use crate::paths::has_extension;
-use crate::samples::read_json;
 use crate::spelling;
 
 /// How transformers names its weights, by their start and end. It loads the first kind that it finds.
@@ -27,11 +26,13 @@ const SIDE_FILE_STARTS: [&str; 9] = [
 const SIDE_FILE_EXTENSIONS: [&str; 3] = [".model", ".spm", ".tiktoken"];
 const SENTENCE_MODULES: &str = "modules.json";
 
-/// How uv finds its index, its cache and the way out of a network.
+/// How uv finds its settings, its index, its cache, a Python and the way out of a network.
 const UV_VARIABLES: &str = r#"[
-    "UV_CACHE_DIR", "UV_DEFAULT_INDEX", "UV_INDEX", "UV_INDEX_URL", "UV_NATIVE_TLS", "UV_OFFLINE", "UV_PYTHON",
-    "UV_TORCH_BACKEND", "XDG_CACHE_HOME", "SSL_CERT_DIR", "SSL_CERT_FILE",
-    "HTTPS_PROXY", "NO_PROXY", "https_proxy", "no_proxy",
+    "UV_CACHE_DIR", "UV_CONFIG_FILE", "UV_DEFAULT_INDEX", "UV_EXTRA_INDEX_URL", "UV_HTTP_TIMEOUT", "UV_INDEX",
+    "UV_INDEX_URL", "UV_NATIVE_TLS", "UV_OFFLINE", "UV_PYTHON_INSTALL_DIR", "UV_PYTHON_INSTALL_MIRROR",
+    "UV_TORCH_BACKEND", "XDG_CACHE_HOME", "XDG_CONFIG_HOME", "XDG_DATA_HOME", "APPDATA", "LOCALAPPDATA",
+    "SSL_CERT_DIR", "SSL_CERT_FILE",
+    "ALL_PROXY", "HTTP_PROXY", "HTTPS_PROXY", "NO_PROXY", "all_proxy", "http_proxy", "https_proxy", "no_proxy",
 ]"#;
 
 pub struct Checkpoint<'a> {
@@ -42,14 +43,23 @@ pub struct Checkpoint<'a> {
 
 impl<'a> Checkpoint<'a> {
     pub fn of(folder: &'a ModelFolder) -> Result<Self> {
-        let weights = weight_files(&folder.files);
+        let weights = weight_files(&folder.files, folder.named_file.as_deref());
+        if let Some(file) = &folder.named_file {
+            ensure!(
+                !weights.is_empty(),
+                "it is a checkpoint and no ONNX model, and `init` exports only weights named model.safetensors or \
+                 pytorch_model.bin; rename {file}, or export it first"
+            );
+        }
         ensure!(
             folder.has(CONFIG) && !weights.is_empty(),
             "it has a checkpoint but no ONNX model, and `init` exports only those of transformers, with a {CONFIG} \
              and a model.safetensors or pytorch_model.bin; export one first, and name that"
         );
-        let config: CheckpointConfig =
-            read_json(&folder.fetch(CONFIG)?).with_context(|| format!("cannot read {CONFIG}"))?;
+        // Python writes infinities, which JSON lacks.
+        let text = fs_err::read_to_string(folder.fetch(CONFIG)?)?.replace("Infinity", "0");
+        let config: CheckpointConfig = serde_json::from_str(text.trim_start_matches('\u{feff}'))
+            .with_context(|| format!("cannot read {CONFIG}"))?;
         let mut files = weights;
         let names = folder.files.iter().map(String::as_str);
         files.extend(names.filter(|name| is_side_file(name)));
@@ -111,18 +121,23 @@ fn source_entry(key: &str, file: &str) -> String {
     format!("{} = {}\n", spelling::key(key), spelling::quoted(&source))
 }
 
-/// With the index of their shards, if they have any.
-fn weight_files(files: &[String]) -> Vec<&str> {
+/// With the index of their shards, if they have any. A file that the user `named` must be among them.
+fn weight_files<'a>(files: &'a [String], named: Option<&str>) -> Vec<&'a str> {
     for (start, end) in WEIGHT_NAMES {
         let is_weights = |name: &&str| {
             let name = name.strip_suffix(".index.json").unwrap_or(name);
             let middle = name
                 .strip_prefix(start)
                 .and_then(|rest| rest.strip_suffix(end));
-            middle.is_some_and(|middle| middle.is_empty() || middle.contains("-of-"))
+            // Between these, a shard has its number, and another precision its name.
+            middle.is_some_and(|middle| {
+                middle.is_empty()
+                    || middle.trim_start_matches(end).starts_with('-') && middle.contains("-of-")
+            })
         };
         let found = Vec::from_iter(files.iter().map(String::as_str).filter(is_weights));
-        if !found.is_empty() {
+        let has_weights = found.iter().any(|name| name.ends_with(end));
+        if has_weights && named.is_none_or(|named| found.contains(&named)) {
             return found;
         }
     }
@@ -153,7 +168,7 @@ mod tests {
             "training_args.bin",
         ];
         let files = Vec::from_iter(shards.iter().chain(&others).map(|name| name.to_string()));
-        assert_eq!(weight_files(&files), shards);
-        assert_eq!(weight_files(&files[2..]), ["pytorch_model.bin"]);
+        assert_eq!(weight_files(&files, None), shards);
+        assert_eq!(weight_files(&files[2..], None), ["pytorch_model.bin"]);
     }
 }

@@ -8,6 +8,8 @@ use serde_json::Value;
 pub const CHECKPOINT_FOLDER: &str = "checkpoint";
 pub const EXPORT_FOLDER: &str = "export";
 
+/// The versions that all the pinned packages have wheels for.
+const PYTHON: &str = ">=3.11,<3.15";
 const BUILDER_PACKAGES: [&str; 6] = [
     "onnxruntime-genai==0.18.0",
     "onnx==1.24.0",
@@ -27,7 +29,7 @@ const OPTIMUM_PACKAGES: [&str; 7] = [
 ];
 
 /// The decoders of text that the pinned builder knows.
-const BUILDER_ARCHITECTURES: [&str; 20] = [
+const BUILDER_ARCHITECTURES: [&str; 19] = [
     "Ernie4_5ForCausalLM",
     "Gemma2ForCausalLM",
     "Gemma3ForCausalLM",
@@ -44,11 +46,12 @@ const BUILDER_ARCHITECTURES: [&str; 20] = [
     "OlmoForCausalLM",
     "Phi3ForCausalLM",
     "PhiForCausalLM",
-    "PhiMoEForCausalLM",
     "Qwen2ForCausalLM",
     "Qwen3ForCausalLM",
     "SmolLM3ForCausalLM",
 ];
+
+const ONLY_FOR_CUDA: &str = "PhiMoEForCausalLM";
 
 const TEXT_GENERATION: &str = "text-generation-with-past";
 const FEATURES: &str = "feature-extraction";
@@ -90,6 +93,8 @@ const TASKS: [(&str, &str); 24] = [
 pub struct CheckpointConfig {
     architectures: Option<Vec<String>>,
     quantization_config: Option<Value>,
+    /// The classes that the checkpoint brings itself.
+    auto_map: Option<Value>,
     /// A model that sees images has its decoder's settings here.
     vision_config: Option<Value>,
 }
@@ -116,11 +121,18 @@ impl Exporter {
         };
         let found = TASKS.iter().find(|(end, _)| architecture.ends_with(end));
         let task = found.map(|(_, task)| *task);
-        if is_sentence_model && task != Some("text-classification") {
-            return Ok(Self::Optimum { task: FEATURES });
+        if architecture == ONLY_FOR_CUDA {
+            bail!("the builder exports a `{architecture}` only in 4 bits, for CUDA; {BY_HAND}");
         }
-        if BUILDER_ARCHITECTURES.contains(&architecture.as_str()) {
+        let is_embedder = is_sentence_model && task != Some("text-classification");
+        if !is_embedder && BUILDER_ARCHITECTURES.contains(&architecture.as_str()) {
             return Ok(Self::Builder);
+        }
+        if config.auto_map.is_some() {
+            bail!("its model needs code of its own; {BY_HAND}");
+        }
+        if is_embedder {
+            return Ok(Self::Optimum { task: FEATURES });
         }
         match task {
             Some(task) if task != TEXT_TO_TEXT || config.vision_config.is_none() => {
@@ -184,7 +196,14 @@ impl Exporter {
                 ],
             ),
         };
-        let mut lines = vec![vec!["uv", "run", "--no-project", "--isolated"]];
+        let mut lines = vec![vec![
+            "uv",
+            "run",
+            "--no-project",
+            "--isolated",
+            "--python",
+            PYTHON,
+        ]];
         lines.extend(packages.iter().map(|package| vec!["--with", package]));
         lines.extend(program);
         lines

@@ -101,9 +101,8 @@ impl ModelFolder<'_> {
                 .map(|model| self.census_of(model))
                 .collect::<Result<_>>()?,
             target,
-            can_generate: self.has(genai::CONFIG)
-                && self.has("tokenizer.json")
-                && models.len() == 1,
+            can_generate: self.is_genai_decoder(&models)?,
+            is_new_export: false,
         };
         let models = models_table(&models);
         let (convention, text) = match (nemo_metadata, convention) {
@@ -139,6 +138,14 @@ impl ModelFolder<'_> {
         })
     }
 
+    fn is_genai_decoder(&self, models: &[&str]) -> Result<bool> {
+        if !self.has(genai::CONFIG) || !self.has("tokenizer.json") {
+            return Ok(false);
+        }
+        let decoder = genai::lone_decoder(&fs_err::read(self.fetch(genai::CONFIG)?)?);
+        Ok(decoder.is_some_and(|decoder| models == [decoder]))
+    }
+
     /// A model that is exported already comes first. Only a hub's decoder is exported anew, since the builder's graph
     /// is much faster than those that repositories hold.
     fn checkpoint_to_export(
@@ -153,18 +160,21 @@ impl ModelFolder<'_> {
         if self.is_onnx_named || !self.files.iter().any(|file| is_checkpoint(file)) {
             return Ok(None);
         }
-        if self.fp32_models().is_err() {
-            let has_models = self.files.iter().any(|file| is_model_name(file));
-            return match Checkpoint::of(self) {
-                Err(_) if has_models => Ok(None),
-                checkpoint => checkpoint.map(Some),
-            };
-        }
-        if self.anchor.local().is_some() || convention == Some(Convention::SherpaOnnx) {
+        let is_exported = self.fp32_models().is_ok();
+        if is_exported
+            && (self.anchor.local().is_some() || convention == Some(Convention::SherpaOnnx))
+        {
             return Ok(None);
         }
-        let checkpoint = Checkpoint::of(self).ok();
-        Ok(checkpoint.filter(|checkpoint| checkpoint.exporter == Exporter::Builder))
+        // A download that fails must not decide which recipe is written.
+        if self.has(transformers_js::CONFIG) {
+            self.fetch(transformers_js::CONFIG)?;
+        }
+        match Checkpoint::of(self) {
+            Ok(checkpoint) if is_exported && checkpoint.exporter != Exporter::Builder => Ok(None),
+            Err(_) if self.files.iter().any(|file| is_model_name(file)) => Ok(None),
+            checkpoint => checkpoint.map(Some),
+        }
     }
 
     fn recipe_with_export(
@@ -179,6 +189,7 @@ impl ModelFolder<'_> {
             censuses: vec![WeightCensus::default(); models.len()],
             target,
             can_generate: checkpoint.can_generate(),
+            is_new_export: true,
         };
         let export = checkpoint.export_tables();
         let (convention, text) = match convention.unwrap_or(Convention::TransformersJs) {

@@ -15,6 +15,13 @@ ops = ["MatMul", "Gemm", "Gather"]  # The embedding too, stored once if the outp
 accuracy_level = 4  # Multiplies in int8.
 "#;
 
+/// A table that the output layer shares needs this version.
+const FOUR_BIT_TARGET: &str = "cpu@1.22";
+
+/// Without these, a few loud channels ruin a language model's dynamic int8.
+const SMOOTHING: &str = "smooth = true\ncalibration = { generate = true, samples = 32 }\n";
+const SEVEN_BITS: &str = "reduce_range = true  # Seven bits, which no CPU saturates.\n";
+
 pub struct StarterSteps {
     /// Each model's name in the recipe.
     pub names: Vec<String>,
@@ -22,11 +29,14 @@ pub struct StarterSteps {
     pub target: Option<Target>,
     /// Whether the one model is a decoder that can write its own samples.
     pub can_generate: bool,
+    /// Whether the recipe exports a checkpoint, so that there are no older files to match.
+    pub is_new_export: bool,
 }
 
 impl StarterSteps {
     pub fn plain(&self) -> String {
         let ops_line = self.four_bit_lines();
+        let int8_lines = self.int8_lines(SEVEN_BITS);
         let mut text = self.auto("auto", "output = \"{model}.auto.onnx\"\n");
         text += &self.where_useful(
             VariantKind::FourBits,
@@ -40,7 +50,7 @@ impl StarterSteps {
         text + &self.where_useful(
             VariantKind::DynamicInt8,
             "int8",
-            "op = \"int8-dynamic\"\nweight_type = \"auto\"\noutput = \"{model}.int8.onnx\"\n",
+            &format!("op = \"int8-dynamic\"\nweight_type = \"auto\"\n{int8_lines}output = \"{{model}}.int8.onnx\"\n"),
         )
     }
 
@@ -49,15 +59,53 @@ impl StarterSteps {
         let output = "output = \"onnx/{model}_auto.onnx\"\n\
             external_data = \"{external_data}\"\nchunk_size = \"{chunk_size}\"\n";
         let mut text = self.auto("auto", output);
-        text += &self.switch_off(VariantKind::DynamicInt8, &["int8", "uint8"]);
+        text += &self.int8_for_transformers_js();
         let without_four_bits = self.switch_off(VariantKind::FourBits, &["q4", "bnb4"]);
         if !without_four_bits.is_empty() {
             text + &without_four_bits
         } else if self.four_bit_lines().is_empty() {
             text + "\n# To change a step, state its keys:\n# [steps.q4]\n# block_size = 64\n"
         } else {
-            text + "\n[steps.q4]\n" + self.four_bit_lines()
+            text + "\n[steps.q4]\n" + self.four_bit_lines() + &self.four_bit_targets()
         }
+    }
+
+    fn int8_for_transformers_js(&self) -> String {
+        let left_out = self.switch_off(VariantKind::DynamicInt8, &["int8", "uint8"]);
+        let signed_lines = self.int8_lines(SEVEN_BITS);
+        if signed_lines.is_empty() {
+            return left_out;
+        }
+        let q8 = format!(
+            "\n# What transformers.js loads in WASM, where it is the fastest.\n[steps.q8]\n{signed_lines}"
+        );
+        if !left_out.is_empty() {
+            return q8 + &left_out;
+        }
+        format!(
+            "{q8}\n[steps.int8]\n{signed_lines}\n[steps.uint8]\n{}",
+            self.int8_lines("")
+        )
+    }
+
+    /// The end of a decoder's `q4` table, and the table of its `q4f16`.
+    fn four_bit_targets(&self) -> String {
+        if !self.can_generate {
+            return String::new();
+        }
+        format!(
+            "target = \"{FOUR_BIT_TARGET}\"  # For onnxruntime-genai and Node. In WASM, load q8.\n\
+             \n[steps.q4f16]\ntarget = \"webgpu\"\n"
+        )
+    }
+
+    /// Empty where the files should be those that the Python tools wrote.
+    fn int8_lines(&self, range_line: &str) -> String {
+        if !self.is_new_export && !self.can_generate {
+            return String::new();
+        }
+        let smoothing = if self.can_generate { SMOOTHING } else { "" };
+        format!("per_channel = true\n{range_line}{smoothing}")
     }
 
     pub fn for_sherpa(&self) -> String {

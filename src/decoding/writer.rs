@@ -18,6 +18,7 @@ pub struct TextWriter<'a> {
     /// Of a finished row.
     length: usize,
     is_length_fixed: bool,
+    has_batch_axis: bool,
     fixed_batch: Option<usize>,
 }
 
@@ -31,16 +32,21 @@ impl<'a> TextWriter<'a> {
         let outputs = Vec::from_iter(interface.outputs.iter().map(|port| &port.name));
         let logits = outputs.iter().position(|name| name.ends_with("logits"));
         let fixed_length = fixed_length(files, &model.inputs);
+        ensure!(
+            fixed_length != Some(1),
+            "it takes one token at a time, so it cannot read a row; use the merged decoder, or the one without a past"
+        );
         let mut presents = Vec::new();
+        let mut has_batch_axis = true;
         let mut fixed_batch = None;
         for input in &model.inputs {
             let role = files.role_of(input);
             if role.ends_with("input_ids") {
-                let is_one_row = input.shape.len() == 1;
-                fixed_batch = if is_one_row {
-                    Some(1)
-                } else {
+                has_batch_axis = input.shape.len() > 1;
+                fixed_batch = if has_batch_axis {
                     input.fixed_size(0)
+                } else {
+                    Some(1)
                 };
             }
             if role.starts_with("past") {
@@ -64,8 +70,13 @@ impl<'a> TextWriter<'a> {
             },
             length: fixed_length.unwrap_or(length),
             is_length_fixed: fixed_length.is_some(),
+            has_batch_axis,
             fixed_batch,
         })
+    }
+
+    pub fn row_length(&self) -> usize {
+        self.length
     }
 
     pub fn has_past(&self) -> bool {
@@ -79,8 +90,13 @@ impl<'a> TextWriter<'a> {
         for first in rows.clone().step_by(batch) {
             let mut drafts = Vec::from_iter((first..first + batch).map(|row| prompts.draft(row)));
             for known in 1..self.length {
-                let logits = self.next_logits(&drafts, known)?;
-                let scores = logits.numbers();
+                let mut logits = self.next_logits(&drafts, known);
+                if known > 1 {
+                    logits = logits.with_context(|| {
+                        format!("at token {known} of a `length` of {}", self.length)
+                    });
+                }
+                let scores = logits?.numbers();
                 for (draft, scores) in drafts.iter_mut().zip(scores.chunks(scores.len() / batch)) {
                     draft.add_token(scores)?;
                 }
@@ -118,12 +134,17 @@ impl<'a> TextWriter<'a> {
             }
         }
 
+        let position = known - 1 - cached;
         let reading = Reading {
             output: self.logits,
-            summary: Summary::Position(known - 1 - cached),
+            summary: Summary::Position(position),
         };
         let mut outputs = self.model.run_changed(&feeds, &[reading], &self.presents)?;
-        let logits = outputs.pop().context("the model has no output")?;
+        let mut logits = outputs.pop().context("the model has no output")?;
+        if !self.has_batch_axis && logits.shape.len() == 2 {
+            logits.shape.insert(0, 1);
+            logits = logits.at_position(position);
+        }
         let tokens = logits.shape.last().copied().unwrap_or(0);
         ensure!(
             logits.is_real() && tokens > 0 && logits.element_count() == drafts.len() * tokens,

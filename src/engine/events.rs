@@ -37,6 +37,7 @@ pub enum Event<'a> {
         task: &'a str,
     },
     Installing {
+        name: &'a str,
         version: &'a str,
         folder: &'a Path,
     },

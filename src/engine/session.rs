@@ -109,6 +109,7 @@ impl<'a> Session<'a> {
                 refusal("`--offline`")
             );
             self.observer.notify(Event::Installing {
+                name: "ONNX Runtime",
                 version,
                 folder: &folder,
             });

@@ -4,6 +4,7 @@ use faer::linalg::matmul::matmul;
 use faer::{Accum, Mat, MatRef, Par};
 use rayon::prelude::*;
 
+use super::grid::LANES;
 use super::linear::median_of_positive;
 use super::moments::Moments;
 
@@ -12,9 +13,12 @@ const BATCH_ROWS: usize = 512;
 /// The unit of parallel work, so that the sums do not depend on the number of threads.
 const PANEL_COLUMNS: usize = 128;
 
-pub fn knob(name: &str, default: f32) -> f32 {
-    std::env::var(name).map_or(default, |v| v.parse().unwrap())
-}
+/// Rounding can change which rows a TopK or a router picks. A row that is further from its counterpart than this
+/// share of its distance from the mean, both squared, is taken to be another row.
+const MOST_DRIFT: f32 = 0.5;
+const LEAST_ROWS_FOR_MEAN: usize = 8;
+/// A row of the stream that is nearly zero must not decide everything either.
+const MOST_ROW_FACTOR: f32 = 2.0;
 
 /// One sample's values in both models, row by row.
 #[derive(Clone, Copy)]
@@ -126,31 +130,55 @@ fn row_factors(stream: &[f32], width: usize) -> Vec<f32> {
     let lengths = rows.map(|row| row.iter().map(|value| value * value).sum::<f32>().sqrt());
     let lengths = Vec::from_iter(lengths);
     let typical = median_of_positive(&lengths).unwrap_or(1.0);
-    let (cap, power) = (knob("K_CAP", 2.0), knob("K_POW", 1.0));
     Vec::from_iter(
         lengths
             .iter()
-            .map(|length| (typical / length).min(cap).powf(power)),
+            .map(|length| (typical / length).min(MOST_ROW_FACTOR)),
     )
 }
 
-/// Where the two models give different numbers of rows, none can be compared, and the drift counts as zero.
+/// A row that has no counterpart counts as having no drift.
 fn push_drifts(drifts: &mut Vec<f32>, values: Option<Paired>, width: usize, factors: &[f32]) {
+    let start = drifts.len();
+    drifts.resize(start + factors.len() * width, 0.0);
     let Some(values) = values.filter(|values| values.fp32.len() == values.quantized.len()) else {
-        drifts.resize(drifts.len() + factors.len() * width, 0.0);
         return;
     };
-    let rows = values
-        .fp32
-        .chunks_exact(width)
-        .zip(values.quantized.chunks_exact(width));
-    for ((fp32, quantized), factor) in rows.zip(factors) {
-        drifts.extend(
-            fp32.iter()
-                .zip(quantized)
-                .map(|(fp32, quantized)| (fp32 - quantized) * factor),
-        );
+    let centre = centre_of(values.fp32, width);
+    for (row, drifts) in drifts[start..].chunks_exact_mut(width).enumerate() {
+        let fp32 = &values.fp32[row * width..][..width];
+        let quantized = &values.quantized[row * width..][..width];
+        if squared_distance(fp32, quantized) <= MOST_DRIFT * squared_distance(fp32, &centre) {
+            for ((drift, fp32), quantized) in drifts.iter_mut().zip(fp32).zip(quantized) {
+                *drift = (fp32 - quantized) * factors[row];
+            }
+        }
     }
+}
+
+/// The mean row, or zeros if there are too few to tell.
+fn centre_of(values: &[f32], width: usize) -> Vec<f32> {
+    let mut centre = vec![0.0; width];
+    let rows = values.len() / width;
+    if rows >= LEAST_ROWS_FOR_MEAN {
+        for row in values.chunks_exact(width) {
+            for (mean, value) in centre.iter_mut().zip(row) {
+                *mean += value / rows as f32;
+            }
+        }
+    }
+    centre
+}
+
+/// It keeps a sum for each lane, so that it can use vectors.
+fn squared_distance(one: &[f32], other: &[f32]) -> f32 {
+    let mut sums = [0.0; LANES];
+    for (one, other) in one.chunks(LANES).zip(other.chunks(LANES)) {
+        for ((sum, one), other) in sums.iter_mut().zip(one).zip(other) {
+            *sum += (one - other) * (one - other);
+        }
+    }
+    sums.iter().sum()
 }
 
 /// Adds `inputs`ᵀ × `drifts`.

@@ -9,7 +9,7 @@ use faer::{Mat, MatRef};
 
 use super::block_format::{Format, Packed};
 use super::block_search::{BlockCosts, RoundedBlock};
-use super::drift::{DriftMoments, knob};
+use super::drift::DriftMoments;
 use super::grid::{Grid, LANES, Lanes};
 use super::linear::{
     cholesky, median_of_positive, multiply, padded_to_lanes, solve, solve_transposed,
@@ -17,15 +17,42 @@ use super::linear::{
 use super::nbits::Strip;
 use super::simd::Simd;
 
+/// For a channel that was always zero, as a share of the typical moment.
+const LEAST_FLOOR: f32 = 0.01;
+/// How often each block is rounded again once all have their codes.
+const SWEEPS: usize = 1;
 /// The least damping of a channel, as a share of its moment. Less would be lost in the rounding of floats.
 const LEAST_DAMPING: f32 = 0.002;
 
-/// What else than its layer reads a weight.
+/// How far a layer may rely on its samples.
 #[derive(Clone, Copy, PartialEq)]
-pub enum OtherReader {
-    None,
-    /// A lookup, for which the values must stay what they are.
-    Lookup,
+pub enum LayerKind {
+    Plain,
+    /// A language model meets kinds of text that no sample was like. A channel that is quiet in the samples may be
+    /// loud there, and must not be left to carry the errors of the rest.
+    ReadsText,
+    /// A lookup reads its weight too, for which the values must stay near what they are.
+    SharesTable,
+}
+
+/// By how much each channel's moment is raised.
+struct Damping {
+    of_own_variance: f32,
+    of_typical_variance: f32,
+}
+
+impl LayerKind {
+    fn damping(self) -> Damping {
+        let (of_own_variance, of_typical_variance) = match self {
+            Self::Plain => (0.05, 0.02),
+            Self::ReadsText => (0.03, 0.7),
+            Self::SharesTable => (0.4, 0.0),
+        };
+        Damping {
+            of_own_variance,
+            of_typical_variance,
+        }
+    }
 }
 
 /// All matrices have the channels in `order`.
@@ -60,13 +87,13 @@ struct BlockAim {
 
 impl SequentialQuantizer {
     /// `None` if the samples gave the layer nothing, only zeros, or values that are not finite.
-    pub fn new(drift: &DriftMoments, format: Format, other_reader: OtherReader) -> Option<Self> {
+    pub fn new(drift: &DriftMoments, format: Format, kind: LayerKind) -> Option<Self> {
         if !drift.moments.is_usable() {
             return None;
         }
         let diagonal = drift.moments.diagonal();
         let typical = median_of_positive(&diagonal)?;
-        let damped = damped_diagonal(drift, &diagonal, typical, other_reader);
+        let damped = damped_diagonal(drift, &diagonal, typical, kind);
         let channels = ordered_blocks(&damped, format.block_size);
         let order = channels.concat();
         let size = order.len();
@@ -93,10 +120,10 @@ impl SequentialQuantizer {
             )?);
         }
         drop(moments);
-        let correction = match other_reader {
-            OtherReader::None => Correction::new(drift, &order, typical, factor.as_ref()),
-            OtherReader::Lookup => None,
-        };
+        let mut correction = None;
+        if kind != LayerKind::SharesTable {
+            correction = Correction::new(drift, &order, typical, factor.as_ref());
+        }
         Some(Self {
             format,
             order,
@@ -127,7 +154,7 @@ impl SequentialQuantizer {
                 (0..width / LANES).map(|_| RoundedBlock::zeros(self.format, block.positions.len()));
             rounded.push(zeros.collect());
         }
-        for pass in 0..=knob("K_SWEEPS", 1.0) as usize {
+        for pass in 0..=SWEEPS {
             for (block, rounded) in self.blocks.iter().zip(&mut rounded).rev() {
                 let aim = if pass == 0 {
                     &block.first
@@ -187,25 +214,32 @@ impl SequentialQuantizer {
 }
 
 /// In units of the `typical` moment. Damping keeps a weight near its value, against what the samples show only by
-/// chance. A channel's mean is no chance, so only its variance is raised.
+/// chance. A channel's mean is no chance, so only its variance counts.
 fn damped_diagonal(
     drift: &DriftMoments,
     diagonal: &[f32],
     typical: f32,
-    other_reader: OtherReader,
+    kind: LayerKind,
 ) -> Vec<f32> {
+    let mut variances = diagonal.to_vec();
+    for (channel, variance) in variances.iter_mut().enumerate() {
+        *variance -= drift.moment_of_mean(channel);
+    }
+    let Damping {
+        of_own_variance,
+        of_typical_variance,
+    } = kind.damping();
+    // The fewer the rows, the more of what they show is chance.
     let rows = drift.moments.rows as f32;
-    let base = match other_reader {
-        OtherReader::None => knob("K_DAMP", 0.1),
-        OtherReader::Lookup => knob("K_TDAMP", 0.1),
-    };
-    let damping = base + knob("K_FEW", 1.5) * diagonal.len() as f32 / rows;
-    let floor = knob("K_FLOOR", 0.01) + 1.0 / rows;
+    let damping = of_own_variance + 1.5 * (diagonal.len() as f32 / rows).powi(2);
+    let floor = of_typical_variance * median_of_positive(&variances).unwrap_or(0.0) / typical
+        + LEAST_FLOOR
+        + 1.0 / rows;
+
     let mut damped = Vec::new();
-    for (channel, moment) in diagonal.iter().enumerate() {
-        let variance = moment - drift.moment_of_mean(channel);
+    for (moment, variance) in diagonal.iter().zip(variances) {
         let raise = (damping * variance).max(LEAST_DAMPING * moment);
-        damped.push((moment + raise) / typical + floor * (1.0 + damping));
+        damped.push((moment + raise) / typical + floor);
     }
     damped
 }
@@ -237,12 +271,11 @@ impl Correction {
         factor: MatRef<f32>,
     ) -> Option<Self> {
         let size = order.len();
-        let (a, b) = (knob("K_ALPHA", 1.0), knob("K_BETA", 1.0));
         let mut of_inputs = Mat::from_fn(size, size, |row, column| {
-            a * drift.input_drift[(order[row], order[column])] / typical
+            drift.input_drift[(order[row], order[column])] / typical
         });
         let mut of_stream = Mat::from_fn(size, drift.stream_drift.ncols(), |row, column| {
-            b * drift.stream_drift[(order[row], column)] / typical
+            drift.stream_drift[(order[row], column)] / typical
         });
         rayon::join(
             || solve(factor, &mut of_inputs),

@@ -124,7 +124,7 @@ impl Tensor {
     }
 
     /// One entry of the second of three axes. A tensor that has no such entry stays whole.
-    pub(super) fn at_position(self, position: usize) -> Self {
+    pub fn at_position(self, position: usize) -> Self {
         let [rows, length, width] = self.shape[..] else {
             return self;
         };

@@ -4,7 +4,7 @@ use std::io::{self, BufReader, BufWriter, Read, Write};
 use std::path::Path;
 use std::process::{Child, Command, Stdio};
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
-use std::thread::{self, JoinHandle};
+use std::thread::{self, JoinHandle, ScopedJoinHandle};
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
@@ -158,10 +158,13 @@ pub fn side_by_side<Job: Send, Output: Send>(
 ) -> Vec<Result<Output>> {
     thread::scope(|scope| {
         let threads = Vec::from_iter(jobs.into_iter().map(|job| scope.spawn(|| work(job))));
-        let results = threads.into_iter().map(|thread| match thread.join() {
-            Ok(result) => result,
-            Err(_) => bail!("qbuild hit a bug; please report the message above"),
-        });
-        results.collect()
+        threads.into_iter().map(joined).collect()
     })
+}
+
+pub fn joined<Output>(thread: ScopedJoinHandle<Result<Output>>) -> Result<Output> {
+    match thread.join() {
+        Ok(result) => result,
+        Err(_) => bail!("qbuild hit a bug; please report the message above"),
+    }
 }

@@ -7,6 +7,7 @@ use std::path::Path;
 
 use anyhow::{Result, anyhow};
 
+use super::genai_config;
 use super::guarding::guard_of_run;
 use super::origins::Origins;
 use super::provenance::ProvenanceWriter;
@@ -41,6 +42,7 @@ pub fn folder(action: ActionContext) -> Result<Progress> {
     {
         built.remove(name);
     }
+    genai_config::write(action, &mut inventory)?;
     inventory.tidy_companions(&built, removal)?;
     write_listings(action, &mut inventory, &built, removal)?;
     compare_origins(action, &mut inventory)?;

@@ -3,6 +3,7 @@
 mod checks;
 mod describe;
 mod dispatch;
+mod genai_config;
 mod guarding;
 mod measure;
 mod origins;

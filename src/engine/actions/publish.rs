@@ -2,8 +2,8 @@
 
 use anyhow::{Context, Result};
 
+use super::genai_config;
 use crate::consumers::consumer_of;
-use crate::consumers::genai::{self, RecipeOutput};
 use crate::digest::Digest;
 use crate::engine::context::ActionContext;
 use crate::engine::events::Event;
@@ -13,7 +13,7 @@ use crate::engine::state::Progress;
 use crate::onnx::{FilePlan, Graph, lay_out};
 use crate::paths::PathResolver;
 use crate::publish::{PlannedFile, PlannedOutput, Publication};
-use crate::recipe::{Recipe, StepOutput};
+use crate::recipe::StepOutput;
 use crate::store::Damaged;
 
 /// Raise this when the same result and options would be laid out as other bytes.
@@ -120,8 +120,10 @@ pub fn redeclared_model(conversion: ActionContext) -> Result<Option<Vec<u8>>> {
     if !consumer.needs_declarations(&interface) {
         return Ok(None);
     }
-    let mut graph = Graph::decode(&conversion.session.store.read(result.digest)?)?;
-    if !consumer.declare(&mut graph) {
+    let store = &conversion.session.store;
+    let mut graph = Graph::decode(&store.read(result.digest)?)?;
+    let source = Graph::decode(&store.read(conversion.input_model(Role::Model)?.digest)?)?;
+    if !consumer.declare(&mut graph, &source) {
         return Ok(None);
     }
     Ok(Some(graph.encode()?))
@@ -169,19 +171,13 @@ pub fn files(action: ActionContext) -> Result<Progress> {
             .paths()
             .iter()
             .any(|path| resolver.file(path) == target);
-        let completed = if name == genai::CONFIG {
-            let original = file.artifact.read(action.session)?;
-            genai::config_for(&original, &recipe_outputs(action.recipe))?
-        } else {
-            consumer.complete(name, &read)?
-        };
-        match completed {
+        match consumer.complete(name, &read)? {
             Some(_) if is_in_place => action.session.warn(&format!(
-                "{name} lacks what its consumer needs, such as a chat template or a published model's name, and is a source, which qbuild \
+                "{name} lacks what its consumer needs, such as the chat template, and is a source, which qbuild \
                  never changes; build into another folder"
             )),
             Some(completed) => write_bytes(action, name, &completed)?,
-            None if is_in_place || edited == Some(name) => {}
+            None if is_in_place || edited == Some(name) || genai_config::is_edited(action.recipe, name) => {}
             None => {
                 let mut plan = FilePlan::default();
                 plan.push_piece(file.artifact.as_piece());
@@ -193,19 +189,6 @@ pub fn files(action: ActionContext) -> Result<Progress> {
         write_bytes(action, name, bytes)?;
     }
     Ok(Progress::passed())
-}
-
-fn recipe_outputs(recipe: &Recipe) -> Vec<RecipeOutput<'_>> {
-    let mut outputs = Vec::new();
-    for step in &recipe.steps {
-        if let Some(output) = &step.output {
-            outputs.push(RecipeOutput {
-                name: &output.name,
-                source: recipe.models[step.model].location.to_string(),
-            });
-        }
-    }
-    outputs
 }
 
 fn write_bytes(action: ActionContext, name: &str, bytes: &[u8]) -> Result<()> {

@@ -30,6 +30,9 @@ pub(super) struct Listing {
 
 pub(super) const ALL_FILES: &str = "**/*";
 
+/// Lock files of earlier releases lack these, and must still hold.
+const LATER_COMPANIONS: [&str; 1] = ["genai_config.json"];
+
 /// How a glob matches the names of a step's files.
 const IN_FOLDER: MatchOptions = MatchOptions {
     case_sensitive: false,
@@ -122,7 +125,11 @@ impl SourceFinder<'_> {
             if recipe.files.iter().any(|file| file.name == *name) {
                 continue;
             }
-            let outcome = self.first_present(&companion_locations(&model.location, name))?;
+            let mut locations = companion_locations(&model.location, name);
+            if self.session.options.is_locked && LATER_COMPANIONS.contains(&name.as_str()) {
+                locations.retain(|file| !matches!(file, Location::Hub(_)) || recipe.lock.has(file));
+            }
+            let outcome = self.first_present(&locations)?;
             if let Some((location, artifact)) = outcome.found {
                 let source = NamedSource {
                     name: name.to_owned(),

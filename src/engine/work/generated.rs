@@ -43,10 +43,11 @@ pub fn generated_rows(
     }
 
     let mut write_missing = |missing: &[usize]| {
-        let prompts = RowPrompts::new(files, rows.seed, &|warning| session.warn(warning))?;
         let storage = ArtifactStorage::new(session, author);
         let mut open = OpenModel::deployed(storage, author.digest, THREADS)?;
         let mut writer = TextWriter::new(&mut open.model, &open.interface, files, rows.length)?;
+        let warn = |warning: &str| session.warn(warning);
+        let prompts = RowPrompts::new(files, rows.seed, writer.row_length(), &warn)?;
         if !writer.has_past() {
             session
                 .warn("the model keeps no past, so it generates text slowly; export it with one");

@@ -13,7 +13,9 @@ use crate::engine::inputs::{ArtifactStorage, SampleSet};
 use crate::onnx::{DataFiles, lay_out};
 use crate::ops::{Measure, ModelRunner, SampleRuns, SampleShare, VisitOutputs};
 use crate::recipe::Gate;
-use crate::runtime::{LoadedModel, Purpose, SpilledValue, Tensor, side_by_side, with_seeded_noise};
+use crate::runtime::{
+    LoadedModel, Purpose, SpilledValue, Tensor, side_by_side, with_noise_by_name,
+};
 use crate::targets::Target;
 
 /// Each copy of a model that runs beside another holds all of a sample's activations.
@@ -57,7 +59,7 @@ impl ModelRunner for CalibrationRunner<'_> {
 
     fn run(&self, model: &[u8], runs: SampleRuns, visit: VisitOutputs) -> Result<()> {
         let session = self.source.session;
-        let seeded = with_seeded_noise(model, 0)?;
+        let seeded = with_noise_by_name(model)?;
         let staged = StagedModel::new(self.source, seeded.as_deref().unwrap_or(model))?;
         // Each copy would draw the same noise, so that a sample's would depend on the number of copies.
         let most_copies = if staged.bytes > MAX_PARALLEL_MODEL_BYTES || seeded.is_some() {

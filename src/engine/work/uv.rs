@@ -1,10 +1,12 @@
 //! Recipes fetch their exporters with uv. On a machine that lacks it, qbuild keeps a copy of its own.
 
 use std::env::{self, consts};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
+use std::sync::Mutex;
 
 use anyhow::{Context, Result, anyhow, ensure};
 
+use crate::engine::events::Event;
 use crate::engine::session::Session;
 use crate::ops::Command;
 use crate::source::Network;
@@ -29,10 +31,25 @@ fn file_name() -> String {
 
 fn is_on_path() -> bool {
     let path = env::var_os("PATH").unwrap_or_default();
-    env::split_paths(&path).any(|folder| folder.join(file_name()).is_file())
+    env::split_paths(&path).any(|folder| can_run(&folder.join(file_name())))
+}
+
+#[cfg(unix)]
+fn can_run(path: &Path) -> bool {
+    use std::os::unix::fs::PermissionsExt;
+    let metadata = path.metadata();
+    metadata.is_ok_and(|file| file.is_file() && file.permissions().mode() & 0o111 != 0)
+}
+
+#[cfg(not(unix))]
+fn can_run(path: &Path) -> bool {
+    path.is_file()
 }
 
 fn own_copy(session: &Session) -> Result<PathBuf> {
+    // Steps that run side by side share one install.
+    static INSTALLING: Mutex<()> = Mutex::new(());
+    let _installing = INSTALLING.lock();
     let name = format!("{PINNED_VERSION}-{}-{}", consts::OS, consts::ARCH);
     let folder = std::path::absolute(session.store.uv().join(name))?;
     let program = folder.join(file_name());
@@ -43,7 +60,11 @@ fn own_copy(session: &Session) -> Result<PathBuf> {
         session.options.network != Network::Offline,
         "`--offline` does not install it; run `pip install uv`"
     );
-    let _activity = session.activity(format!("installing uv {PINNED_VERSION}"));
+    session.observer.notify(Event::Installing {
+        name: PROGRAM,
+        version: PINNED_VERSION,
+        folder: &folder,
+    });
     let unpacked = session.scratch_folder()?;
     unpack_wheel(PROGRAM, PINNED_VERSION, unpacked.path())
         .map_err(|reason| anyhow!("{reason}; run `pip install uv`"))?;

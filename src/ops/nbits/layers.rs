@@ -80,6 +80,19 @@ pub fn weight_bytes(graph: &Graph, layers: &[InputLayer]) -> u64 {
         .sum()
 }
 
+/// How many of the first layers fit into `room`, with their moments. The first always does.
+pub fn first_group_length(graph: &Graph, layers: &[InputLayer], room: u64) -> usize {
+    let mut bytes = 0;
+    for (index, layer) in layers.iter().enumerate() {
+        let moment_count = Moments::count(layer.input_channels, layer.has_full_moments);
+        bytes += weight_bytes(graph, &layers[index..=index]) + 4 * moment_count as u64;
+        if bytes > room {
+            return index.max(1);
+        }
+    }
+    layers.len()
+}
+
 /// Released caches hold moments under exactly this text, which is why it spells out types that are gone.
 fn moments_question(graph: &Graph, inputs: &[&ProductInput], has_full_moments: bool) -> String {
     let mut entries = Vec::new();

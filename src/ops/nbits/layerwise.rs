@@ -10,12 +10,11 @@ use rayon::prelude::*;
 
 use super::block_weight::BlockWeight;
 use super::calibrated::{CalibratedWeight, CalibratedWeights, InputSeen, WeightKeys};
-use super::layers::{InputLayer, RowProbe, weight_bytes};
+use super::layers::{InputLayer, RowProbe, first_group_length, weight_bytes};
 use crate::digest::Digest;
 use crate::kernels::Simd;
 use crate::kernels::gptq::CalibratedQuantizer;
 use crate::kernels::moments::Moments;
-use crate::onnx::Graph;
 use crate::ops::runner::{ModelRunner, SampleRuns};
 use crate::ops::shared::pass::Pass;
 use crate::ops::shared::stages::Stages;
@@ -92,7 +91,7 @@ impl<'a> WeightCalibrator<'a> {
         let mut weights = BTreeMap::new();
         let mut rest = layers;
         while !rest.is_empty() {
-            let (group, later) = rest.split_at(first_group_length(&pass.graph, rest));
+            let (group, later) = rest.split_at(first_group_length(&pass.graph, rest, GROUP_BYTES));
             let questions: Vec<String> = group.iter().map(|layer| layer.question.clone()).collect();
             let moments = self.runner.remember(&questions, &mut |missing| {
                 let missing: Vec<&InputLayer> = missing.iter().map(|i| &group[*i]).collect();
@@ -152,17 +151,4 @@ impl<'a> WeightCalibrator<'a> {
         self.keys.remember(self.pass, blocks, &weight)?;
         Ok(weight)
     }
-}
-
-/// How many of the first layers fit into one group. The first always does.
-fn first_group_length(graph: &Graph, layers: &[InputLayer]) -> usize {
-    let mut bytes = 0;
-    for (index, layer) in layers.iter().enumerate() {
-        let moment_count = Moments::count(layer.input_channels, layer.has_full_moments);
-        bytes += weight_bytes(graph, &layers[index..=index]) + 4 * moment_count as u64;
-        if bytes > GROUP_BYTES {
-            return index.max(1);
-        }
-    }
-    layers.len()
 }

@@ -3,6 +3,7 @@
 mod block_weight;
 mod budget;
 mod calibrated;
+mod copies;
 mod find;
 mod layers;
 mod layerwise;

@@ -10,10 +10,31 @@ use super::roles::TokenRow;
 use super::tokenizer::tokenizer_of;
 use crate::samples::input::InputSpec;
 use crate::samples::sample::{Sample, VisitSample};
-use crate::samples::source::SampleFiles;
+use crate::samples::source::{SampleFiles, SideFile};
 
 /// One row in so many is a chat.
-const CHAT_INTERVAL: usize = 4;
+const CHAT_INTERVAL: usize = 8;
+/// A random word nearly always leads to prose, so one row in so many has one of the technical starts instead.
+const TECHNICAL_INTERVAL: usize = 4;
+/// Of code, manuals, formulas and data.
+const TECHNICAL_STARTS: [&str; 16] = [
+    "import os\nimport sys\n\n\ndef",
+    "#include <stdlib.h>\n\n/*",
+    "## Usage\n\nThe",
+    "function",
+    "class",
+    "    for (int i = 0; i < n; i++) {\n        if (",
+    "\\begin{equation}\n",
+    "OPTIONS\n  --",
+    "        return self.",
+    "<div class=\"",
+    "pub fn",
+    "$ cd",
+    "SELECT",
+    "{\n  \"name\": \"",
+    "public static void",
+    "| Name | Type |\n|",
+];
 /// The most tokens of the message that the model writes in the user's place.
 const LONGEST_MESSAGE: usize = 32;
 /// A model's own text surprises it less than real text does, so this share of tokens is drawn more freely.
@@ -48,6 +69,7 @@ pub struct RowPrompts {
     special_ids: Vec<i64>,
     /// What the tokenizer puts before any text.
     opening: Vec<i64>,
+    technical_starts: Vec<Vec<i64>>,
     chat: Option<ChatTokens>,
 }
 
@@ -77,7 +99,17 @@ enum RowPart<'a> {
 }
 
 impl RowPrompts {
-    pub fn new(source: &SampleFiles, seed: u64, warn: &dyn Fn(&str)) -> Result<Self> {
+    /// `length` is that of a finished row.
+    pub fn new(
+        source: &SampleFiles,
+        seed: u64,
+        length: usize,
+        warn: &dyn Fn(&str),
+    ) -> Result<Self> {
+        ensure!(
+            source.side_files.contains_key(&SideFile::Tokenizer),
+            "no tokenizer.json lies beside it; give the samples a `tokenizer`"
+        );
         let tokenizer = tokenizer_of(source)?.tokenizer;
         let added = tokenizer.get_added_tokens_decoder();
         let mut words = Vec::new();
@@ -107,10 +139,18 @@ impl RowPrompts {
                 after_message: encode(&tokenizer, &frame.after_message)?,
             });
         }
+        let leaves_no_room =
+            |chat: &mut ChatTokens| chat.before_message.len() + chat.after_message.len() >= length;
+        if chat.take_if(leaves_no_room).is_some() {
+            warn(
+                "no generated row is a chat, since the template fills a whole row; raise `length`",
+            );
+        }
         Ok(Self {
             seed,
             opening: opening_of(&tokenizer, words[words.len() / 2])?,
             words,
+            technical_starts: technical_starts(&tokenizer),
             special_ids,
             chat,
         })
@@ -137,9 +177,14 @@ impl RowPrompts {
                 closing: &chat.after_message,
             };
         }
-        // Any word may come first, which gives each row a subject of its own.
-        let first_word = self.words[(draft.uniform() * self.words.len() as f64) as usize];
-        draft.forced.push_back(first_word);
+        if row % TECHNICAL_INTERVAL == 1 && !self.technical_starts.is_empty() {
+            let turn = row / TECHNICAL_INTERVAL % self.technical_starts.len();
+            draft.forced.extend(&self.technical_starts[turn]);
+        } else {
+            // Any word may come first, which gives each row a subject of its own.
+            let first_word = self.words[(draft.uniform() * self.words.len() as f64) as usize];
+            draft.forced.push_back(first_word);
+        }
         draft.tokens.extend(draft.forced.pop_front());
         draft
     }
@@ -230,6 +275,20 @@ fn encode(tokenizer: &Tokenizer, text: &str) -> Result<Vec<i64>> {
     Ok(encoding.get_ids().iter().map(|id| i64::from(*id)).collect())
 }
 
+/// Those that the tokenizer can spell.
+fn technical_starts(tokenizer: &Tokenizer) -> Vec<Vec<i64>> {
+    let mut starts = Vec::new();
+    for text in TECHNICAL_STARTS {
+        if let Ok(encoding) = tokenizer.encode(text, false)
+            && let Ok(spelled) = tokenizer.decode(encoding.get_ids(), true)
+            && spelled.trim() == text.trim()
+        {
+            starts.push(encoding.get_ids().iter().map(|id| i64::from(*id)).collect());
+        }
+    }
+    starts
+}
+
 /// The special tokens that come before a text, such as that of one `word`.
 fn opening_of(tokenizer: &Tokenizer, word: i64) -> Result<Vec<i64>> {
     let text = tokenizer.id_to_token(word as u32).unwrap_or_default();
@@ -253,6 +312,7 @@ mod tests {
         RowPrompts {
             seed: 0,
             words: vec![1, 2],
+            technical_starts: vec![vec![1, 1, 1]],
             special_ids: vec![END, 7, 8, 9],
             opening: vec![7],
             chat: Some(ChatTokens {
@@ -275,7 +335,8 @@ mod tests {
     #[test]
     fn prose_never_ends_and_a_message_ends_with_the_template() {
         assert!(matches!(written(0)[..], [7, 1 | 2, 2, 2, 2, 2]));
-        assert!(matches!(written(3)[..], [8, 8, 1 | 2, END, 9, END]));
+        assert_eq!(written(1), [7, 1, 1, 1, 2, 2]);
+        assert!(matches!(written(7)[..], [8, 8, 1 | 2, END, 9, END]));
     }
 
     #[test]

@@ -12,6 +12,13 @@ pub fn is_past(input: &InputSpec) -> bool {
     input.name.starts_with("past") && is_cache
 }
 
+/// What a convolution or a recurrence keeps of earlier tokens has a fixed size, and starts as zeros.
+pub fn is_state(role: &str, input: &InputSpec) -> bool {
+    let has_name =
+        role.starts_with("past") && (role.contains("conv") || role.contains("recurrent"));
+    has_name && input.shape.len() > 2 && input.shape[1..].iter().all(|size| *size >= 0)
+}
+
 /// The shape of a past without tokens. The last free axis is its length, and any other is the batch.
 pub fn empty_past(input: &InputSpec) -> Result<Vec<usize>> {
     let Some(length_axis @ 1..) = input.shape.iter().rposition(|size| *size < 0) else {
@@ -36,7 +43,7 @@ pub fn fill_in_head_sizes(
     let graph = Graph::decode(&read_model()?)?;
     for (past, size) in head_sizes(&graph) {
         for input in inputs.iter_mut() {
-            if input.name == graph[past].name && lacks_head_size(input) {
+            if input.name == past && lacks_head_size(input) {
                 input.shape[3] = size;
             }
         }

@@ -2,7 +2,7 @@
 
 use anyhow::{Result, bail, ensure};
 
-use super::past::empty_past;
+use super::past::{empty_past, is_state};
 use crate::samples::array::Array;
 use crate::samples::input::InputSpec;
 use crate::samples::source::SampleFiles;
@@ -81,6 +81,12 @@ impl TokenStep<'_> {
             "use_cache_branch" => Array::from_ints(vec![1; rank], &[i64::from(self.cached > 0)]),
             // Zero means logits for every position.
             "num_logits_to_keep" | "logits_to_keep" => Array::from_ints(vec![1; rank], &[0]),
+            state if is_state(state, input) => {
+                let mut shape = input.smallest_shape();
+                shape[0] = self.rows;
+                let zeros = vec![0; shape.iter().product()];
+                Array::from_ints(shape, &zeros)
+            }
             past if past.starts_with("past") && rank > 2 => {
                 let mut shape = empty_past(input)?;
                 // GPT-2's own export stacks keys and values before the batch.

@@ -171,6 +171,18 @@ impl PrecisionSearch<'_> {
 
     fn may_have_eight_bits(&self, graph: &Graph, weight_use: &WeightUse) -> bool {
         match (&weight_use.reader, self.context.target) {
+            (WeightReader::Product(_), Some(target))
+                if !target.suits(Form::EightBitBlocksInFloat) =>
+            {
+                // An override may state another level than the step's.
+                match self.eight_bits {
+                    EightBits::AsTheStepStates => weight_use.accuracy_level == INTEGER_ACCURACY,
+                    EightBits::InIntegers => {
+                        matches!(weight_use.accuracy_level, 0 | INTEGER_ACCURACY)
+                    }
+                    EightBits::Never => false,
+                }
+            }
             (WeightReader::Product(_), _) => self.eight_bits != EightBits::Never,
             (WeightReader::Lookup(_), None) => self.options.bits != 8,
             (WeightReader::Lookup(_), Some(target)) => {
