@@ -42,15 +42,33 @@ struct Damping {
 }
 
 impl LayerKind {
-    fn damping(self) -> Damping {
-        let (of_own_variance, of_typical_variance) = match self {
-            Self::Plain => (0.05, 0.02),
-            Self::ReadsText => (0.03, 0.7),
-            Self::SharesTable => (0.4, 0.0),
-        };
-        Damping {
-            of_own_variance,
-            of_typical_variance,
+    fn rounding_damping(self) -> Damping {
+        match self {
+            Self::Plain => Damping {
+                of_own_variance: 0.05,
+                of_typical_variance: 0.02,
+            },
+            Self::ReadsText => Damping {
+                of_own_variance: 0.03,
+                of_typical_variance: 0.7,
+            },
+            Self::SharesTable => Damping {
+                of_own_variance: 0.4,
+                of_typical_variance: 0.0,
+            },
+        }
+    }
+
+    /// For the least squares that find the best weights. `None` if the weights must stay.
+    fn correction_damping(self) -> Option<Damping> {
+        match self {
+            Self::Plain => Some(self.rounding_damping()),
+            // Much of the drift is that of single tokens, and does not carry over to other text.
+            Self::ReadsText => Some(Damping {
+                of_own_variance: 0.05,
+                of_typical_variance: 2.0,
+            }),
+            Self::SharesTable => None,
         }
     }
 }
@@ -93,18 +111,27 @@ impl SequentialQuantizer {
         }
         let diagonal = drift.moments.diagonal();
         let typical = median_of_positive(&diagonal)?;
-        let damped = damped_diagonal(drift, &diagonal, typical, kind);
+        let damped = damped_diagonal(drift, &diagonal, typical, kind.rounding_damping());
         let channels = ordered_blocks(&damped, format.block_size);
         let order = channels.concat();
         let size = order.len();
 
         let unordered = drift.moments.matrix()?;
-        let moments = Mat::from_fn(size, size, |row, column| {
-            if row == column {
-                return damped[order[row]];
-            }
-            unordered[(order[row], order[column])] / typical
-        });
+        let with_diagonal = |diagonal: &[f32]| {
+            Mat::from_fn(size, size, |row, column| {
+                if row == column {
+                    return diagonal[order[row]];
+                }
+                unordered[(order[row], order[column])] / typical
+            })
+        };
+        let mut correction = None;
+        if let Some(damping) = kind.correction_damping() {
+            let damped = damped_diagonal(drift, &diagonal, typical, damping);
+            let factor = cholesky(with_diagonal(&damped))?;
+            correction = Correction::new(drift, &order, typical, factor.as_ref());
+        }
+        let moments = with_diagonal(&damped);
         drop(unordered);
         let factor = cholesky(moments.clone())?;
 
@@ -118,11 +145,6 @@ impl SequentialQuantizer {
                 moments.as_ref(),
                 factor.as_ref(),
             )?);
-        }
-        drop(moments);
-        let mut correction = None;
-        if kind != LayerKind::SharesTable {
-            correction = Correction::new(drift, &order, typical, factor.as_ref());
         }
         Some(Self {
             format,
@@ -219,7 +241,7 @@ fn damped_diagonal(
     drift: &DriftMoments,
     diagonal: &[f32],
     typical: f32,
-    kind: LayerKind,
+    damping: Damping,
 ) -> Vec<f32> {
     let mut variances = diagonal.to_vec();
     for (channel, variance) in variances.iter_mut().enumerate() {
@@ -228,7 +250,7 @@ fn damped_diagonal(
     let Damping {
         of_own_variance,
         of_typical_variance,
-    } = kind.damping();
+    } = damping;
     // The fewer the rows, the more of what they show is chance.
     let rows = drift.moments.rows as f32;
     let damping = of_own_variance + 1.5 * (diagonal.len() as f32 / rows).powi(2);

@@ -16,14 +16,14 @@ use crate::digest::Digest;
 use crate::kernels::Simd;
 use crate::kernels::drift::DriftMoments;
 use crate::kernels::sequential::{LayerKind, SequentialQuantizer};
-use crate::onnx::Graph;
+use crate::onnx::{Graph, TensorProto};
 use crate::ops::runner::ModelRunner;
 use crate::ops::shared::pass::Pass;
 use crate::runtime::joined;
 use crate::tensors::tensor_digest;
 
 /// A model that looks up rows in a table of at least so many is taken to read text.
-const LEAST_VOCABULARY: i64 = 2000;
+const LEAST_VOCABULARY: usize = 2000;
 /// How many layers the fp32 copy may be ahead, besides those that it is running.
 const LAYERS_AHEAD: usize = 4;
 
@@ -140,11 +140,21 @@ fn weight_keys(
 fn has_vocabulary(graph: &Graph) -> bool {
     graph.node_ids().any(|node| {
         let node = &graph[node];
-        let table = node.input(0).and_then(|table| graph.constant(table));
-        node.op_type().starts_with("Gather")
-            && table.is_some_and(
-                |table| matches!(table.dims[..], [rows, _] if rows >= LEAST_VOCABULARY),
-            )
+        let Some(table) = node
+            .input(0)
+            .filter(|_| node.op_type().starts_with("Gather"))
+        else {
+            return false;
+        };
+        // A table that an output layer shares may be the transpose of that layer's weight.
+        let shape = match graph.weight(table) {
+            Some(weight) => weight.shape(graph),
+            None => graph
+                .constant(table)
+                .map(TensorProto::shape)
+                .unwrap_or_default(),
+        };
+        matches!(shape[..], [rows, _] if rows >= LEAST_VOCABULARY)
     })
 }
 
@@ -181,4 +191,32 @@ fn quantize_weight(
         seen: InputSeen::of(layer, drift.moments.rows),
         tensors,
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::onnx::DataType;
+    use crate::onnx::builder::GraphBuilder;
+
+    #[test]
+    fn a_vocabulary_is_found_behind_a_transpose_too() {
+        for (dims, table, expected) in [
+            ([LEAST_VOCABULARY, 2], "w", true),
+            ([2, LEAST_VOCABULARY], "transposed", true),
+            ([2, LEAST_VOCABULARY], "w", false),
+        ] {
+            let mut builder = GraphBuilder::new();
+            builder.input("ids", DataType::Int64, "n");
+            builder.output("y", DataType::Float, "n,m");
+            builder.weight("w", &dims);
+            builder.node("Transpose", &["w"], &["transposed"]);
+            builder.node("Gather", &[table, "ids"], &["y"]);
+            assert_eq!(
+                has_vocabulary(&builder.graph()),
+                expected,
+                "{dims:?} {table}"
+            );
+        }
+    }
 }
