@@ -172,7 +172,7 @@ impl ModelFolder<'_> {
         }
         match Checkpoint::of(self) {
             Ok(checkpoint) if is_exported && checkpoint.exporter != Exporter::Builder => Ok(None),
-            Err(_) if self.files.iter().any(|file| is_model_name(file)) => Ok(None),
+            Err(_) if self.files.iter().any(is_model_name) => Ok(None),
             checkpoint => checkpoint.map(Some),
         }
     }

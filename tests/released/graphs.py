@@ -510,7 +510,7 @@ def calibrated() -> Suite:
     samples["pointwise"] = {"x": one_live_channel(70)[:, :, None]}
     samples["many_blocks"] = {"x": one_live_channel(300)}
     steps: Steps = {}
-    for method in ("imatrix", "gptq"):
+    for method in ("imatrix", "gptq", "sequential"):
         step = {"op": "nbits", "method": method, "ops": EVERY_LAYER, **CALIBRATION}
         steps[method] = step
         steps[f"{method}_asymmetric"] = step | {"symmetric": False, "block_size": 16}
