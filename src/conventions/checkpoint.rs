@@ -1,9 +1,10 @@
 //! A transformers checkpoint, and the lines of a recipe that export it.
 
+use std::path::PathBuf;
+
 use anyhow::{Context, Result, ensure};
 
 use super::exporters::{CHECKPOINT_FOLDER, CheckpointConfig, EXPORT_FOLDER, Exporter};
-use super::starter::ModelFolder;
 use crate::consumers::transformers_js::CONFIG;
 use crate::paths::has_extension;
 use crate::spelling;
@@ -42,9 +43,15 @@ pub struct Checkpoint<'a> {
 }
 
 impl<'a> Checkpoint<'a> {
-    pub fn of(folder: &'a ModelFolder) -> Result<Self> {
-        let weights = weight_files(&folder.files, folder.named_file.as_deref());
-        if let Some(file) = &folder.named_file {
+    /// `names` are those of a folder's files, and `named_file` is the one that the user named.
+    pub fn of(
+        names: &'a [String],
+        named_file: Option<&str>,
+        fetch: &dyn Fn(&str) -> Result<PathBuf>,
+    ) -> Result<Self> {
+        let has = |file: &str| names.iter().any(|name| name == file);
+        let weights = weight_files(names, named_file);
+        if let Some(file) = named_file {
             ensure!(
                 !weights.is_empty(),
                 "it is a checkpoint and no ONNX model, and `init` exports only weights named model.safetensors or \
@@ -52,19 +59,19 @@ impl<'a> Checkpoint<'a> {
             );
         }
         ensure!(
-            folder.has(CONFIG) && !weights.is_empty(),
+            has(CONFIG) && !weights.is_empty(),
             "it has a checkpoint but no ONNX model, and `init` exports only those of transformers, with a {CONFIG} \
              and a model.safetensors or pytorch_model.bin; export one first, and name that"
         );
         // Python writes infinities, which JSON lacks.
-        let text = fs_err::read_to_string(folder.fetch(CONFIG)?)?.replace("Infinity", "0");
+        let text = fs_err::read_to_string(fetch(CONFIG)?)?.replace("Infinity", "0");
         let config: CheckpointConfig = serde_json::from_str(text.trim_start_matches('\u{feff}'))
             .with_context(|| format!("cannot read {CONFIG}"))?;
         let mut files = weights;
-        let names = folder.files.iter().map(String::as_str);
+        let names = names.iter().map(String::as_str);
         files.extend(names.filter(|name| is_side_file(name)));
         Ok(Self {
-            exporter: Exporter::for_config(&config, folder.has(SENTENCE_MODULES))?,
+            exporter: Exporter::for_config(&config, has(SENTENCE_MODULES))?,
             files,
         })
     }

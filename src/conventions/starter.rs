@@ -153,9 +153,7 @@ impl ModelFolder<'_> {
         convention: Option<Convention>,
     ) -> Result<Option<Checkpoint<'_>>> {
         if let Some(file) = &self.named_file {
-            return is_checkpoint(file)
-                .then(|| Checkpoint::of(self))
-                .transpose();
+            return is_checkpoint(file).then(|| self.checkpoint()).transpose();
         }
         if self.is_onnx_named || !self.files.iter().any(|file| is_checkpoint(file)) {
             return Ok(None);
@@ -170,11 +168,17 @@ impl ModelFolder<'_> {
         if self.has(transformers_js::CONFIG) {
             self.fetch(transformers_js::CONFIG)?;
         }
-        match Checkpoint::of(self) {
+        match self.checkpoint() {
             Ok(checkpoint) if is_exported && checkpoint.exporter != Exporter::Builder => Ok(None),
             Err(_) if self.files.iter().any(is_model_name) => Ok(None),
             checkpoint => checkpoint.map(Some),
         }
+    }
+
+    fn checkpoint(&self) -> Result<Checkpoint<'_>> {
+        Checkpoint::of(&self.files, self.named_file.as_deref(), &|name| {
+            self.fetch(name)
+        })
     }
 
     fn recipe_with_export(
@@ -242,7 +246,7 @@ impl ModelFolder<'_> {
         text + &format!("\n[vars]\nsource = {source}  # `--set source=DIR` overrides this.\n")
     }
 
-    pub(super) fn has(&self, name: &str) -> bool {
+    fn has(&self, name: &str) -> bool {
         self.files.iter().any(|file| file == name)
     }
 
@@ -298,7 +302,7 @@ impl ModelFolder<'_> {
         ))
     }
 
-    pub(super) fn fetch(&self, name: &str) -> Result<PathBuf> {
+    fn fetch(&self, name: &str) -> Result<PathBuf> {
         let path = self.anchor.sibling(name).fetch(self.hub)?;
         path.with_context(|| format!("{name} is missing"))
     }

@@ -7,6 +7,7 @@ mod copies;
 mod find;
 mod layers;
 mod layerwise;
+mod methods;
 mod options;
 mod replace;
 mod residual;
@@ -14,9 +15,7 @@ mod sequential;
 #[cfg(test)]
 mod tests;
 
-use std::collections::BTreeMap;
-
-use anyhow::{Context as _, Result};
+use anyhow::Result;
 use serde_json::{Value, json};
 
 use super::op::{Advice, Calibration, Context, Converted, Goal, Op};
@@ -24,11 +23,7 @@ use super::options::OptionError;
 use super::shared::folding::FoldFor;
 use super::shared::pass::Pass;
 use super::shared::selection::Selection;
-use crate::onnx::TensorProto;
 use crate::targets::Target;
-use block_weight::BlockWeight;
-use calibrated::InputSeen;
-use find::WeightUse;
 use options::{BlockMethod, Budget};
 pub use options::{NBits, check_block_size};
 
@@ -42,7 +37,7 @@ fn rewrite(options: &NBits, model: &[u8], context: &Context) -> Result<Converted
 
 fn quantize(pass: &mut Pass, options: &NBits) -> Result<()> {
     let uses = find::weight_uses(pass, options)?;
-    let calibrated = calibrated_weights(pass, &uses, options.method)?;
+    let calibrated = methods::calibrated_weights(pass, &uses, options.method)?;
     let initializers = pass.convert_weights(
         uses.iter().map(|weight_use| weight_use.blocks),
         |blocks| blocks.weight,
@@ -62,30 +57,6 @@ fn quantize(pass: &mut Pass, options: &NBits) -> Result<()> {
         &uses,
         &initializers,
     )
-}
-
-/// The tensors of the weights that the samples reach. The others are left to be rounded to nearest.
-fn calibrated_weights(
-    pass: &mut Pass,
-    uses: &[WeightUse],
-    method: BlockMethod,
-) -> Result<BTreeMap<BlockWeight, Vec<TensorProto>>> {
-    if method == BlockMethod::Rtn {
-        return Ok(BTreeMap::new());
-    }
-    let runner = pass.runner.context("the step has no `calibration`")?;
-    let layers = layers::layers_of(&pass.graph, uses, method != BlockMethod::Imatrix)?;
-    let mut weights = match method {
-        BlockMethod::Sequential => sequential::quantize(pass, runner, uses, &layers)?,
-        _ => layerwise::quantize(pass, runner, &layers)?,
-    };
-    calibrated::warn_of_poor_samples(pass, &layers, &weights);
-
-    weights.retain(|_, weight| weight.seen != InputSeen::Nothing);
-    let weights = weights.into_iter();
-    Ok(weights
-        .map(|(blocks, weight)| (blocks, weight.tensors))
-        .collect())
 }
 
 impl Op for NBits {
