@@ -20,6 +20,8 @@ const FOUR_BIT_TARGET: &str = "cpu@1.22";
 
 /// Without these, a few loud channels ruin a language model's dynamic int8.
 const SMOOTHING: &str = "smooth = true\ncalibration = { generate = true, samples = 32 }\n";
+/// A past in float32 would be cast at each token, and fused attention may then fail on it.
+const HALF_PAST: &str = "keep_io_types = [\"logits\"]  # The past stays in fp16.\n";
 const SEVEN_BITS: &str = "reduce_range = true  # Seven bits, which no CPU saturates.\n";
 
 pub struct StarterSteps {
@@ -37,16 +39,19 @@ impl StarterSteps {
     pub fn plain(&self) -> String {
         let ops_line = self.four_bit_lines();
         let int8_lines = self.int8_lines(SEVEN_BITS);
+        let past_line = if self.can_generate { HALF_PAST } else { "" };
         let mut text = self.auto("auto", "output = \"{model}.auto.onnx\"\n");
         text += &self.where_useful(
             VariantKind::FourBits,
             "q4",
             &format!(
                 "op = \"nbits\"\n{ops_line}output = \"{{model}}.q4.onnx\"\n\n\
-                 [steps.q4f16]\nop = \"fp16\"\nfrom = \"q4\"\noutput = \"{{model}}.q4f16.onnx\"\n"
+                 [steps.q4f16]\nop = \"fp16\"\nfrom = \"q4\"\n{past_line}output = \"{{model}}.q4f16.onnx\"\n"
             ),
         );
-        text += "\n[steps.fp16]\nop = \"fp16\"\noutput = \"{model}.fp16.onnx\"\n";
+        text += &format!(
+            "\n[steps.fp16]\nop = \"fp16\"\n{past_line}output = \"{{model}}.fp16.onnx\"\n"
+        );
         text + &self.where_useful(
             VariantKind::DynamicInt8,
             "int8",
@@ -66,7 +71,7 @@ impl StarterSteps {
         } else if self.four_bit_lines().is_empty() {
             text + "\n# To change a step, state its keys:\n# [steps.q4]\n# block_size = 64\n"
         } else {
-            text + "\n[steps.q4]\n" + self.four_bit_lines() + &self.four_bit_targets()
+            text + "\n[steps.q4]\n" + self.four_bit_lines() + &self.decoder_tables()
         }
     }
 
@@ -82,20 +87,23 @@ impl StarterSteps {
         if !left_out.is_empty() {
             return q8 + &left_out;
         }
+        if self.can_generate {
+            return q8 + &switched_off(&["int8", "uint8"], "it would only repeat q8");
+        }
         format!(
             "{q8}\n[steps.int8]\n{signed_lines}\n[steps.uint8]\n{}",
             self.int8_lines("")
         )
     }
 
-    /// The end of a decoder's `q4` table, and the table of its `q4f16`.
-    fn four_bit_targets(&self) -> String {
+    /// The end of a decoder's `q4` table, and the tables of its `q4f16` and `fp16`.
+    fn decoder_tables(&self) -> String {
         if !self.can_generate {
             return String::new();
         }
         format!(
             "target = \"{FOUR_BIT_TARGET}\"  # For onnxruntime-genai and Node. In WASM, load q8.\n\
-             \n[steps.q4f16]\ntarget = \"webgpu\"\n"
+             \n[steps.q4f16]\ntarget = \"webgpu@1.30\"\n{HALF_PAST}\n[steps.fp16]\n{HALF_PAST}"
         )
     }
 
@@ -189,9 +197,13 @@ impl StarterSteps {
         let Some(objection) = self.together().objection(kind, self.target) else {
             return String::new();
         };
-        let tables = steps
-            .iter()
-            .map(|step| format!("\n[steps.{step}]\nmodels = []  # Left out, since {objection}.\n"));
-        tables.collect()
+        switched_off(steps, &objection)
     }
+}
+
+fn switched_off(steps: &[&str], reason: &str) -> String {
+    let tables = steps
+        .iter()
+        .map(|step| format!("\n[steps.{step}]\nmodels = []  # Left out, since {reason}.\n"));
+    tables.collect()
 }
