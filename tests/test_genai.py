@@ -9,7 +9,7 @@ import onnxruntime
 import pytest
 
 from support.folders import listed_sums, manifest_sums
-from support.graphs import case, normal
+from support.graphs import case, normal, with_dotted_names
 from support.models import files, layers
 from support.web import BACKENDS
 from test_transformers_js import CONFIG, TEMPLATE, TOKENIZER, WORDS
@@ -61,12 +61,7 @@ def builder_decoder(attention="packed"):
         second=[1],
         one=1,
     ).model
-    for value in [*model.graph.input, *model.graph.output]:
-        value.name = value.name.replace("_0_", ".0.")
-    for node in model.graph.node:
-        for side in (node.input, node.output):
-            side[:] = [name.replace("_0_", ".0.") for name in side]
-    return model
+    return with_dotted_names(model)
 
 
 def genai_config(**parts):

@@ -6,7 +6,7 @@ import numpy as np
 import onnx
 import pytest
 
-from support.calibration import calibrated, one_step, save_feeds
+from support.calibration import calibrated_cases, one_step, save_feeds
 from support.graphs import case, constants, matrix, nodes, normal
 from support.judge import assert_same_tensors, recipe, relative_error, run, tensor_bytes
 from support.models import blobs, differing, files
@@ -132,9 +132,7 @@ def batch(tmp_path_factory):
         for method in ["rtn", *SHARES]
         for form, keys in FORMATS.items()
     }
-    samples = {id(source): feeds for source, feeds in CASES.values()}
-    sources = {name: source for name, (source, _) in CASES.items()}
-    return calibrated(tmp_path_factory.mktemp("methods"), sources, steps, lambda source: samples[id(source)])
+    return calibrated_cases(tmp_path_factory.mktemp("methods"), CASES, steps)
 
 
 def errors(batch, name, label):

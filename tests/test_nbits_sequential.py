@@ -4,7 +4,7 @@ import numpy as np
 import onnx
 import pytest
 
-from support.calibration import calibrated, one_step, save_feeds
+from support.calibration import calibrated_cases, one_step, save_feeds
 from support.graphs import case, matrix, nodes, normal
 from support.judge import recipe, relative_error, run, tensor_bytes
 from support.models import differing, files
@@ -155,9 +155,7 @@ def batch(tmp_path_factory):
         for form, keys in FORMATS.items()
     }
     steps["gptq_q4"] = step("gptq", models=list(DEEP | TANGLED))
-    samples = {id(source): feeds for source, feeds in CASES.values()}
-    sources = {name: source for name, (source, _) in CASES.items()}
-    return calibrated(tmp_path_factory.mktemp("sequential"), sources, steps, lambda source: samples[id(source)])
+    return calibrated_cases(tmp_path_factory.mktemp("sequential"), CASES, steps)
 
 
 def error(batch, name, label):

@@ -5,7 +5,7 @@ import json
 import numpy as np
 import pytest
 
-from support.graphs import case, normal
+from support.graphs import case, normal, with_dotted_names
 from support.web import BACKENDS
 
 WORDS = [f"w{index}" for index in range(64)]
@@ -48,12 +48,7 @@ def decoder(head_size=64):
         head=np.roll(table, 1, 0).T / 8,
         second=[1],
     ).model
-    for value in [*model.graph.input, *model.graph.output]:
-        value.name = value.name.replace("_0_", ".0.")
-    for node in model.graph.node:
-        for side in (node.input, node.output):
-            side[:] = [name.replace("_0_", ".0.") for name in side]
-    return model
+    return with_dotted_names(model)
 
 
 @pytest.fixture

@@ -80,3 +80,10 @@ def quantized_operands(model):
         | {f"output {index}": numbers(quantizers.get(name)) for index, name in enumerate(node.output)}
         for node in operators
     }
+
+
+def calibrated_cases(folder, cases, steps):
+    """`cases` has each name's source, and the feeds that calibrate it."""
+    samples = {id(source): feeds for source, feeds in cases.values()}
+    sources = {name: source for name, (source, _) in cases.items()}
+    return calibrated(folder, sources, steps, lambda source: samples[id(source)])

@@ -112,3 +112,13 @@ def case(body, io="(M x) => (M y)", *, opset=17, ir=8, functions=(), spared_by="
 def list_initializers(model):
     tensors = model.graph.initializer
     model.graph.input.extend(helper.make_tensor_value_info(t.name, t.data_type, t.dims) for t in tensors)
+
+
+def with_dotted_names(model):
+    """A past is named like `past_key_values.0.key`, which the text format cannot spell."""
+    for value in [*model.graph.input, *model.graph.output]:
+        value.name = value.name.replace("_0_", ".0.")
+    for node in model.graph.node:
+        for side in (node.input, node.output):
+            side[:] = [name.replace("_0_", ".0.") for name in side]
+    return model
