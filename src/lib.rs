@@ -19,6 +19,8 @@ pub mod fuzzing;
 
 mod engine;
 
+mod reports;
+
 mod conventions;
 mod publish;
 
@@ -48,6 +50,8 @@ mod onnx;
 mod kernels;
 
 mod children;
+
+mod cancel;
 mod digest;
 mod http;
 mod paths;
@@ -55,7 +59,8 @@ mod scratch;
 mod spelling;
 mod suggest;
 
-pub use api::{Build, Built, Error, Output, Step};
+pub use api::{Build, Built, Check, Error, Gate, Output, OutputFigures, Progress, Step};
+pub use cancel::CancelToken;
 
 /// Runs the `qbuild` command with this process's arguments. It is for qbuild's own binary, and no part of the API.
 #[doc(hidden)]

@@ -1,16 +1,18 @@
 //! Runs a program under a watchdog, and passes on what it prints.
 
 use std::io::{self, ErrorKind, PipeReader, Read};
-use std::process::{Command, ExitStatus, Output, Stdio};
+use std::process::{Child, Command, ExitStatus, Output, Stdio};
 use std::sync::mpsc::{Receiver, RecvTimeoutError, SyncSender, sync_channel};
 use std::thread;
 use std::time::Duration;
 
 use super::watchdog::Watchdog;
+use crate::cancel::CancelToken;
 
 const READ_BYTES: usize = 64 << 10;
 const QUEUED_READS: usize = 4;
 const TICK: Duration = Duration::from_millis(25);
+const PAUSE_BETWEEN_POLLS: Duration = Duration::from_millis(2);
 /// More than it takes to empty the pipes. They close sooner, unless another process holds them.
 const READS_AFTER_THE_END: usize = 64;
 
@@ -28,15 +30,24 @@ pub trait Listener {
 }
 
 /// Runs a program with an empty stdin. What it leaves running in the background is ended.
-pub fn run(command: &mut Command, listener: &mut dyn Listener) -> io::Result<ExitStatus> {
-    run_then(command, listener, Watchdog::end_leftovers)
+pub fn run(
+    command: &mut Command,
+    listener: &mut dyn Listener,
+    cancel: &CancelToken,
+) -> io::Result<ExitStatus> {
+    run_then(command, listener, cancel.clone(), Watchdog::end_leftovers)
 }
 
 /// As [`Command::output`], with an empty stdin. What the program leaves running when it ends by
 /// itself stays, as git's credential cache must.
 pub fn output(command: &mut Command) -> io::Result<Output> {
     let mut collector = Collector::default();
-    let status = run_then(command, &mut collector, Watchdog::dismiss)?;
+    let status = run_then(
+        command,
+        &mut collector,
+        CancelToken::new(),
+        Watchdog::dismiss,
+    )?;
     Ok(Output {
         status,
         stdout: collector.stdout,
@@ -67,6 +78,7 @@ enum ChildEvent {
 fn run_then(
     command: &mut Command,
     listener: &mut dyn Listener,
+    cancel: CancelToken,
     release: fn(Watchdog),
 ) -> io::Result<ExitStatus> {
     let (stdout, stdout_writer) = io::pipe()?;
@@ -91,13 +103,31 @@ fn run_then(
         thread::Builder::new().spawn(move || forward(stream, pipe, &sender))?;
     }
     thread::Builder::new().spawn(move || {
-        let status = child.wait();
+        let status = wait(&mut child, watchdog.as_mut(), &cancel);
         if let Some(watchdog) = watchdog {
             release(watchdog);
         }
         let _ = sender.send(ChildEvent::Ended(status));
     })?;
     listen(&events, listener)
+}
+
+fn wait(
+    child: &mut Child,
+    watchdog: Option<&mut Watchdog>,
+    cancel: &CancelToken,
+) -> io::Result<ExitStatus> {
+    while !cancel.is_cancelled() {
+        if let Some(status) = child.try_wait()? {
+            return Ok(status);
+        }
+        thread::sleep(PAUSE_BETWEEN_POLLS);
+    }
+    match watchdog {
+        Some(watchdog) => watchdog.end_child(),
+        None => child.kill()?,
+    }
+    child.wait()
 }
 
 fn forward(stream: Stream, mut pipe: PipeReader, sender: &SyncSender<ChildEvent>) {

@@ -48,6 +48,11 @@ impl Watchdog {
         self.tell(&child.id().to_string());
     }
 
+    /// Has the child and its descendants ended, as if this process were gone.
+    pub fn end_child(&mut self) {
+        self.0.stdin = None;
+    }
+
     /// For a child that has ended: ends what it left running.
     pub fn end_leftovers(mut self) {
         self.tell("ended");

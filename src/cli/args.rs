@@ -8,8 +8,8 @@ use clap::{Args, Parser, Subcommand, ValueEnum};
 use super::flags::{
     CacheFolder, ConsentArgs, LoadArgs, RemoteArgs, RunArgs, WorkerArgs, assignment,
 };
-use super::report;
 use crate::conventions::starter::Convention;
+use crate::reports;
 use crate::runtime::WORKER_COMMAND;
 use crate::targets::Target;
 
@@ -86,7 +86,7 @@ pub enum CliCommand {
 
 #[derive(Args)]
 pub struct BuildArgs {
-    /// A recipe, or a folder of them
+    /// A recipe, a folder of them, or - to read one from stdin
     #[arg(required = true)]
     pub recipe: Option<PathBuf>,
     /// STEP, MODEL:STEP, or more recipes [default: everything published]
@@ -103,8 +103,14 @@ pub struct BuildArgs {
     /// Write qbuild-manifest.json beside the outputs
     #[arg(long)]
     pub manifest: bool,
+    /// Write README.md, a model card for the hub, beside the outputs
+    #[arg(long)]
+    pub model_card: bool,
+    /// Print progress and the result as lines of JSON, for a program to read
+    #[arg(long, conflicts_with = "json")]
+    pub events: bool,
     /// Write a report: FILE ends in .md, .html or .json. May be repeated
-    #[arg(long, value_name = "FILE", value_parser = report::parse_path)]
+    #[arg(long, value_name = "FILE", value_parser = reports::parse_path)]
     pub report: Vec<PathBuf>,
     /// Time each result and its fp32 model on one sample
     #[arg(long)]
@@ -247,6 +253,9 @@ pub struct Preset {
     /// For AVX-512 with VNNI: int8 weights
     #[arg(long = "avx512_vnni", alias = "avx512-vnni")]
     pub avx512_vnni: bool,
+    /// For POWER10: int8 weights
+    #[arg(long)]
+    pub ppc64le: bool,
     /// Refused, as in Optimum: TensorRT needs static quantization
     #[arg(long)]
     pub tensorrt: bool,

@@ -11,16 +11,34 @@ use super::args::BuildArgs;
 use super::depfile::Depfile;
 use super::flags::RunArgs;
 use super::progress::ProgressDisplay;
-use super::report::{self, Variant};
 use super::terminal::{SUCCESS, print_error, print_json};
-use super::{requests, summary};
-use crate::engine::{self, BuildRequest, Options, Report};
+use super::{event_lines, requests, summary};
+use crate::engine::{self, BuildRequest, Options};
 use crate::lookups::Lookups;
+use crate::reports::{self, Report, Variant};
 
 /// What the engine is to be called with.
 pub struct PreparedBuild {
     pub requests: Vec<BuildRequest>,
     pub options: Options,
+}
+
+/// How a build tells of itself.
+#[derive(Clone, Copy)]
+pub struct Printing<'a> {
+    pub args: &'a RunArgs,
+    pub report_files: &'a [PathBuf],
+    pub as_events: bool,
+}
+
+impl Printing<'_> {
+    fn progress(self) -> ProgressDisplay {
+        if self.as_events {
+            ProgressDisplay::as_events(self.args)
+        } else {
+            ProgressDisplay::new(self.args)
+        }
+    }
 }
 
 pub struct FinishedBuild {
@@ -32,13 +50,17 @@ pub struct FinishedBuild {
 
 /// Returns the exit status. `lookups` gets all that the build looks for, even if it fails.
 pub fn run(args: &BuildArgs, lookups: &Arc<Lookups>) -> u8 {
-    let FinishedBuild { status, reports } =
-        build_and_print(prepare(args, lookups), &args.run, &args.report);
+    let printing = Printing {
+        args: &args.run,
+        report_files: &args.report,
+        as_events: args.events,
+    };
+    let FinishedBuild { status, reports } = build_and_print(prepare(args, lookups), printing);
     note_own_writes(args, &reports, lookups);
     if let Some(depfile) = depfile_of(args)
         && status == SUCCESS
         && !args.run.dry_run
-        && let Err(error) = depfile.write(&reports, lookups, &ProgressDisplay::new(&args.run))
+        && let Err(error) = depfile.write(&reports, lookups, &printing.progress())
     {
         return print_error(&error);
     }
@@ -83,7 +105,8 @@ fn prepare(args: &BuildArgs, lookups: &Arc<Lookups>) -> Result<PreparedBuild> {
             options.depfile = Some(depfile.path.to_owned());
         }
     }
-    let (load_options, options) = args.load.apply(options, args.refresh);
+    let (mut load_options, options) = args.load.apply(options, args.refresh);
+    load_options.wants_model_card = args.model_card;
     let mut requests = requests::load(&recipes, args.out.as_deref(), &load_options)?;
     if args.manifest {
         for request in &mut requests {
@@ -94,25 +117,18 @@ fn prepare(args: &BuildArgs, lookups: &Arc<Lookups>) -> Result<PreparedBuild> {
 }
 
 /// An error in `prepared` is reported as the build's own, so that `--json` has a document for it too.
-pub fn build_and_print(
-    prepared: Result<PreparedBuild>,
-    args: &RunArgs,
-    report_files: &[PathBuf],
-) -> FinishedBuild {
+pub fn build_and_print(prepared: Result<PreparedBuild>, printing: Printing) -> FinishedBuild {
+    let args = printing.args;
     let started = Instant::now();
-    let built = prepared.and_then(|prepared| build(&prepared, args, report_files, started));
-    let reports = match built {
-        Ok(reports) => reports,
-        Err(error) => vec![Report {
-            errors: vec![error],
-            ..Report::default()
-        }],
-    };
+    let built = prepared.and_then(|prepared| build(&prepared, printing, started));
+    let reports = built.unwrap_or_else(|error| vec![Report::of_error(error)]);
 
     let has_rows = reports
         .iter()
         .any(|report| !report.steps.is_empty() || !report.outputs.is_empty());
-    if args.json {
+    if printing.as_events {
+        event_lines::print_result(to_json(&reports, args.dry_run, started.elapsed()));
+    } else if args.json {
         print_json(&to_json(&reports, args.dry_run, started.elapsed()));
     } else if has_rows && !args.quiet {
         summary::print(&reports, args.dry_run, started.elapsed());
@@ -126,14 +142,12 @@ pub fn build_and_print(
 }
 
 /// Runs the engine, then writes the `--report` files.
-fn build(
-    prepared: &PreparedBuild,
-    args: &RunArgs,
-    report_files: &[PathBuf],
-    started: Instant,
-) -> Result<Vec<Report>> {
+fn build(prepared: &PreparedBuild, printing: Printing, started: Instant) -> Result<Vec<Report>> {
+    let Printing {
+        args, report_files, ..
+    } = printing;
     let PreparedBuild { requests, options } = prepared;
-    let mut reports = engine::build(requests, options, &ProgressDisplay::new(args))?;
+    let mut reports = engine::build(requests, options, &printing.progress())?;
 
     let has_steps = reports.iter().any(|report| !report.steps.is_empty());
     if !report_files.is_empty() && has_steps && !args.dry_run {
@@ -157,7 +171,7 @@ fn write_report_files(
         .collect();
     let variants = Variant::all(reports);
     for path in paths {
-        report::write(path, &names.join(", "), &variants, json)?;
+        reports::write(path, &names.join(", "), &variants, json)?;
     }
     Ok(())
 }

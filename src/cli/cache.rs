@@ -6,7 +6,8 @@ use anyhow::Result;
 use serde_json::json;
 
 use super::args::{CacheArgs, CacheCommand};
-use super::terminal::{FAILED, SUCCESS, count, print_json, size, to_stderr, to_stdout};
+use super::terminal::{FAILED, SUCCESS, count, print_json, to_stderr, to_stdout};
+use crate::reports::size;
 use crate::store::Store;
 
 pub fn run(args: &CacheArgs) -> Result<u8> {

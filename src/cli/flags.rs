@@ -154,6 +154,7 @@ impl WorkerArgs {
         WorkerSettings {
             program: std::env::current_exe().ok(),
             timeout: self.model_timeout.map(Into::into),
+            ..WorkerSettings::default()
         }
     }
 }
@@ -215,6 +216,7 @@ impl LoadArgs {
             is_locked: options.is_locked,
             lookups: options.lookups.clone(),
             allows_commands: options.allows_commands,
+            wants_model_card: false,
         };
         (load_options, options)
     }

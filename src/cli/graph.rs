@@ -7,7 +7,8 @@ use super::args::{GraphArgs, GraphFormat};
 use super::progress::ProgressDisplay;
 use super::requests;
 use super::terminal::{SUCCESS, one_line, print_error, to_stdout};
-use crate::engine::{self, Options, OutlineNode, Status};
+use crate::engine::{self, Options, OutlineNode};
+use crate::reports::Status;
 
 pub fn run(args: &GraphArgs) -> Result<u8> {
     let (paths, targets) = requests::recipes_and_targets(&args.recipe, &args.targets);

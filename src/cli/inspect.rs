@@ -11,11 +11,10 @@ use super::model_diff::{self, Difference};
 use super::progress::ProgressDisplay;
 use super::table::Align::{Left, Right};
 use super::table::print_section;
-use super::terminal::{
-    SUCCESS, count, one_line, percent_of, print_json, printable, size, to_stdout, usage_error,
-};
+use super::terminal::{SUCCESS, count, one_line, print_json, printable, to_stdout, usage_error};
 use crate::engine::{Facts, Inspected, Tally};
 use crate::onnx::Port;
+use crate::reports::{percent_of, size};
 use crate::source::Location;
 
 const ALL_ROWS: usize = usize::MAX;

@@ -4,9 +4,10 @@ use anyhow::Result;
 use indexmap::{IndexMap, IndexSet};
 use serde::Serialize;
 
-use super::terminal::{count, size};
+use super::terminal::count;
 use crate::engine::{Facts, Inspected, Tally};
 use crate::onnx::Port;
+use crate::reports::size;
 
 #[derive(Serialize)]
 pub struct Difference {

@@ -8,10 +8,13 @@ use indexmap::IndexMap;
 use indicatif::{MultiProgress, ProgressBar, ProgressDrawTarget, ProgressStyle};
 use parking_lot::Mutex;
 
+use super::event_lines::{self, EventLines};
 use super::flags::RunArgs;
-use super::terminal::{count, one_line, printable, size, to_stderr};
-use crate::engine::{Event, Observer, Status, StepReport};
+use super::terminal::{count, one_line, printable, to_stderr};
+use crate::cancel::CancelToken;
+use crate::engine::{Event, Observer};
 use crate::ops::Coverage;
+use crate::reports::{Status, StepReport, size};
 use crate::source::{Hub, HubEvent, Network};
 
 /// Verbs are aligned to the right in a column of this width.
@@ -25,6 +28,8 @@ pub struct ProgressDisplay {
     bars_by_task: Mutex<HashMap<String, ProgressBar>>,
     /// A line is printed once, however often its event comes.
     printed_lines: Mutex<HashSet<String>>,
+    /// Takes the place of the bars and lines, if it is present.
+    events: Option<EventLines>,
     is_quiet: bool,
     is_dry_run: bool,
     explains: bool,
@@ -39,6 +44,13 @@ impl ProgressDisplay {
         }
     }
 
+    pub fn as_events(args: &RunArgs) -> Self {
+        Self {
+            events: Some(EventLines::default()),
+            ..Self::new(args)
+        }
+    }
+
     /// For commands without the flags of a build.
     pub fn plain(is_quiet: bool) -> Self {
         let target = if is_quiet {
@@ -50,6 +62,7 @@ impl ProgressDisplay {
             bars: MultiProgress::with_draw_target(target),
             bars_by_task: Mutex::default(),
             printed_lines: Mutex::default(),
+            events: None,
             is_quiet,
             is_dry_run: false,
             explains: false,
@@ -58,16 +71,24 @@ impl ProgressDisplay {
 
     /// For commands that download without building.
     pub fn hub(&self) -> Hub<'_> {
-        Hub::new(Network::AsNeeded, &[], |event| match event {
-            HubEvent::Progress { file, done, total } => {
-                self.notify(Event::Download { file, done, total })
-            }
-            HubEvent::Downloaded { .. } => {}
-            HubEvent::Warning(text) => self.notify(Event::Warning(text)),
-        })
+        Hub::new(
+            Network::AsNeeded,
+            &[],
+            CancelToken::new(),
+            |event| match event {
+                HubEvent::Progress { file, done, total } => {
+                    self.notify(Event::Download { file, done, total })
+                }
+                HubEvent::Downloaded { .. } => {}
+                HubEvent::Warning(text) => self.notify(Event::Warning(text)),
+            },
+        )
     }
 
     fn update_bar(&self, task: &str, done: u64, total: u64) {
+        if let Some(events) = &self.events {
+            return events.progress(task, done, total);
+        }
         if self.bars.is_hidden() {
             return;
         }
@@ -80,6 +101,9 @@ impl ProgressDisplay {
     }
 
     fn remove_bar(&self, task: &str) {
+        if let Some(events) = &self.events {
+            return events.ended(task);
+        }
         if let Some(bar) = self.bars_by_task.lock().remove(task) {
             bar.finish_and_clear();
             self.bars.remove(&bar);
@@ -100,14 +124,33 @@ impl ProgressDisplay {
             bar.force_draw();
             return;
         }
-        to_stderr(&Vec::from_iter(labelled).join("\n"));
+        self.print(&Vec::from_iter(labelled).join("\n"));
+    }
+
+    fn print(&self, text: &str) {
+        match self.events {
+            Some(_) => event_lines::print_line(text),
+            None => self.bars.suspend(|| to_stderr(text)),
+        }
+    }
+
+    fn is_new(&self, line: &str) -> bool {
+        self.printed_lines.lock().insert(line.to_owned())
     }
 
     /// Prints even with `--quiet`.
     fn print_once(&self, line: String) {
-        let is_new = self.printed_lines.lock().insert(line.clone());
-        if is_new {
-            self.bars.suspend(|| to_stderr(&line));
+        if self.is_new(&line) {
+            self.print(&line);
+        }
+    }
+
+    fn print_warning(&self, text: &str) {
+        if self.events.is_none() {
+            let prefix = style("warning:").for_stderr().yellow().bold();
+            self.print_once(format!("{prefix} {}", printable(text)));
+        } else if self.is_new(text) {
+            event_lines::print_warning(&printable(text));
         }
     }
 
@@ -187,10 +230,7 @@ impl Observer for ProgressDisplay {
             }
             Event::Locked(change) => self.print_activity("locked", change),
             Event::Step(step) => self.print_step(step),
-            Event::Warning(text) => {
-                let prefix = style("warning:").for_stderr().yellow().bold();
-                self.print_once(format!("{prefix} {}", printable(text)));
-            }
+            Event::Warning(text) => self.print_warning(text),
         }
     }
 }

@@ -6,7 +6,7 @@ use std::path::Path;
 use anyhow::{Context, Result, bail, ensure};
 
 use super::args::QuantizeArgs;
-use super::build::{self, PreparedBuild};
+use super::build::{self, PreparedBuild, Printing};
 use super::terminal::usage_error;
 use crate::conventions::optimum::{self, OrtConfig};
 use crate::engine::BuildRequest;
@@ -14,7 +14,12 @@ use crate::paths::{FileSearch, as_text, model_stem};
 use crate::recipe::{LoadOptions, Recipe};
 
 pub fn run(args: &QuantizeArgs) -> u8 {
-    build::build_and_print(prepare(args), &args.run, &[]).status
+    let printing = Printing {
+        args: &args.run,
+        report_files: &[],
+        as_events: false,
+    };
+    build::build_and_print(prepare(args), printing).status
 }
 
 fn prepare(args: &QuantizeArgs) -> Result<PreparedBuild> {

@@ -8,10 +8,11 @@ use serde_json::json;
 use super::args::RankArgs;
 use super::progress::ProgressDisplay;
 use super::table::{self, Align};
-use super::terminal::{SUCCESS, print_json, printable, size, to_stdout};
-use crate::engine::{self, BuildRequest, Options, RankedNode, Ranking};
+use super::terminal::{SUCCESS, print_json, printable, to_stdout};
+use crate::engine::{self, BuildRequest, Options};
 use crate::ops::pattern_for;
 use crate::recipe::{Recipe, RecipeError, Samples};
+use crate::reports::{RankedNode, Ranking, size};
 use crate::source::Location;
 use crate::spelling;
 

@@ -13,6 +13,9 @@ use crate::paths::{FileSearch, is_model_name, is_recipe_name};
 use crate::recipe::{LoadOptions, Recipe, RecipeError, RecipePath};
 use crate::suggest;
 
+/// In the place of a recipe.
+pub const STDIN: &str = "-";
+
 /// TOML files that lie beside recipes, and are none.
 const FILES_OF_OTHER_TOOLS: [&str; 5] = [
     "Cargo.toml",
@@ -57,6 +60,11 @@ pub fn load(
     out: Option<&Path>,
     options: &LoadOptions,
 ) -> Result<Vec<BuildRequest>> {
+    if let [only] = paths
+        && only == STDIN
+    {
+        return Ok(vec![from_stdin(out, options)?]);
+    }
     for path in paths {
         options.lookups.note(path);
         refuse_mistaken_argument(path)?;
@@ -85,6 +93,18 @@ pub fn load(
         requests.push(BuildRequest { recipe, out });
     }
     Ok(requests)
+}
+
+fn from_stdin(out: Option<&Path>, options: &LoadOptions) -> Result<BuildRequest> {
+    let text = std::io::read_to_string(std::io::stdin()).map_err(|error| {
+        RecipeError::plain(format!("cannot read the recipe from stdin: {error}"))
+    })?;
+    let mut recipe = Recipe::from_text("stdin", text.replace("\r\n", "\n"), options)?;
+    recipe.is_from_stdin = true;
+    Ok(BuildRequest {
+        recipe,
+        out: out.unwrap_or(Path::new("out")).to_owned(),
+    })
 }
 
 /// A model or a misspelt command, where a recipe belongs.

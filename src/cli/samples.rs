@@ -6,8 +6,9 @@ use serde_json::json;
 use super::args::SamplesArgs;
 use super::progress::ProgressDisplay;
 use super::terminal::{SUCCESS, count, print_json, printable, to_stdout};
-use crate::engine::{self, BuildRequest, Options, SampleExport, WrittenSamples};
+use crate::engine::{self, BuildRequest, Options, SampleExport};
 use crate::recipe::{Recipe, RecipeError};
+use crate::reports::WrittenSamples;
 
 pub fn run(args: SamplesArgs) -> Result<u8> {
     ensure!(

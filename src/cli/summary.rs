@@ -4,11 +4,10 @@ use std::time::Duration;
 
 use console::style;
 
-use super::report::{FIGURE_TITLES, Variant};
 use super::table::{self, Align};
-use super::terminal::{count, one_line, printable, size, to_stdout};
-use crate::engine::{OutputReport, Report, Status, StepReport};
+use super::terminal::{count, one_line, printable, to_stdout};
 use crate::ops::TrialReport;
+use crate::reports::{FIGURE_TITLES, OutputReport, Report, Status, StepReport, Variant, size};
 
 pub fn print(reports: &[Report], is_dry_run: bool, elapsed: Duration) {
     let variants = Variant::all(reports);

@@ -80,19 +80,10 @@ pub fn one_line(text: &str) -> String {
     printable(text).replace('\n', "\\n")
 }
 
-/// In decimal units, as the hub shows sizes.
-pub fn size(bytes: u64) -> String {
-    bytesize::ByteSize(bytes).display().si().to_string()
-}
-
 /// Such as "1 step" or "2 steps".
 pub fn count(number: usize, noun: &str) -> String {
     let plural = if number == 1 { "" } else { "s" };
     format!("{number} {noun}{plural}")
-}
-
-pub fn percent_of(part: u64, whole: u64) -> String {
-    format!("{:.1}%", 100.0 * part as f64 / whole as f64)
 }
 
 #[cfg(test)]

@@ -9,12 +9,12 @@ use parking_lot::{Mutex, MutexGuard};
 use super::graph::{ActionGraph, ActionId, ActionKind, Role};
 use super::inputs::{Artifact, PublishedSource, SampleGroup, SampleSet, recipe_hub};
 use super::options::BuildRequest;
-use super::report::StepReport;
 use super::session::Session;
 use super::state::{ActionState, Produced, Product, Progress};
 use crate::consumers::consumer_of;
 use crate::publish::{Guard, OutputFolder};
 use crate::recipe::{Recipe, RecipeStep, Samples};
+use crate::reports::StepReport;
 use crate::source::Hub;
 
 /// One run through a graph of actions.

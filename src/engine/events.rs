@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use super::report::StepReport;
+use crate::reports::StepReport;
 
 pub trait Observer: Sync {
     fn notify(&self, event: Event);

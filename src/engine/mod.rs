@@ -20,7 +20,7 @@ mod inspect;
 mod options;
 mod outline;
 mod plan;
-mod report;
+mod reporting;
 mod run;
 mod schedule;
 mod session;
@@ -35,6 +35,3 @@ pub use executors::{Unreachable, run_job};
 pub use inspect::{Facts, Inspected, Tally};
 pub use options::{BuildRequest, Options, SampleExport, SlurmOptions};
 pub use outline::OutlineNode;
-pub use report::{
-    LimitCheck, OutputReport, RankedNode, Ranking, Report, Status, StepReport, WrittenSamples,
-};

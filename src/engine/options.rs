@@ -3,6 +3,7 @@
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use crate::cancel::CancelToken;
 use crate::lookups::Lookups;
 use crate::recipe::Recipe;
 use crate::runtime::WorkerSettings;
@@ -42,6 +43,8 @@ pub struct Options {
     pub depfile: Option<PathBuf>,
     /// Gets all that the build looks for on disk.
     pub lookups: Arc<Lookups>,
+    /// `cancel_with` sets it, and that of the workers.
+    pub cancel: CancelToken,
 }
 
 #[derive(Clone)]
@@ -59,6 +62,11 @@ impl Options {
             jobs: Self::all_cores(),
             ..Self::default()
         }
+    }
+
+    pub fn cancel_with(&mut self, token: &CancelToken) {
+        self.cancel = token.clone();
+        self.workers.cancel = token.clone();
     }
 
     pub fn all_cores() -> usize {

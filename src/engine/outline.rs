@@ -6,7 +6,7 @@ use indexmap::IndexSet;
 
 use super::context::{ActionContext, Run};
 use super::graph::{ActionId, ActionKind, Role};
-use super::report::Status;
+use crate::reports::Status;
 
 pub struct RunOutline {
     /// Each after its inputs.

@@ -152,6 +152,8 @@ impl<'a> Session<'a> {
 
     /// Stores the result of work that this run did.
     pub fn keep(&self, kind: RecordKind, key: Digest, record: &impl Serialize) -> Result<()> {
+        // Cancelling cuts runs of models short, and a search could have taken that for an answer.
+        self.options.cancel.check()?;
         self.store.put_record(kind, key, record)?;
         self.count_as_fresh(key);
         Ok(())
@@ -177,6 +179,9 @@ impl<'a> Session<'a> {
     pub fn finish(&self) {
         let uploads = std::mem::take(&mut *self.uploads.lock());
         for (key, upload) in uploads {
+            if self.options.cancel.is_cancelled() {
+                break;
+            }
             let activity = self.activity(format!("sharing {}", upload.task));
             let is_new = self.fresh.lock().contains(&key);
             self.store.share(upload.kind, key, is_new, &|done, total| {

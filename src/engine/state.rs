@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use super::inputs::{Artifact, PublishedSource, SampleGroup};
-use super::report::{Ranking, StepReport, WrittenSamples};
 use crate::digest::Digest;
+use crate::reports::{Ranking, StepReport, WrittenSamples};
 
 #[derive(Default)]
 pub struct ActionState {

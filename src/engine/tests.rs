@@ -10,11 +10,11 @@ use tempfile::TempDir;
 use super::events::{Event, Observer};
 use super::graph::{Action, ActionGraph, ActionId, ActionKind, Input, Role};
 use super::options::{BuildRequest, Options};
-use super::report::{Report, Status};
 use super::{build, plan, schedule};
 use crate::onnx::DataType;
 use crate::onnx::builder::GraphBuilder;
 use crate::recipe::{LoadOptions, Recipe};
+use crate::reports::{Report, Status};
 
 const RECIPE: &str = r#"
     models.model = "model.onnx"

@@ -373,6 +373,14 @@ impl Graph {
             .insert(value, declared.encode_to_vec().into());
     }
 
+    /// Says of an inner value what the file says of an output, unless it says something already.
+    pub fn declare_like_output(&mut self, value: ValueId, scope: ScopeId, position: usize) {
+        if !self.is_declared(value) {
+            let declared = self[scope].declared_outputs[position].clone();
+            self.declare(value, &declared);
+        }
+    }
+
     /// For a value whose shape has changed.
     pub fn forget_shape(&mut self, value: ValueId) {
         self.declarations.remove(&value);

@@ -10,6 +10,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::printed::{Secrets, ShowLines, Transcript};
+use crate::cancel::CancelToken;
 use crate::children;
 
 /// What any program needs to start. All else must be declared.
@@ -46,9 +47,14 @@ pub struct ProgramEnding {
 }
 
 impl Command {
-    /// Runs in `folder`, and fails only if the program cannot start. If it runs long, `show` gets its lines as it
+    /// Runs in `folder`, and fails only if the program cannot start or is cancelled. If it runs long, `show` gets its lines as it
     /// prints them.
-    pub fn run_in(&self, folder: &Path, show: ShowLines) -> Result<ProgramEnding> {
+    pub fn run_in(
+        &self,
+        folder: &Path,
+        show: ShowLines,
+        cancel: &CancelToken,
+    ) -> Result<ProgramEnding> {
         let folder = std::path::absolute(folder)?;
         let name = &self.run[0];
         let mut program = std::process::Command::new(prepare_program(name, &folder)?);
@@ -62,11 +68,12 @@ impl Command {
             .envs(&self.env);
         let secrets = Secrets::new(self.pass_env.iter().filter_map(std::env::var_os));
         let mut transcript = Transcript::new(&secrets, show);
-        let status = children::run(&mut program, &mut transcript).with_context(|| {
+        let status = children::run(&mut program, &mut transcript, cancel).with_context(|| {
             format!(
                 "cannot run `{name}`, which must be on the PATH, an absolute path, or among the step's `inputs`"
             )
         })?;
+        cancel.check()?;
         let stdout = secrets.hide(&transcript.take_stdout());
         let last_lines = transcript.finish();
         Ok(ProgramEnding {

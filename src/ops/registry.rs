@@ -27,13 +27,13 @@ use super::shared::selection::pattern_for;
 /// release would misread from a shared cache. That of `auto` rises with those of the ops that it applies.
 pub const OP_KINDS: &[OpKind] = &[
     OpKind::of::<NBits>("nbits", 4),
-    OpKind::of::<Fp16>("fp16", 3),
+    OpKind::of::<Fp16>("fp16", 4),
     OpKind::of::<Int8Dynamic>("int8-dynamic", 3),
     OpKind::of::<Int8Weights>("int8-weights", 3),
     OpKind::of::<Int8Static>("int8-static", 3),
     OpKind::of::<Bnb4>("bnb4", 3),
     OpKind::of::<Optimize>("optimize", 1),
-    OpKind::of::<Auto>("auto", 2),
+    OpKind::of::<Auto>("auto", 3),
     OpKind::of::<Metadata>("metadata", 1),
     OpKind::of::<CopyModel>("copy", 1),
     OpKind::of::<Command>("command", 1),

@@ -17,7 +17,7 @@ pub(super) struct Owner {
 impl Owner {
     pub fn new(recipe: &Recipe, out: &Path) -> Self {
         let real_out = real_folder(out);
-        let place = place_of(recipe);
+        let place = place_of(recipe, &real_out);
         let relative = real_out
             .ancestors()
             .find_map(|folder| place.strip_prefix(folder).ok());
@@ -49,10 +49,17 @@ impl Owner {
     }
 }
 
-/// A recipe that no file holds goes by the folder of its models.
-fn place_of(recipe: &Recipe) -> PathBuf {
+/// A recipe from stdin goes by its first output, so that many can share a folder. That of `qbuild quantize` goes by
+/// the folder of its models.
+fn place_of(recipe: &Recipe, real_out: &Path) -> PathBuf {
     if let Some(path) = recipe.paths.first() {
         return PathResolver::default().file(path);
+    }
+    let first_output = recipe.steps.iter().find_map(|step| step.output.as_ref());
+    if let Some(output) = first_output
+        && recipe.is_from_stdin
+    {
+        return real_out.join(&output.name);
     }
     let model = recipe
         .models

@@ -16,6 +16,7 @@ pub struct Recipe {
     pub prefix: String,
     /// The recipe's own file, then those that it includes.
     pub paths: Vec<PathBuf>,
+    pub is_from_stdin: bool,
     pub models: Vec<NamedSource>,
     pub files: Vec<NamedSource>,
     /// One entry for each step and model. A step comes after the one that it starts from, but it may come before one

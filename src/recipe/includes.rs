@@ -58,6 +58,8 @@ pub struct LoadOptions {
     pub is_locked: bool,
     /// Lets git includes name files outside their repositories.
     pub allows_commands: bool,
+    /// As if the recipe had `model_card = true`.
+    pub wants_model_card: bool,
 }
 
 /// One file's own tables, and the files that it includes.

@@ -85,6 +85,7 @@ fn read_recipe(merged: MergedRecipe, options: &LoadOptions) -> Result<Recipe> {
     let recipe = Recipe {
         prefix: String::new(),
         paths: merged.paths,
+        is_from_stdin: false,
         models,
         files,
         steps,

@@ -10,6 +10,7 @@ use super::library::Runtime;
 use super::protocol::{Carried, Purpose, Reading, Reply, Request};
 use super::tensor::{Tensor, named};
 use super::worker::Worker;
+use crate::cancel::CancelToken;
 use crate::onnx::DataType;
 use crate::samples::InputSpec;
 
@@ -29,6 +30,7 @@ pub struct WorkerSettings {
     pub program: Option<PathBuf>,
     /// Replaces every limit on one load or one run.
     pub timeout: Option<Duration>,
+    pub cancel: CancelToken,
 }
 
 pub struct LoadedModel {
@@ -65,7 +67,7 @@ impl LoadedModel {
         purpose: Purpose,
         settings: &WorkerSettings,
     ) -> Result<Self> {
-        let mut worker = Worker::start(settings.program.as_deref())?;
+        let mut worker = Worker::start(settings.program.as_deref(), &settings.cancel)?;
         let request = Request::Load {
             library: runtime.opened_as.clone().into(),
             model: path.into(),

@@ -12,6 +12,7 @@ use anyhow::{Context, Result, bail};
 use super::protocol::{Message, Reply, Request, send};
 use super::serve::serve;
 use super::tensor::Tensor;
+use crate::cancel::CancelToken;
 
 /// The hidden command that makes the `qbuild` program a worker.
 pub const WORKER_COMMAND: &str = "model-worker";
@@ -33,6 +34,7 @@ pub struct Worker {
     replies: Receiver<Message<Reply>>,
     /// `None` for a worker that is a thread of this process.
     process: Option<WorkerProcess>,
+    cancel: CancelToken,
 }
 
 struct WorkerProcess {
@@ -42,7 +44,7 @@ struct WorkerProcess {
 
 impl Worker {
     /// `program` is a `qbuild` of this version. Without one the worker is a thread, whose crash ends this process.
-    pub fn start(program: Option<&Path>) -> Result<Self> {
+    pub fn start(program: Option<&Path>, cancel: &CancelToken) -> Result<Self> {
         let (request_reader, request_writer) = io::pipe()?;
         let (reply_reader, reply_writer) = io::pipe()?;
         let mut process = None;
@@ -63,6 +65,7 @@ impl Worker {
             requests: BufWriter::new(Box::new(request_writer)),
             replies,
             process,
+            cancel: cancel.clone(),
         })
     }
 
@@ -78,6 +81,7 @@ impl Worker {
         let _ = send(&mut self.requests, request, tensors);
         let mut waited = Duration::ZERO;
         while waited < limit {
+            self.cancel.check()?;
             match self.replies.recv_timeout(TICK) {
                 Ok(Message {
                     content: Reply::Refused(cause),

@@ -17,6 +17,7 @@ use super::hub_settings;
 use super::location::HubFile;
 use super::lock::Pin;
 use super::revision::{Network, is_commit};
+use crate::cancel::CancelToken;
 
 #[derive(Debug, thiserror::Error)]
 #[error("{0} is not in the Hugging Face cache, and downloads are turned off")]
@@ -40,6 +41,7 @@ pub struct Hub<'a> {
     /// Each file that this run has asked for and got.
     fetched: Mutex<HashMap<HubFile, FetchedFile>>,
     notify: Box<OnHubEvent<'a>>,
+    cancel: CancelToken,
 }
 
 /// What this run has found out by asking the hub.
@@ -94,6 +96,7 @@ impl<'a> Hub<'a> {
     pub fn new(
         mut network: Network,
         pins: &'a [Pin],
+        cancel: CancelToken,
         notify: impl Fn(HubEvent) + Sync + 'a,
     ) -> Self {
         if hub_settings::is_offline() {
@@ -108,6 +111,7 @@ impl<'a> Hub<'a> {
             },
             learnt: Mutex::default(),
             fetched: Mutex::default(),
+            cancel,
             notify: Box::new(notify),
         }
     }
@@ -308,6 +312,7 @@ impl<'a> Hub<'a> {
             commit,
             metadata,
             notify: &self.notify,
+            cancel: &self.cancel,
         };
         let mut sha256 = None;
         let path = cache.add(commit, &file.path, &metadata.etag, |partial| {

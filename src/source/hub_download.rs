@@ -16,6 +16,7 @@ use super::hub_events::{HubEvent, OnHubEvent};
 use super::hub_retries::{ATTEMPTS, pause_or_give_up};
 use super::location::HubFile;
 use super::revision::is_hexadecimal;
+use crate::cancel::CancelToken;
 use crate::digest::hash_stream;
 
 const BUFFER_BYTES: usize = 1 << 18;
@@ -25,6 +26,7 @@ pub struct HubDownload<'a> {
     pub commit: &'a str,
     pub metadata: &'a HubMetadata,
     pub notify: &'a OnHubEvent<'a>,
+    pub cancel: &'a CancelToken,
 }
 
 /// The ETag of a large file is its SHA-256, and that of a small one its name in git.
@@ -89,6 +91,7 @@ impl HubDownload<'_> {
         let mut body = response.into_body().into_reader();
         let mut buffer = vec![0; BUFFER_BYTES];
         loop {
+            self.cancel.check()?;
             let count = match body.read(&mut buffer) {
                 Ok(0) => break,
                 Ok(count) => count,

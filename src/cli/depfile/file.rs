@@ -9,10 +9,11 @@ use anyhow::{Context, Result, bail};
 use super::prerequisites::Prerequisites;
 use super::syntax;
 use crate::digest::Digest;
-use crate::engine::{Event, Observer, Report};
+use crate::engine::{Event, Observer};
 use crate::lookups::Lookups;
 use crate::paths::{PathResolver, real_folder, with_slashes};
 use crate::recipe::RecipeError;
+use crate::reports::Report;
 use crate::scratch;
 use crate::store::Store;
 

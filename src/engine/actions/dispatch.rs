@@ -11,6 +11,10 @@ use crate::source::NotDownloaded;
 
 /// Runs an action whose required inputs have all succeeded.
 pub fn perform(action: ActionContext, slot: &JobSlot) -> Result<Progress> {
+    // What was published before must still be described truly.
+    if !matches!(action.kind, ActionKind::Describe) {
+        action.session.options.cancel.check()?;
+    }
     let recipe = action.recipe;
     let outcome = match action.kind {
         ActionKind::ReadModel(model) => read::model(action, &recipe.models[*model]),

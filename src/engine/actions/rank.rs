@@ -6,13 +6,13 @@ use super::steps::conversion_of;
 use crate::digest::Digest;
 use crate::engine::context::ActionContext;
 use crate::engine::inputs::{ArtifactStorage, SampleSet};
-use crate::engine::report::{RankedNode, Ranking, SuggestedOptions};
 use crate::engine::state::{Product, Progress};
 use crate::engine::work::{
     self, Conversion, ModelPair, OpenModel, Sharing, measure_json, runtime_digest,
 };
 use crate::ops::{Calibration, ConfiguredOp, Goal, candidates};
 use crate::recipe::{RecipeError, RecipeStep};
+use crate::reports::{RankedNode, Ranking, SuggestedOptions};
 use crate::runtime::{Measurement, OutputError};
 
 /// Options are suggested if they leave at most this share of the error.

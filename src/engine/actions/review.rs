@@ -10,12 +10,12 @@ use crate::digest::Digest;
 use crate::engine::context::ActionContext;
 use crate::engine::graph::Role;
 use crate::engine::inputs::{Artifact, ArtifactStorage, SampleSet};
-use crate::engine::report::{StepReport, Verdict};
 use crate::engine::state::Progress;
 use crate::engine::work::{self, ModelPair, PartGraphs, SpotCheck};
 use crate::onnx::Interface;
 use crate::ops::{Advice, share_if_hardly_smaller};
 use crate::recipe::{GATE_RESULT, GATE_SOURCE, Gate, GateProgram, RecipeStep};
+use crate::reports::{StepReport, Verdict};
 use crate::store::{Damaged, RecordKind};
 use crate::targets::{self, Platform, UsedForms};
 

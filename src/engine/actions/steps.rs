@@ -11,7 +11,6 @@ use crate::engine::events::Event;
 use crate::engine::executors::{Executor, JobCancelled, LocalExecutor, RemoteLost, SlurmExecutor};
 use crate::engine::graph::{ActionKind, Role};
 use crate::engine::inputs::{PinUpdate, update_pins};
-use crate::engine::report::{Status, StepReport};
 use crate::engine::schedule::JobSlot;
 use crate::engine::state::{Product, Progress};
 use crate::engine::work::{
@@ -20,6 +19,7 @@ use crate::engine::work::{
 };
 use crate::ops::Goal;
 use crate::recipe::{Export, RecipeError, RecipeStep};
+use crate::reports::{Status, StepReport};
 use crate::runtime::NotInstalled;
 use crate::store::{Damaged, RecordKind};
 

@@ -70,18 +70,24 @@ pub fn recipe_hub<'a>(session: &'a Session<'a>, recipe: &'a Recipe) -> Hub<'a> {
     } else {
         session.options.network
     };
-    Hub::new(network, &recipe.lock.pins.hub, move |event| match event {
-        HubEvent::Progress { file, done, total } => {
-            session
-                .observer
-                .notify(Event::Download { file, done, total });
-        }
-        HubEvent::Downloaded { path, sha256 } => {
-            // If this fails, the file is hashed again when its sum is needed.
-            let _ = remember_download(session, path, sha256);
-        }
-        HubEvent::Warning(text) => session.warn(text),
-    })
+    let cancel = session.options.cancel.clone();
+    Hub::new(
+        network,
+        &recipe.lock.pins.hub,
+        cancel,
+        move |event| match event {
+            HubEvent::Progress { file, done, total } => {
+                session
+                    .observer
+                    .notify(Event::Download { file, done, total });
+            }
+            HubEvent::Downloaded { path, sha256 } => {
+                // If this fails, the file is hashed again when its sum is needed.
+                let _ = remember_download(session, path, sha256);
+            }
+            HubEvent::Warning(text) => session.warn(text),
+        },
+    )
 }
 
 impl SourceFinder<'_> {

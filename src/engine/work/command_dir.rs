@@ -202,9 +202,9 @@ impl<'a> CommandDir<'a> {
 
     fn attempt(&self, command: &Command, task: &str) -> Result<ProgramEnding> {
         let observer = self.session.observer;
-        with_uv_at_hand(self.session, command)?.run_in(&self.folder(), &|lines| {
-            observer.notify(Event::Printed { task, lines })
-        })
+        let show = |lines: &[String]| observer.notify(Event::Printed { task, lines });
+        let cancel = &self.session.options.cancel;
+        with_uv_at_hand(self.session, command)?.run_in(&self.folder(), &show, cancel)
     }
 
     /// The names that the command's `outputs` match. A data file is not among them: it is a part of its

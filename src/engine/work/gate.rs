@@ -8,9 +8,9 @@ use super::pair::ModelPair;
 use super::sound::measure_sound;
 use super::transcripts::{PartGraphs, Transcriber};
 use crate::engine::inputs::SampleSet;
-use crate::engine::report::Verdict;
 use crate::onnx::Interface;
 use crate::recipe::Gate;
+use crate::reports::Verdict;
 use crate::runtime::Measurement;
 use crate::suggest;
 

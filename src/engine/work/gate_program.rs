@@ -8,9 +8,9 @@ use super::command_dir::{CommandFiles, attempt_command, command_input_digests, r
 use super::key::StepKey;
 use crate::digest::Digest;
 use crate::engine::events::Event;
-use crate::engine::report::ProgramVerdict;
 use crate::engine::session::Session;
 use crate::recipe::GateProgram;
+use crate::reports::ProgramVerdict;
 use crate::store::RecordKind;
 
 /// Only a pass is kept: a program may fail for a reason that is none of its inputs.

@@ -3,8 +3,8 @@
 use anyhow::{Result, bail, ensure};
 
 use crate::decoding::WordErrors;
-use crate::engine::report::{LimitCheck, SpectralDistance, Verdict};
 use crate::recipe::Gate;
+use crate::reports::{LimitCheck, SpectralDistance, Verdict};
 use crate::runtime::{Measurement, OutputError, Spectrogram};
 use crate::suggest;
 

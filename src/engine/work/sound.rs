@@ -7,7 +7,7 @@ use super::feeds::for_each_feed;
 use super::pair::ModelPair;
 use super::staged::OpenModel;
 use crate::engine::inputs::SampleSet;
-use crate::engine::report::SpectralDistance;
+use crate::reports::SpectralDistance;
 use crate::runtime::{Purpose, Spectrogram, Tensor, named, with_rounded_halves, with_seeded_noise};
 
 /// All that is compared with the reference draws other noise than it does, and the same as each other.

@@ -7,9 +7,9 @@ use serde::de::DeserializeOwned;
 use super::key::StepKey;
 use crate::digest::Digest;
 use crate::engine::events::Event;
-use crate::engine::report::{Status, StepReport};
 use crate::engine::session::Session;
 use crate::recipe::Recipe;
+use crate::reports::{Status, StepReport};
 use crate::store::RecordKind;
 
 /// The record of a step's result.

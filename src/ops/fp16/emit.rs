@@ -33,6 +33,7 @@ pub fn emit(pass: &mut Pass, plan: HalfPlan) -> Result<()> {
         };
         twins.insert(value, twin);
         pass.graph.redirect(slot, twin);
+        keep_declared_shape(&mut pass.graph, slot, value);
 
         // An output keeps its name, and the value before the Cast is named after its own type.
         let keeps_name = matches!(slot, Slot::Output(scope, _)
@@ -44,6 +45,17 @@ pub fn emit(pass: &mut Pass, plan: HalfPlan) -> Result<()> {
         }
     }
     Ok(())
+}
+
+/// ONNX Runtime infers wrong shapes for some of its own operators, as it gives a fused attention's present the
+/// length of its past. Only the declared output corrects that, so the value before the Cast needs it too.
+fn keep_declared_shape(graph: &mut Graph, slot: Slot, value: ValueId) {
+    let producer = graph.producer(value);
+    if let Slot::Output(scope, position) = slot
+        && producer.is_some_and(|node| node.domain() != STANDARD && node.scope == scope)
+    {
+        graph.declare_like_output(value, scope, position);
+    }
 }
 
 /// The scopes whose outputs are found by name: the main graph, and the bodies of BeamSearch and the like.

@@ -3,10 +3,10 @@
 use anyhow::Result;
 
 use crate::analysis::outputs::OutputRoles;
-use crate::engine::report::{LimitCheck, Verdict};
 use crate::engine::work::limits::check_limits;
 use crate::ops::LimitedFigure;
 use crate::recipe::Gate;
+use crate::reports::{LimitCheck, Verdict};
 use crate::runtime::{Measurement, OutputError, is_present};
 
 /// A cosine of 0.99, the usual gate, allows 0.14. This leaves room for inputs that are unlike the samples.

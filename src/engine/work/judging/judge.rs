@@ -15,7 +15,6 @@ use super::view;
 use crate::analysis::outputs::OutputRoles;
 use crate::digest::Digest;
 use crate::engine::inputs::{ArtifactStorage, SampleSet};
-use crate::engine::report::Verdict;
 use crate::engine::work::comparing::{Comparer, FP32_FAILS};
 use crate::engine::work::feeds::{Feeds, for_each_feed};
 use crate::engine::work::gate::measure_task;
@@ -26,6 +25,7 @@ use crate::engine::work::transcripts::PartGraphs;
 use crate::onnx::{Graph, Interface, node_count};
 use crate::ops::{Judge, LimitedFigure, Refusal, SampleFacts};
 use crate::recipe::Gate;
+use crate::reports::Verdict;
 use crate::runtime::{
     Latency, Measurement, ModelFailed, ModelRefused, Purpose, Reference, with_rounded_halves,
 };

@@ -1,9 +1,8 @@
 //! The figures of a variant, as the closing table and the reports show them.
 
+use super::numbers::{figure, percent_of, size};
+use super::outcome::LimitCheck;
 use super::variant::Variant;
-use crate::cli::table::figure;
-use crate::cli::terminal::{percent_of, size};
-use crate::engine::LimitCheck;
 
 pub const FIGURE_TITLES: [&str; 11] = [
     "size",

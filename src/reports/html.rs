@@ -3,10 +3,10 @@
 use html_escape::encode_text;
 
 use super::figures::{FAILED_MARK, FIGURE_TITLES};
+use super::numbers::figure;
 use super::overview::{Overview, lists, measurement_note};
 use super::plot;
 use super::variant::Variant;
-use crate::cli::table::figure;
 use crate::runtime::Measurement;
 
 const STYLE: &str = include_str!("style.css");

@@ -23,6 +23,16 @@ pub struct Report {
     pub errors: Vec<anyhow::Error>,
 }
 
+impl Report {
+    /// Of a build that could not start.
+    pub fn of_error(error: anyhow::Error) -> Self {
+        Self {
+            errors: vec![error],
+            ..Self::default()
+        }
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Status {
@@ -68,7 +78,7 @@ pub struct StepReport {
 
 impl StepReport {
     /// Of a step that has not run.
-    pub(super) fn new(recipe: &Recipe, model: &str, step: &str, op: &'static str) -> Self {
+    pub fn new(recipe: &Recipe, model: &str, step: &str, op: &'static str) -> Self {
         let separator = if model.is_empty() { "" } else { ":" };
         Self {
             label: format!("{}{model}{separator}{step}", recipe.prefix),
@@ -91,7 +101,7 @@ impl StepReport {
         }
     }
 
-    pub(super) fn fail(&mut self, error: &anyhow::Error) {
+    pub fn fail(&mut self, error: &anyhow::Error) {
         self.status = Status::Failed;
         self.reason = format!("{error:#}");
     }

@@ -1,15 +1,14 @@
-//! The library's public face: build a recipe, and learn what came of it.
+//! The settings of a build, and running it.
 
-use std::fmt;
 use std::path::{Path, PathBuf};
 
-use indexmap::IndexSet;
-use parking_lot::Mutex;
-
-use crate::engine::{
-    self, BuildRequest, Event, Observer, Options, OutputReport, Report, Status, StepReport,
-};
+use super::error::Error;
+use super::progress::{Progress, ProgressObserver};
+use super::results::Built;
+use crate::cancel::{CancelToken, Cancelled};
+use crate::engine::{self, BuildRequest, Observer, Options};
 use crate::recipe::{LoadOptions, Recipe, RecipeError};
+use crate::reports::Report;
 use crate::store::{RemoteOptions, Store};
 
 /// One build of one recipe. Its defaults are those of the `qbuild` command, but it reads no `QBUILD_` variable for
@@ -27,44 +26,8 @@ pub struct Build {
     is_locked: bool,
     allows_commands: bool,
     model_worker: Option<PathBuf>,
+    cancel: CancelToken,
 }
-
-/// What a build that succeeded did.
-#[derive(Clone, Debug)]
-#[non_exhaustive]
-pub struct Built {
-    /// Each step, after the one that it starts from.
-    pub steps: Vec<Step>,
-    /// Every published file, data files too.
-    pub outputs: Vec<Output>,
-    /// What the command would have printed as warnings.
-    pub warnings: Vec<String>,
-}
-
-/// One step for one model.
-#[derive(Clone, Debug)]
-#[non_exhaustive]
-pub struct Step {
-    /// Empty for a command with `outputs`.
-    pub model: String,
-    /// The step's name in the recipe.
-    pub name: String,
-    /// Whether its result came from a cache.
-    pub is_cached: bool,
-}
-
-/// A file in the output folder.
-#[derive(Clone, Debug)]
-#[non_exhaustive]
-pub struct Output {
-    /// The output folder, then the file's name.
-    pub path: PathBuf,
-    /// The file's size.
-    pub bytes: u64,
-}
-
-/// Why a build failed, with all causes in its text.
-pub struct Error(Vec<anyhow::Error>);
 
 impl Build {
     /// Starts from the path of a recipe.
@@ -80,6 +43,7 @@ impl Build {
             is_locked: false,
             allows_commands: false,
             model_worker: None,
+            cancel: CancelToken::new(),
         }
     }
 
@@ -149,24 +113,34 @@ impl Build {
         }
     }
 
+    /// Stops the build once `token` is cancelled: no further step starts, and commands, downloads from the hub and
+    /// runs of models are cut short. A file that is being written is finished. Steps that have ended stay cached.
+    pub fn cancel_with(self, token: &CancelToken) -> Self {
+        Self {
+            cancel: token.clone(),
+            ..self
+        }
+    }
+
     /// Builds, and returns when that is done. From async code, call it on a thread that may block.
     pub fn run(&self) -> Result<Built, Error> {
-        let warnings = WarningCollector::default();
-        let report = self
-            .run_engine(&warnings)
-            .map_err(|error| Error(vec![error]))?;
-        if !report.errors.is_empty() {
-            return Err(Error(report.errors));
+        self.run_with_progress(|_| {})
+    }
+
+    /// As [`run`](Self::run). `on_progress` is called from several threads, which wait for it.
+    pub fn run_with_progress(&self, on_progress: impl Fn(Progress) + Sync) -> Result<Built, Error> {
+        let observer = ProgressObserver::new(&on_progress);
+        let mut report = self.run_engine(&observer).unwrap_or_else(Report::of_error);
+        let mut errors = std::mem::take(&mut report.errors);
+        let built = Built::of(&report, observer.into_warnings());
+        if errors.is_empty() {
+            return Ok(built);
         }
-        Ok(Built {
-            steps: report.steps.into_iter().map(Step::from_report).collect(),
-            outputs: report
-                .outputs
-                .into_iter()
-                .map(Output::from_report)
-                .collect(),
-            warnings: warnings.0.into_inner().into_iter().collect(),
-        })
+        // Each action that was under way has failed in its own words.
+        if self.cancel.is_cancelled() {
+            errors = vec![Cancelled.into()];
+        }
+        Err(Error::new(errors, built.steps))
     }
 
     fn run_engine(&self, observer: &dyn Observer) -> anyhow::Result<Report> {
@@ -183,6 +157,7 @@ impl Build {
         options.is_locked = self.is_locked;
         options.allows_commands = self.allows_commands;
         options.workers.program = self.model_worker.clone();
+        options.cancel_with(&self.cancel);
         if let Some(address) = &self.remote {
             let remote = RemoteOptions::new(address)
                 .map_err(|error| RecipeError::plain(error.to_string()))?;
@@ -208,63 +183,72 @@ impl Build {
     }
 }
 
-impl Step {
-    fn from_report(report: StepReport) -> Self {
-        Self {
-            model: report.model,
-            name: report.step,
-            is_cached: report.status == Status::Cached,
-        }
-    }
-}
-
-impl Output {
-    fn from_report(report: OutputReport) -> Self {
-        Self {
-            path: report.path,
-            bytes: report.bytes,
-        }
-    }
-}
-
-/// Keeps each of a build's warnings once, and ignores its other events.
-#[derive(Default)]
-struct WarningCollector(Mutex<IndexSet<String>>);
-
-impl Observer for WarningCollector {
-    fn notify(&self, event: Event) {
-        if let Event::Warning(text) = event {
-            self.0.lock().insert(text.to_owned());
-        }
-    }
-}
-
-impl Error {
-    /// Whether the recipe or the settings are at fault, for which the command exits with 2.
-    pub fn is_usage(&self) -> bool {
-        self.0.iter().any(|error| error.is::<RecipeError>())
-    }
-}
-
-impl fmt::Display for Error {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let causes: Vec<String> = self.0.iter().map(|error| format!("{error:#}")).collect();
-        f.write_str(&causes.join("\n"))
-    }
-}
-
-/// This is what `main` prints when it returns the error.
-impl fmt::Debug for Error {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        fmt::Display::fmt(self, f)
-    }
-}
-
-impl std::error::Error for Error {}
-
 #[cfg(test)]
 mod tests {
+    use parking_lot::Mutex;
+    use tempfile::TempDir;
+
     use super::*;
+    use crate::onnx::DataType;
+    use crate::onnx::builder::GraphBuilder;
+
+    fn two_steps() -> (TempDir, Build) {
+        let folder = tempfile::tempdir().unwrap();
+        let mut model = GraphBuilder::new();
+        model
+            .input("x", DataType::Float, "1,64")
+            .output("y", DataType::Float, "1,64");
+        model
+            .weight("w", &[64, 64])
+            .node("MatMul", &["x", "w"], &["y"]);
+        model.write(&folder.path().join("model.onnx"));
+        let recipe = "models.model = 'model.onnx'
+            steps.q4 = { op = 'nbits', output = 'q4.onnx' }
+            steps.q4f16 = { op = 'fp16', from = 'q4', output = 'q4f16.onnx' }";
+        std::fs::write(folder.path().join("recipe.toml"), recipe).unwrap();
+        let build = Build::new(folder.path().join("recipe.toml"))
+            .cache(folder.path().join("cache"))
+            .out(folder.path().join("out"));
+        (folder, build)
+    }
+
+    #[test]
+    fn each_task_that_starts_ends() {
+        let (_folder, build) = two_steps();
+        let started = Mutex::new(std::collections::BTreeSet::new());
+        let ended = Mutex::new(std::collections::BTreeSet::new());
+        let note = |progress: Progress| match progress {
+            Progress::Working { task, .. } => drop(started.lock().insert(task.to_owned())),
+            Progress::Ended { task } => drop(ended.lock().insert(task.to_owned())),
+            _ => {}
+        };
+        build.run_with_progress(note).unwrap();
+        assert!(started.lock().contains("model:q4f16"));
+        assert_eq!(started.into_inner(), ended.into_inner());
+    }
+
+    #[test]
+    fn a_cancelled_build_publishes_nothing_and_keeps_its_finished_steps() {
+        let (folder, build) = two_steps();
+        let token = CancelToken::new();
+        let cancel_after_a_step = |progress: Progress| {
+            if let Progress::Step(_) = progress {
+                token.cancel();
+            }
+        };
+        let cancellable = build.clone().cancel_with(&token);
+        let error = cancellable
+            .run_with_progress(cancel_after_a_step)
+            .unwrap_err();
+        assert!(error.is_cancelled() && !error.is_usage(), "{error}");
+        assert!(!folder.path().join("out").exists());
+
+        let steps = build.run().unwrap().steps;
+        assert_eq!(
+            Vec::from_iter(steps.iter().map(|step| step.is_cached)),
+            [true, false]
+        );
+    }
 
     #[test]
     fn a_git_include_reads_outside_its_repository_only_if_allowed() {

@@ -6,7 +6,7 @@ use std::path::Path;
 use indexmap::IndexSet;
 use serde_json::json;
 
-use crate::engine::{OutputReport, Report, StepReport};
+use super::outcome::{OutputReport, Report, StepReport};
 use crate::onnx::Port;
 use crate::runtime::{Measurement, OutputError};
 
