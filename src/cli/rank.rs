@@ -12,7 +12,7 @@ use super::terminal::{SUCCESS, print_json, printable, to_stdout};
 use crate::engine::{self, BuildRequest, Options};
 use crate::ops::pattern_for;
 use crate::recipe::{Recipe, RecipeError, Samples};
-use crate::reports::{RankedNode, Ranking, size};
+use crate::reports::{RankedNode, Ranking, figure, size};
 use crate::source::Location;
 use crate::spelling;
 
@@ -82,7 +82,7 @@ fn print_table(nodes: &[RankedNode], row_count: usize) {
             printable(&node.node),
             printable(&node.op),
             weights,
-            table::figure(node.relative_error),
+            figure(node.relative_error),
             format!("{:.1}%", 100.0 * squared_error(node) / total),
         ]);
     }
@@ -109,8 +109,8 @@ fn print_options(ranking: &Ranking) {
     to_stdout(&format!(
         "\n# These options take the step's relative error from {} to {}. Put them in [steps.{}] and rank again,\n\
          # or let `op = \"auto\"` do both:\n{}",
-        table::figure(ranking.relative_error),
-        table::figure(last.relative_error),
+        figure(ranking.relative_error),
+        figure(last.relative_error),
         printable(&ranking.step),
         spelling::lines(&keys).trim_end()
     ));

@@ -7,7 +7,9 @@ use console::style;
 use super::table::{self, Align};
 use super::terminal::{count, one_line, printable, to_stdout};
 use crate::ops::TrialReport;
-use crate::reports::{FIGURE_TITLES, OutputReport, Report, Status, StepReport, Variant, size};
+use crate::reports::{
+    FIGURE_TITLES, OutputReport, Report, Status, StepReport, Variant, figure, size,
+};
 
 pub fn print(reports: &[Report], is_dry_run: bool, elapsed: Duration) {
     let variants = Variant::all(reports);
@@ -162,7 +164,7 @@ fn print_trials(label: &str, trials: &[TrialReport]) {
             format!(
                 "{} {} of {}",
                 error.figure,
-                table::figure(error.measured),
+                figure(error.measured),
                 error.limit
             )
         });
