@@ -138,5 +138,5 @@ pub fn samples(bytes: &[u8]) {
         metadata_props,
         ..ModelProto::default()
     };
-    let _ = crate::consumers::sherpa::check(&encoder, &encoder, bytes);
+    let _ = crate::consumers::sherpa::nemo_transducer::check(&encoder, &encoder, bytes);
 }

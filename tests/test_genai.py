@@ -245,3 +245,15 @@ def test_it_chats_in_transformers_js(project):
     done = backend.node("chat.mjs", project.out, "q4", "w10 w20")
     assert done.returncode == 0, done.stderr
     assert done.stdout.split() == WORDS[21:29]
+
+
+@pytest.mark.parametrize("attention", ["packed", "separate"])
+def test_fp16_with_a_past_in_float32_goes_on_from_its_own_present(project, attention):
+    project.save(builder_decoder(attention), "export/model.onnx")
+    project.build("fp16")
+    session = onnxruntime.InferenceSession(project.out / "onnx/model_fp16.onnx")
+    key = value = np.zeros((1, KV_HEADS, 0, HEAD_SIZE), np.float32)
+    for length, word in enumerate([10, 20, 30], start=1):
+        feeds = {"input_ids": np.array([[word]]), "attention_mask": np.ones((1, length), np.int64)}
+        logits, key, value = session.run(None, feeds | {"past_key_values.0.key": key, "past_key_values.0.value": value})
+        assert logits.argmax() == word + 1 and key.shape[2] == length

@@ -94,6 +94,7 @@ def test_transformers_folder(project, model, source):
     ("names", "models"),
     [
         (["model", "model_q4", "model.int8", "model-fp16", "model_O2", "model_qint8_arm64"], {"model": "model"}),
+        (["model", "model_q8f16", "model_q2", "model_uint8f16", "model_q1f16"], {"model": "model"}),
         (["model", "onnx/model"], {"model": "onnx/model"}),
         (["decoder_model", "decoder_model_merged"], {"decoder_model_merged": "decoder_model_merged"}),
     ],

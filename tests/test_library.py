@@ -2,9 +2,11 @@
 
 import subprocess
 
+import numpy as np
 import pytest
 
-from support.models import RECIPE, STEPS, clean_build, differing, files, layers
+from support.graphs import normal
+from support.models import RECIPE, STEPS, WIDTH, clean_build, differing, files, layers
 from support.project import ROOT
 
 PROGRAM = ROOT / "target/release/examples/library"
@@ -52,3 +54,18 @@ def test_error_has_its_text(project, old, new, message):
     done = library(project, "recipe.toml")
     assert (done.returncode, done.stdout) == (1, "")
     assert done.stderr.startswith("Error: ") and message in done.stderr
+
+
+@pytest.mark.parametrize(("limit", "status", "word"), [(0.9, 0, "meets"), (0.99999, 1, "misses")])
+def test_a_gate_has_the_figure_that_the_command_reports(project, limit, status, word):
+    np.savez(project.folder / "held_out.npz", x=normal(8, WIDTH))
+    project.recipe(RECIPE + f'[steps.q4.verify]\ndata = "held_out.npz"\nmin_cosine = {limit}')
+    done = library(project, "recipe.toml", "q4")
+    (check,) = project.build("q4", status=status).report["steps"][0]["verify"]["checks"]
+    assert done.returncode == status and f"model:q4 {word} min_cosine with {check['measured']}" in done.stdout
+
+
+def test_cancelling_ends_a_command(project):
+    project.recipe(RECIPE + '[steps.wait]\nop = "command"\nrun = ["sleep", "600"]\noutput = "never.onnx"')
+    done = library(project, "recipe.toml", "wait", TIME_LIMIT="1")
+    assert (done.returncode, done.stderr) == (1, "Error: the build was cancelled\n")

@@ -44,7 +44,7 @@ def test_names_and_companions(project):
     assert files(project.folder / "done").keys() == models | {"config.json", "tokenizer.json", "ort_config.json"}
 
 
-@pytest.mark.parametrize("preset", ["--arm64", "--avx2", "--avx512", "--avx512_vnni"])
+@pytest.mark.parametrize("preset", ["--arm64", "--avx2", "--avx512", "--avx512_vnni", "--ppc64le"])
 @pytest.mark.parametrize("per_channel", [False, True])
 def test_preset(project, preset, per_channel):
     quantize(project, preset, *["--per_channel"] * per_channel)

@@ -8,7 +8,8 @@ use anyhow::{Context, Result, anyhow, bail};
 use super::args::InitArgs;
 use super::progress::ProgressDisplay;
 use super::terminal::{SUCCESS, printable, to_stdout, usage_error};
-use crate::conventions::starter::{ModelFolder, StarterRecipe, is_checkpoint};
+use crate::conventions::model_folder::ModelFolder;
+use crate::conventions::starter::{StarterRecipe, is_checkpoint};
 use crate::paths::{as_text, files_matching, is_model_name, real_folder};
 use crate::source::{Hub, HubFile, Location};
 
@@ -22,8 +23,13 @@ pub fn run(args: &InitArgs) -> Result<u8> {
     let output = args.output.as_deref();
     let recipe_folder = output.and_then(Path::parent).unwrap_or(Path::new(""));
 
-    let starter = find_folder(&args.source, recipe_folder, &hub)
-        .and_then(|folder| folder.starter_recipe(args.convention, args.target))
+    let (name, starter) = find_folder(&args.source, recipe_folder, &hub)
+        .and_then(|folder| {
+            Ok((
+                folder.name.clone(),
+                folder.starter_recipe(args.convention, args.target)?,
+            ))
+        })
         .with_context(|| format!("cannot make a recipe for {}", args.source.display()))
         .map_err(usage_error)?;
     match output {
@@ -34,7 +40,7 @@ pub fn run(args: &InitArgs) -> Result<u8> {
         }
         None => {
             // The file should neither look like an option nor be hidden.
-            let stem = starter.name.trim_start_matches(['-', '.']);
+            let stem = name.trim_start_matches(['-', '.']);
             save(&starter, Path::new(&format!("{stem}.toml")))?;
         }
     }
@@ -113,6 +119,7 @@ fn folder_on_hub<'a>(address: &str, hub: &'a Hub) -> Result<ModelFolder<'a>> {
     } = ExportRoot::of(Path::new(path), is_file)?;
 
     let mut files = Vec::new();
+    let mut deeper_files = Vec::new();
     for file in &all_files {
         let Ok(below_root) = Path::new(file).strip_prefix(&root) else {
             continue;
@@ -120,6 +127,8 @@ fn folder_on_hub<'a>(address: &str, hub: &'a Hub) -> Result<ModelFolder<'a>> {
         let name = below_root.to_string_lossy();
         if !name.strip_prefix("onnx/").unwrap_or(&name).contains('/') {
             files.push(name.into_owned());
+        } else if below_root.components().count() == 2 {
+            deeper_files.push(name.into_owned());
         }
     }
     let name = placeholder
@@ -136,6 +145,7 @@ fn folder_on_hub<'a>(address: &str, hub: &'a Hub) -> Result<ModelFolder<'a>> {
         name,
         source: without_placeholder(&anchor.to_string()).to_owned(),
         files,
+        deeper_files,
         named_file,
         is_onnx_named,
         anchor,
@@ -172,6 +182,7 @@ fn folder_on_disk<'a>(path: &Path, recipe_folder: &Path, hub: &'a Hub) -> Result
         name: name.unwrap_or("recipe".as_ref()).display().to_string(),
         source: spell_for_recipe(&source)?,
         files,
+        deeper_files: list_deeper_files(&real_root),
         named_file,
         is_onnx_named,
         anchor: Location::Local(real_root.join(PLACEHOLDER)),
@@ -192,6 +203,13 @@ fn list_files(root: &Path, needs_all_models: bool) -> Result<Vec<String>> {
     }
     files.sort();
     Ok(files)
+}
+
+/// A model may lie beside folders that have nothing to do with it, and that cannot be read.
+fn list_deeper_files(root: &Path) -> Vec<String> {
+    let found = files_matching(root, "*/*").unwrap_or_default();
+    let in_other_folders = found.iter().filter(|name| !name.starts_with("onnx"));
+    in_other_folders.flat_map(|name| as_text(name)).collect()
 }
 
 fn spell_for_recipe(folder: &Path) -> Result<String> {

@@ -1,25 +1,27 @@
 //! What a build asks of the program that will load its files.
 
-use std::collections::BTreeMap;
+use std::path::PathBuf;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
 
-use crate::onnx::{Graph, Interface, ModelProto};
+use super::check::Check;
+use crate::onnx::{Graph, Interface};
 use crate::targets::ShippedRuntime;
 
 /// Gives `None` for a name that the recipe does not publish.
 pub type ReadFile<'a> = dyn Fn(&str) -> Result<Option<Vec<u8>>> + 'a;
 
 pub trait Consumer: Sync {
-    /// What [`Consumer::check`] looks at, if there is such a check.
-    fn requirements(&self) -> Option<Requirements> {
-        None
+    /// The hub's `library_name` for it.
+    fn hub_library(&self) -> &'static str {
+        "onnx"
     }
 
-    /// Fails if the program would not load the results, and then none of the recipe's files is
-    /// published. Returns warnings.
-    fn check(&self, _files: &CheckedFiles) -> Result<Vec<String>> {
-        Ok(Vec::new())
+    /// What must hold before anything is published.
+    fn check(&self) -> Option<&dyn Check> {
+        None
     }
 
     /// The runtimes that come with the program. A published model that one of them cannot run gets a warning.
@@ -63,46 +65,16 @@ pub trait Consumer: Sync {
         &self,
         original: Option<Vec<u8>>,
         _models: &[PublishedModel],
+        _read: &ReadFile,
     ) -> Result<Option<Vec<u8>>> {
         Ok(original)
     }
 }
 
-pub struct Requirements {
-    /// The program's name, for messages.
-    pub program: &'static str,
-    /// The models whose published results are checked. The check also sees them as they were exported.
-    pub models: &'static [&'static str],
-    /// Those of them that a recipe need not have.
-    pub optional_models: &'static [&'static str],
-    /// Published files that the check reads.
-    pub files: &'static [&'static str],
-}
-
-#[derive(Default)]
-pub struct CheckedFiles {
-    pub results: Vec<CheckedResult>,
-    pub sources: BTreeMap<String, CheckedModel>,
-    /// Those that exist.
-    pub files: BTreeMap<&'static str, Vec<u8>>,
-}
-
-pub struct CheckedResult {
-    pub label: String,
-    /// The name of the model that it was made from.
-    pub source: String,
-    pub model: CheckedModel,
-}
-
-pub struct CheckedModel {
-    /// It has the metadata, inputs and outputs, and no nodes.
-    pub outline: ModelProto,
-    pub interface: Interface,
-}
-
 /// A model that is in the output folder.
 pub struct PublishedModel {
     pub name: String,
+    pub path: PathBuf,
     /// By their names in the output folder.
     pub data_files: Vec<String>,
     pub interface: Interface,
@@ -111,4 +83,13 @@ pub struct PublishedModel {
 /// Without the byte order mark that some editors write.
 pub(super) fn without_mark(text: &[u8]) -> &[u8] {
     text.strip_prefix("\u{feff}".as_bytes()).unwrap_or(text)
+}
+
+pub(super) fn parse_json<T: DeserializeOwned>(text: &[u8], file: &str) -> Result<T> {
+    serde_json::from_slice(without_mark(text))
+        .with_context(|| format!("the source's {file} is not a JSON object"))
+}
+
+pub(super) fn json_text(value: &impl Serialize) -> Result<Vec<u8>> {
+    Ok((serde_json::to_string_pretty(value)? + "\n").into_bytes())
 }

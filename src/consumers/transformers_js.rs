@@ -7,7 +7,7 @@ use std::collections::BTreeMap;
 use anyhow::{Context, Result, ensure};
 use serde_json::{Map, Value};
 
-use super::consumer::{Consumer, PublishedModel, ReadFile, without_mark};
+use super::consumer::{Consumer, PublishedModel, ReadFile, json_text, parse_json, without_mark};
 use crate::analysis::attention::head_sizes;
 use crate::onnx::{Graph, Interface, Port, ScopeId};
 use crate::targets::{Platform, ShippedRuntime};
@@ -55,6 +55,10 @@ type JsonObject = Map<String, Value>;
 pub struct TransformersJs;
 
 impl Consumer for TransformersJs {
+    fn hub_library(&self) -> &'static str {
+        "transformers.js"
+    }
+
     fn shipped_runtimes(&self) -> Option<&'static [ShippedRuntime]> {
         Some(&RUNTIMES)
     }
@@ -95,7 +99,7 @@ impl Consumer for TransformersJs {
         if new_file.is_none() && old_file.is_none() {
             return Ok(None);
         }
-        let mut config = parse(&read(name)?.unwrap_or_default(), name)?;
+        let mut config: JsonObject = parse_json(&read(name)?.unwrap_or_default(), name)?;
         let stated = config
             .get(TEMPLATE_KEY)
             .filter(|template| !template.is_null());
@@ -110,7 +114,7 @@ impl Consumer for TransformersJs {
                 )
             }
             (None, Some(text)) if stated.is_none() => {
-                parse(&text, OLD_TEMPLATE_FILE)?.remove(TEMPLATE_KEY)
+                parse_json::<JsonObject>(&text, OLD_TEMPLATE_FILE)?.remove(TEMPLATE_KEY)
             }
             (None, _) => None,
         };
@@ -118,7 +122,7 @@ impl Consumer for TransformersJs {
             return Ok(None);
         };
         config.insert(TEMPLATE_KEY.to_owned(), template);
-        Ok(Some(to_text(&config)?))
+        Ok(Some(json_text(&config)?))
     }
 
     fn check_data_files(&self, output: &str, data_files: &[&str]) -> Result<()> {
@@ -144,9 +148,10 @@ impl Consumer for TransformersJs {
         &self,
         original: Option<Vec<u8>>,
         models: &[PublishedModel],
+        _: &ReadFile,
     ) -> Result<Option<Vec<u8>>> {
         let text = original.as_deref().unwrap_or(b"{}");
-        let parsed = parse(text, CONFIG);
+        let parsed = parse_json::<JsonObject>(text, CONFIG);
         let stated = parsed.as_ref().ok().and_then(|root| root.get(SECTION));
         let stated = stated
             .and_then(Value::as_object)
@@ -162,7 +167,7 @@ impl Consumer for TransformersJs {
             replaced.is_none_or(|section| section.is_object()),
             "`{SECTION}` in the source's config.json is not an object"
         );
-        Ok(Some(to_text(&root)?))
+        Ok(Some(json_text(&root)?))
     }
 }
 
@@ -170,15 +175,6 @@ fn past_without_head_size(interface: &Interface) -> Option<&Port> {
     let inputs = interface.inputs.iter();
     let mut pasts = inputs.filter(|input| input.name.starts_with(PAST_INPUT_PREFIX));
     pasts.find(|past| past.rank() == Some(4) && !past.has_fixed_size(HEAD_SIZE_AXIS))
-}
-
-fn parse(text: &[u8], file: &str) -> Result<JsonObject> {
-    serde_json::from_slice(without_mark(text))
-        .with_context(|| format!("the source's {file} is not a JSON object"))
-}
-
-fn to_text(object: &JsonObject) -> Result<Vec<u8>> {
-    Ok((serde_json::to_string_pretty(object)? + "\n").into_bytes())
 }
 
 fn first_data_file(model: &str) -> String {

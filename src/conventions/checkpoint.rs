@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use anyhow::{Context, Result, ensure};
 
 use super::exporters::{CHECKPOINT_FOLDER, CheckpointConfig, EXPORT_FOLDER, Exporter};
+use super::model_folder::{files_table, source_entry};
 use crate::consumers::transformers_js::CONFIG;
 use crate::paths::has_extension;
 use crate::spelling;
@@ -113,19 +114,10 @@ impl<'a> Checkpoint<'a> {
         if self.exporter != Exporter::Builder {
             return String::new();
         }
-        let mut text = "\n[files]\n".to_owned();
-        for file in [CONFIG, GENERATION_CONFIG] {
-            if self.files.contains(&file) {
-                text += &source_entry(file, file);
-            }
-        }
-        text
+        let mut configs = vec![CONFIG, GENERATION_CONFIG];
+        configs.retain(|file| self.files.contains(file));
+        files_table(&configs)
     }
-}
-
-fn source_entry(key: &str, file: &str) -> String {
-    let source = format!("{{source}}/{}", spelling::escaped(file));
-    format!("{} = {}\n", spelling::key(key), spelling::quoted(&source))
 }
 
 /// With the index of their shards, if they have any. A file that the user `named` must be among them.

@@ -2,7 +2,11 @@
 
 mod checkpoint;
 mod exporters;
+pub mod model_folder;
 pub mod optimum;
+mod pipeline;
+mod speech;
 pub mod starter;
 mod starter_steps;
 mod usefulness;
+mod variant_names;

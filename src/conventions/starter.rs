@@ -1,38 +1,18 @@
 //! Recognises what kind of export or checkpoint a folder holds, and writes a first recipe for it.
 
-use std::collections::HashSet;
-use std::path::PathBuf;
-
-use anyhow::{Context, Result, bail};
+use anyhow::{Result, bail};
 use clap::ValueEnum;
 
 use super::checkpoint::Checkpoint;
 use super::exporters::Exporter;
+use super::model_folder::{ModelFolder, files_table, models_table};
 use super::starter_steps::StarterSteps;
 use super::usefulness::WeightCensus;
-use crate::consumers::{genai, sherpa, transformers_js};
-use crate::onnx::{Graph, ModelProto, read_outline};
-use crate::paths::{has_extension, is_model_name, model_stem};
-use crate::source::{Hub, Location};
-use crate::spelling;
+use super::{pipeline, speech};
+use crate::consumers::{diffusers, genai, sherpa, transformers_js};
+use crate::paths::{has_extension, is_model_name};
 use crate::targets::Target;
 
-/// What the names of files that are converted already end in.
-const VARIANT_SUFFIXES: [&str; 13] = [
-    "auto",
-    "fp16",
-    "int8",
-    "uint8",
-    "quantized",
-    "quant",
-    "q8",
-    "q4",
-    "q4f16",
-    "bnb4",
-    "int4",
-    "qdq",
-    "opt",
-];
 const CHECKPOINT_EXTENSIONS: [&str; 5] = [".safetensors", ".bin", ".pt", ".nemo", ".gguf"];
 
 const ABOUT_TRANSFORMERS_JS: &str =
@@ -46,30 +26,15 @@ pub enum Convention {
     #[value(name = "transformers.js", alias = "optimum")]
     TransformersJs,
     SherpaOnnx,
+    OnnxAsr,
+    Piper,
+    Diffusers,
     Optimix,
     /// Any other program
     Plain,
 }
 
-/// A folder with exported models or a checkpoint, on disk or on the hub.
-pub struct ModelFolder<'a> {
-    /// What to name its recipe after.
-    pub name: String,
-    /// The folder as the recipe is to spell it.
-    pub source: String,
-    /// Its files and those of its `onnx` folder, as paths from it.
-    pub files: Vec<String>,
-    /// The one file that the user named, if they did not name the folder.
-    pub named_file: Option<String>,
-    /// Whether the user named its `onnx` folder, or a file in that.
-    pub is_onnx_named: bool,
-    /// A place in the folder, beside which the files are.
-    pub anchor: Location,
-    pub hub: &'a Hub<'a>,
-}
-
 pub struct StarterRecipe {
-    pub name: String,
     pub text: String,
     /// Whose file names it follows.
     pub convention: &'static str,
@@ -82,59 +47,89 @@ impl ModelFolder<'_> {
         convention: Option<Convention>,
         target: Option<Target>,
     ) -> Result<StarterRecipe> {
+        let may_be = |wanted| convention.is_none_or(|convention| convention == wanted);
+        let is_pipeline =
+            self.named_file.is_none() && self.has(diffusers::INDEX) && self.fp32_models().is_err();
+        if convention == Some(Convention::Diffusers) || (convention.is_none() && is_pipeline) {
+            return Ok(StarterRecipe::new(
+                "diffusers",
+                pipeline::recipe(self, target)?,
+            ));
+        }
         if let Some(checkpoint) = self.checkpoint_to_export(convention)? {
             return self.recipe_with_export(&checkpoint, convention, target);
         }
         let models = self.fp32_models()?;
-        let nemo_metadata = match convention {
-            None | Some(Convention::SherpaOnnx) => self.missing_nemo_metadata()?,
-            Some(_) => None,
-        };
+        let is_voices = speech::are_voices(self, &models);
+        if is_voices
+            && may_be(Convention::SherpaOnnx)
+            && (convention.is_some() || speech::suits_both(self, &models)?)
+        {
+            let text = speech::voice_for_both(self, &models, target)?;
+            return Ok(StarterRecipe::new("Piper and sherpa-onnx", text));
+        }
+        if convention == Some(Convention::Piper) || (convention.is_none() && is_voices) {
+            return Ok(StarterRecipe::new(
+                "Piper",
+                speech::piper(self, &models, target)?,
+            ));
+        }
+        if may_be(Convention::SherpaOnnx)
+            && let Some(text) = speech::sherpa(self, &models, convention.is_some(), target)?
+        {
+            return Ok(StarterRecipe::new("sherpa-onnx", text));
+        }
+        if convention == Some(Convention::OnnxAsr)
+            || (convention.is_none() && speech::is_onnx_asr(self, &models)?)
+        {
+            return Ok(StarterRecipe::new(
+                "onnx-asr",
+                speech::onnx_asr(self, &models, target)?,
+            ));
+        }
+        let mut recipe = self.general_recipe(&models, convention, target)?;
+        if speech::have_configs(self, &models) {
+            recipe.text +=
+                "\n[publish]\nsidecar = \".json\"  # Each variant gets its model's .onnx.json.\n";
+        }
+        Ok(recipe)
+    }
+
+    /// For programs that load any model.
+    fn general_recipe(
+        &self,
+        models: &[&str],
+        convention: Option<Convention>,
+        target: Option<Target>,
+    ) -> Result<StarterRecipe> {
         let looks_like_transformers =
             self.has(transformers_js::CONFIG) && !self.has(sherpa::TOKENS);
         let convention =
             convention.or(looks_like_transformers.then_some(Convention::TransformersJs));
-        let steps = StarterSteps {
-            names: model_names(&models),
-            censuses: models
-                .iter()
-                .map(|model| self.census_of(model))
-                .collect::<Result<_>>()?,
-            target,
-            can_generate: self.is_genai_decoder(&models)?,
-            is_new_export: false,
-        };
-        let models = models_table(&models);
-        let (convention, text) = match (nemo_metadata, convention) {
-            (Some(metadata), _) => (
-                "sherpa-onnx",
-                self.sherpa_opening(&metadata) + &steps.for_sherpa(),
-            ),
-            (None, Some(Convention::TransformersJs)) => {
+        let mut steps = self.steps_for(models, target)?;
+        steps.can_generate = self.is_genai_decoder(models)?;
+        let models = models_table(models);
+        Ok(match convention {
+            Some(Convention::TransformersJs) => {
                 let opening = self.opening(ABOUT_TRANSFORMERS_JS, Some("std:onnx-community"));
-                (
+                StarterRecipe::new(
                     "transformers.js",
                     opening + &models + &steps.for_transformers_js(),
                 )
             }
-            (None, Some(Convention::Optimix)) => {
+            Some(Convention::Optimix) => {
                 let opening = self.opening(ABOUT_OPTIMIX, Some("std:optimix"));
-                ("OptiMix", opening + &models + &steps.for_optimix())
+                StarterRecipe::new("OptiMix", opening + &models + &steps.for_optimix())
             }
-            // sherpa-onnx's other models go by these names too.
-            (None, _) => {
+            // The families of sherpa-onnx that qbuild does not know go by these names too.
+            _ => {
                 let include = self.has(genai::CONFIG).then_some("std:transformers-files");
                 let mut text = self.opening(ABOUT_PLAIN, include) + &models;
                 if self.has(sherpa::TOKENS) {
-                    text += "\n[files]\n\"tokens.txt\" = \"{source}/tokens.txt\"\n";
+                    text += &files_table(&[sherpa::TOKENS]);
                 }
-                ("plain", text + &steps.plain())
+                StarterRecipe::new("plain", text + &steps.plain())
             }
-        };
-        Ok(StarterRecipe {
-            name: self.name.clone(),
-            text,
-            convention,
         })
     }
 
@@ -142,7 +137,7 @@ impl ModelFolder<'_> {
         if !self.has(genai::CONFIG) || !self.has("tokenizer.json") {
             return Ok(false);
         }
-        let decoder = genai::lone_decoder(&fs_err::read(self.fetch(genai::CONFIG)?)?);
+        let decoder = genai::lone_decoder(&self.read(genai::CONFIG)?);
         Ok(decoder.is_some_and(|decoder| models == [decoder]))
     }
 
@@ -159,9 +154,11 @@ impl ModelFolder<'_> {
             return Ok(None);
         }
         let is_exported = self.fp32_models().is_ok();
-        if is_exported
-            && (self.anchor.local().is_some() || convention == Some(Convention::SherpaOnnx))
-        {
+        let needs_its_own_export = matches!(
+            convention,
+            Some(Convention::SherpaOnnx | Convention::OnnxAsr | Convention::Piper)
+        );
+        if is_exported && (self.anchor.local().is_some() || needs_its_own_export) {
             return Ok(None);
         }
         // A download that fails must not decide which recipe is written.
@@ -217,183 +214,24 @@ impl ModelFolder<'_> {
             Convention::SherpaOnnx => bail!(
                 "sherpa-onnx loads only the exports of its own scripts; run one first, and name that folder"
             ),
+            Convention::OnnxAsr | Convention::Piper | Convention::Diffusers => {
+                bail!(
+                    "`init` exports no checkpoint for that program; export it first, and name that folder"
+                )
+            }
         };
-        Ok(StarterRecipe {
-            name: self.name.clone(),
-            text,
-            convention,
-        })
-    }
-
-    fn sherpa_opening(&self, metadata_lines: &[String]) -> String {
-        let about = "For sherpa-onnx: {encoder,decoder,joiner}.VARIANT.onnx and tokens.txt.";
-        let mut text = self.opening(about, Some("std:sherpa"));
-        if !metadata_lines.is_empty() {
-            text += "\n# Added to each encoder, where sherpa-onnx reads it.\n[vars.metadata]\n";
-            text += &metadata_lines.join("\n");
-            text += "\n";
-        }
-        text
-    }
-
-    /// The lines up to and including the variable `source`.
-    fn opening(&self, about: &str, include: Option<&str>) -> String {
-        let mut text = format!("# {about}\nversion = 1\n");
-        if let Some(include) = include {
-            text += &format!("include = [\"{include}\"]\n");
-        }
-        let source = spelling::literal(&self.source);
-        text + &format!("\n[vars]\nsource = {source}  # `--set source=DIR` overrides this.\n")
-    }
-
-    fn has(&self, name: &str) -> bool {
-        self.files.iter().any(|file| file == name)
-    }
-
-    fn fp32_models(&self) -> Result<Vec<&str>> {
-        if let Some(file) = &self.named_file {
-            return Ok(vec![file]);
-        }
-        let mut models: Vec<&str> = self
-            .files
-            .iter()
-            .map(String::as_str)
-            .filter(|file| is_model_name(file))
-            .collect();
-        if models.is_empty() {
-            bail!("it has no .onnx file, at the top or in `onnx`; name the folder or file itself");
-        }
-        models.retain(|path| !is_variant(stem(path)));
-        if models.is_empty() {
-            bail!("it has only models that are converted already; name the fp32 file itself");
-        }
-        // Repositories often hold a model both at the top and in `onnx`, and a decoder both merged and in two parts.
-        let in_onnx_folder: Vec<&str> = models
-            .iter()
-            .filter_map(|path| model_stem(path.strip_prefix("onnx/")?))
-            .collect();
-        models.retain(|path| path.starts_with("onnx/") || !in_onnx_folder.contains(&stem(path)));
-        if models
-            .iter()
-            .any(|path| stem(path) == "decoder_model_merged")
-        {
-            models
-                .retain(|path| !matches!(stem(path), "decoder_model" | "decoder_with_past_model"));
-        }
-        Ok(models)
-    }
-
-    /// The lines of metadata that the encoder lacks, or `None` unless the folder holds a NeMo transducer.
-    fn missing_nemo_metadata(&self) -> Result<Option<Vec<String>>> {
-        let encoder = format!("{}.onnx", sherpa::ENCODER);
-        let decoder = format!("{}.onnx", sherpa::DECODER);
-        let joiner = format!("{}.onnx", sherpa::JOINER);
-        let needed = [&encoder, &decoder, &joiner, sherpa::TOKENS];
-        if self.named_file.is_some() || !needed.iter().all(|name| self.has(name)) {
-            return Ok(None);
-        }
-        let encoder = self.fetch_outline(&encoder)?;
-        let decoder = self.fetch_outline(&decoder)?;
-        let joiner = self.fetch_outline(&joiner)?;
-        let tokens = fs_err::read_to_string(self.fetch(sherpa::TOKENS)?)?;
-        Ok(sherpa::missing_metadata(
-            [&encoder, &decoder, &joiner],
-            &tokens,
-        ))
-    }
-
-    fn fetch(&self, name: &str) -> Result<PathBuf> {
-        let path = self.anchor.sibling(name).fetch(self.hub)?;
-        path.with_context(|| format!("{name} is missing"))
-    }
-
-    fn fetch_outline(&self, name: &str) -> Result<ModelProto> {
-        read_outline(&self.fetch(name)?).with_context(|| format!("cannot read {name}"))
-    }
-
-    /// A hub model is not downloaded for a few lines of advice.
-    fn census_of(&self, model: &str) -> Result<WeightCensus> {
-        let Location::Local(path) = self.anchor.sibling(model) else {
-            return Ok(WeightCensus::default());
-        };
-        let graph =
-            Graph::outline_of(&path).with_context(|| format!("cannot read {}", path.display()))?;
-        Ok(WeightCensus::of(&graph))
+        Ok(StarterRecipe::new(convention, text))
     }
 }
 
-fn models_table(models: &[&str]) -> String {
-    let mut table = "\n[models]\n".to_owned();
-    for (name, path) in model_names(models).iter().zip(models) {
-        let source = format!("{{source}}/{}", spelling::escaped(path));
-        table += &format!("{} = {}\n", spelling::key(name), spelling::quoted(&source));
+impl StarterRecipe {
+    fn new(convention: &'static str, text: String) -> Self {
+        Self { text, convention }
     }
-    table
-}
-
-fn model_names(models: &[&str]) -> Vec<String> {
-    let mut names = Vec::new();
-    let mut taken = HashSet::new();
-    for path in models {
-        // `*` would make the name a glob, and `:` separates it from the step in a target.
-        let mut name = stem(path).replace(['*', ':'], "_");
-        // The names become file names, so they must differ by more than case.
-        while !taken.insert(name.to_lowercase()) {
-            name.push('_');
-        }
-        names.push(name);
-    }
-    names
 }
 
 pub fn is_checkpoint(file: &str) -> bool {
     CHECKPOINT_EXTENSIONS
         .iter()
         .any(|extension| has_extension(file, extension))
-}
-
-/// Such as `model_q4`, `encoder.int8`, and sentence-transformers' `model_O2` and `model_qint8_arm64`.
-fn is_variant(stem: &str) -> bool {
-    let suffixes: Vec<&str> = stem.split(['_', '.', '-']).skip(1).collect();
-    let Some(last) = suffixes.last() else {
-        return false;
-    };
-    VARIANT_SUFFIXES.contains(last)
-        || matches!(*last, "O1" | "O2" | "O3" | "O4")
-        || suffixes.contains(&"qint8")
-        || suffixes.contains(&"quint8")
-}
-
-fn stem(path: &str) -> &str {
-    let name = path.rsplit('/').next().unwrap_or(path);
-    model_stem(name).unwrap_or(name)
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn converted_models_are_known_by_their_names() {
-        for stem in ["model_q4", "encoder.int8", "model_O2", "model_qint8_arm64"] {
-            assert!(is_variant(stem), "{stem}");
-        }
-        for stem in ["opt", "model", "int8_teacher", "decoder_model_merged"] {
-            assert!(!is_variant(stem), "{stem}");
-        }
-    }
-
-    #[test]
-    fn models_get_distinct_names_and_literal_paths() {
-        let expected = r#"
-[models]
-a_b = "{source}/a*b.onnx"
-A_B_ = "{source}/onnx/A:B.onnx"
-"{x}" = "{source}/{{x}}.onnx"
-"#;
-        assert_eq!(
-            models_table(&["a*b.onnx", "onnx/A:B.onnx", "{x}.onnx"]),
-            expected
-        );
-    }
 }

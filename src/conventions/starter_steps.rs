@@ -40,7 +40,7 @@ impl StarterSteps {
         let ops_line = self.four_bit_lines();
         let int8_lines = self.int8_lines(SEVEN_BITS);
         let past_line = if self.can_generate { HALF_PAST } else { "" };
-        let mut text = self.auto("auto", "output = \"{model}.auto.onnx\"\n");
+        let mut text = self.only_auto("{model}.auto.onnx");
         text += &self.where_useful(
             VariantKind::FourBits,
             "q4",
@@ -116,12 +116,23 @@ impl StarterSteps {
         format!("per_channel = true\n{range_line}{smoothing}")
     }
 
-    pub fn for_sherpa(&self) -> String {
-        let with_metadata = "\n[steps.auto]\nop = \"metadata\"\nfrom = \"auto-weights\"\n\
-            output = \"{model}.auto.onnx\"\nfor.encoder.set = \"{metadata}\"\n";
-        self.auto("auto-weights", with_metadata)
-            + &self.switch_off(VariantKind::DynamicInt8, &["int8-weights"])
-            + &self.switch_off(VariantKind::FourBits, &["q4-weights"])
+    /// For a recipe whose include has the other steps.
+    pub fn only_auto(&self, output: &str) -> String {
+        self.auto("auto", &format!("output = \"{output}\"\n"))
+    }
+
+    /// `key` is that which sets the metadata of the models that need it.
+    pub fn auto_with_metadata(&self, key: &str) -> String {
+        let with_metadata = format!(
+            "\n[steps.auto]\nop = \"metadata\"\nfrom = \"auto-weights\"\n\
+             output = \"{{model}}.auto.onnx\"\n{key} = \"{{metadata}}\"\n"
+        );
+        self.auto("auto-weights", &with_metadata)
+    }
+
+    pub fn without_useless(&self, dynamic_int8_steps: &[&str], four_bit_steps: &[&str]) -> String {
+        self.switch_off(VariantKind::DynamicInt8, dynamic_int8_steps)
+            + &self.switch_off(VariantKind::FourBits, four_bit_steps)
     }
 
     pub fn for_optimix(&self) -> String {

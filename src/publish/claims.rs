@@ -5,7 +5,7 @@ use std::path::Path;
 
 use super::manifest::MANIFEST_NAME;
 use super::record::OutputKind;
-use crate::recipe::{NamedSource, Recipe, RecipeError, Span};
+use crate::recipe::{MODEL_CARD_NAME, NamedSource, Recipe, RecipeError, Span};
 
 pub struct Claims<'a>(pub(super) Vec<Claim<'a>>);
 
@@ -62,6 +62,13 @@ impl<'a> Claims<'a> {
                 publish.span.as_ref(),
             ));
         }
+        if publish.card.is_some() {
+            claims.push(Claim::new(
+                MODEL_CARD_NAME,
+                "the model card",
+                publish.span.as_ref(),
+            ));
+        }
         for (name, _) in &recipe.generated {
             claims.push(Claim::new(name, "this command", None));
         }
@@ -115,6 +122,9 @@ pub(super) fn expected_outputs(
     }
     if let Some(name) = edited {
         kinds.insert(name.to_owned(), OutputKind::Config);
+    }
+    if publish.card.is_some() {
+        kinds.insert(MODEL_CARD_NAME.to_owned(), OutputKind::Config);
     }
     for output in recipe.steps.iter().filter_map(|step| step.output.as_ref()) {
         kinds.insert(output.name.clone(), OutputKind::Model);

@@ -71,7 +71,7 @@ impl Inventory<'_> {
         self.write_own_config(name, None, content)
     }
 
-    fn write_own_config(
+    pub(super) fn write_own_config(
         &mut self,
         name: &str,
         origin: Option<Digest>,

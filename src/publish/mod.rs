@@ -1,6 +1,7 @@
 //! The output folder: which names a build may write, atomic writes, who owns each file, sums and the manifest.
 
 mod adopt;
+mod card;
 mod checksums;
 mod claims;
 mod condition;

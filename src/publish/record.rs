@@ -26,7 +26,7 @@ pub enum OutputKind {
     /// An entry of `[files]`, or a file that the caller supplied.
     File,
     Companion,
-    /// The file that a consumer edits.
+    /// The file that a consumer edits, or the model card.
     Config,
     Checksums,
     Manifest,

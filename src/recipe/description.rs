@@ -51,6 +51,13 @@ impl Recipe {
         stem.unwrap_or_default().display().to_string()
     }
 
+    pub fn model_names(&self) -> Vec<&str> {
+        self.models
+            .iter()
+            .map(|model| model.name.as_str())
+            .collect()
+    }
+
     /// `MODEL:STEP`
     pub fn target(&self, step: &RecipeStep) -> String {
         format!("{}:{}", self.models[step.model].name, step.name)

@@ -4,44 +4,20 @@ use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use super::built_in::{BUILT_IN_PREFIX, built_in_text};
 use super::error::{Document, RecipeError, Result};
 use super::file_names;
 use super::git_include::{GitInclude, needs_consent};
 use super::item::{Item, TomlTable, TomlValue};
+use super::public_copy::StatedFile;
 use crate::lookups::Lookups;
 use crate::source::{GitSource, LockFile, Network, Pin};
-use crate::suggest;
 
 const FORMAT_VERSION: i64 = 1;
 const MAX_FILE_BYTES: u64 = 16 << 20;
 const MAX_INCLUDES: usize = 256;
 const TOP_LEVEL_KEYS: &[&str] = &[
     "version", "include", "vars", "models", "files", "steps", "publish", "when",
-];
-
-/// A recipe inside the binary, which is included as `std:NAME`.
-pub struct BuiltInRecipe {
-    pub name: &'static str,
-    text: &'static str,
-}
-
-pub const BUILT_IN_RECIPES: &[BuiltInRecipe] = &[
-    BuiltInRecipe {
-        name: "onnx-community",
-        text: include_str!("../../recipes/std/onnx-community.toml"),
-    },
-    BuiltInRecipe {
-        name: "optimix",
-        text: include_str!("../../recipes/std/optimix.toml"),
-    },
-    BuiltInRecipe {
-        name: "sherpa",
-        text: include_str!("../../recipes/std/sherpa.toml"),
-    },
-    BuiltInRecipe {
-        name: "transformers-files",
-        text: include_str!("../../recipes/std/transformers-files.toml"),
-    },
 ];
 
 /// What decides how a recipe is read.
@@ -94,6 +70,8 @@ pub struct MergedRecipe {
     /// The git includes that were read.
     pub git: Vec<Pin>,
     pub git_includes: Vec<GitInclude>,
+    /// Without built-in recipes and git includes.
+    pub stated_files: Vec<StatedFile>,
 }
 
 impl MergedRecipe {
@@ -120,6 +98,7 @@ struct IncludeReader<'a> {
     paths: Vec<PathBuf>,
     git: Vec<Pin>,
     git_includes: Vec<GitInclude>,
+    stated_files: Vec<StatedFile>,
     /// The files that are being read, the outermost first.
     open_files: Vec<OpenRecipeFile>,
     /// The git includes that are being read, the outermost first, as indices into `git_includes`.
@@ -140,6 +119,7 @@ impl<'a> IncludeReader<'a> {
             git: Vec::new(),
             open_files: Vec::new(),
             git_includes: Vec::new(),
+            stated_files: Vec::new(),
             open_includes: Vec::new(),
         }
     }
@@ -152,6 +132,7 @@ impl<'a> IncludeReader<'a> {
             lock: self.lock,
             git: self.git,
             git_includes: self.git_includes,
+            stated_files: self.stated_files,
         })
     }
 
@@ -226,6 +207,13 @@ impl<'a> IncludeReader<'a> {
             check_version(version)?;
         }
         own.reject_unknown(TOP_LEVEL_KEYS, "a recipe")?;
+        if document.include.is_none() && !name.starts_with(BUILT_IN_PREFIX) {
+            let file_name = Path::new(name).file_name().unwrap_or_default();
+            self.stated_files.push(StatedFile {
+                name: file_name.display().to_string(),
+                tables: own.to_json(),
+            });
+        }
 
         let mut includes = Vec::new();
         if let Some(list) = own.remove("include") {
@@ -241,7 +229,7 @@ impl<'a> IncludeReader<'a> {
             return self.read_from_git(include, folder);
         }
         let name = include.text()?;
-        if let Some(short_name) = name.strip_prefix("std:") {
+        if let Some(short_name) = name.strip_prefix(BUILT_IN_PREFIX) {
             let text = built_in_text(short_name, include)?;
             // A built-in recipe has no folder, so its paths start at the file that includes it.
             return self.read_text(name, text.to_owned(), folder);
@@ -353,20 +341,6 @@ fn check_version(version: &Item) -> Result<()> {
         _ => "write `version = 1`",
     };
     Err(version.expected("version 1").help(help))
-}
-
-fn built_in_text(name: &str, include: &Item) -> Result<&'static str> {
-    if let Some(recipe) = BUILT_IN_RECIPES.iter().find(|recipe| recipe.name == name) {
-        return Ok(recipe.text);
-    }
-    let known: Vec<&str> = BUILT_IN_RECIPES.iter().map(|recipe| recipe.name).collect();
-    let help = match suggest::nearest(name, known.iter().copied()) {
-        Some(nearest) => format!("did you mean `std:{nearest}`?"),
-        None => format!("expected one of `std:{}`", known.join("`, `std:")),
-    };
-    Err(include
-        .error(format!("there is no built-in recipe `std:{name}`"))
-        .help(help))
 }
 
 fn file_error(message: String, included_by: Option<&Item>) -> RecipeError {

@@ -117,6 +117,13 @@ impl TomlTable {
         self.0.values()
     }
 
+    pub fn to_json(&self) -> Json {
+        let entries = self.0.iter();
+        entries
+            .map(|(name, entry)| (name.clone(), entry.value.to_json()))
+            .collect()
+    }
+
     /// Tables merge key by key. For anything else, `winner` wins.
     pub fn merge(&mut self, winner: Self) {
         for (name, entry) in winner.0 {
@@ -260,10 +267,7 @@ impl Item {
             TomlValue::Text { text, .. } => text.as_str().into(),
             TomlValue::Scalar(value) => value.clone(),
             TomlValue::Array(items) => items.iter().map(Self::to_json).collect(),
-            TomlValue::Table(TomlTable(entries)) => entries
-                .iter()
-                .map(|(name, entry)| (name.clone(), entry.value.to_json()))
-                .collect(),
+            TomlValue::Table(table) => table.to_json(),
         }
     }
 

@@ -9,6 +9,7 @@ use super::includes::{LoadOptions, MergedRecipe};
 use super::item::{TomlEntry, TomlTable};
 use super::models::read_models;
 use super::named_source::NamedSource;
+use super::public_copy::PublicCopy;
 use super::publish::Publish;
 use super::steps::{StepList, read_steps};
 use super::variables::{self, Variables};
@@ -72,16 +73,24 @@ fn read_recipe(merged: MergedRecipe, options: &LoadOptions) -> Result<Recipe> {
     let mut access = FileAccess::new(&merged.git_includes, options);
     access.check_before_search(&model_table, &variables)?;
     let models = read_models(&model_table, &variables, &options.lookups)?;
-    let files = read_files(&root.table("files")?, &variables)?;
+    let mut files = read_files(&root.table("files")?, &variables)?;
     if models.is_empty() && files.is_empty() {
         return Err(no_models_error(&merged));
     }
     let step_table = root.table("steps")?;
     let StepList { steps, exports } = read_steps(&step_table, &models, &variables)?;
-    let publish = match root.get("publish") {
+    let mut publish = match root.get("publish") {
         Some(table) => Publish::read(&variables.expand(table)?)?,
         None => Publish::default(),
     };
+    let sidecars = publish.sidecars(&models, &steps, &files);
+    files.extend(sidecars);
+    if options.wants_model_card {
+        publish.card.get_or_insert_default();
+    }
+    if let Some(card) = &mut publish.card {
+        card.recipe = PublicCopy::of(&merged.stated_files, &root.to_json(), &options.overrides)?;
+    }
     let recipe = Recipe {
         prefix: String::new(),
         paths: merged.paths,

@@ -4,6 +4,7 @@
 //! the module of its name, and has `references` check what the parts say of each other.
 
 mod access;
+mod built_in;
 mod commands;
 mod conditions;
 mod cycles;
@@ -20,6 +21,7 @@ mod models;
 mod named_source;
 mod output;
 mod plain_steps;
+mod public_copy;
 mod publish;
 mod references;
 mod samples;
@@ -42,7 +44,8 @@ pub use includes::LoadOptions;
 pub use load::RecipePath;
 pub use named_source::NamedSource;
 pub use output::StepOutput;
-pub use publish::{ConsumerName, companion_locations};
+pub use public_copy::PublicCopy;
+pub use publish::{CardSettings, ConsumerName, MODEL_CARD_NAME, SherpaFamily, companion_locations};
 pub use samples::{Samples, SideFileSearch};
 pub use schema::schema;
 pub use step::{RecipeStep, SamplePurpose};

@@ -2,11 +2,11 @@
 
 use serde_json::{Map, Value, json};
 
+use super::built_in::BUILT_IN_RECIPES;
 use super::commands::{COMMAND_OP, INPUTS_KEY, PROGRAM_KEYS};
 use super::conditions::CONDITIONAL_KEYS;
 use super::gate::Gate;
-use super::includes::BUILT_IN_RECIPES;
-use super::publish::Publish;
+use super::publish::{CardSettings, Publish};
 use crate::decoding::DecodingOptions;
 use crate::ops::{Command, OP_KINDS, OpKind, schema_of};
 use crate::samples::{AudioOptions, ImageOptions, LineOptions};
@@ -23,7 +23,7 @@ pub fn schema() -> Value {
         "models": table_of(source(), "The fp32 models, by name. A name with `*` takes a glob."),
         "files": table_of(source(), "Files to publish as they are, by name."),
         "steps": table_of(step(), "Each runs once for each model."),
-        "publish": or_variable(table(keys_of(&schema_of::<Publish>()))),
+        "publish": or_variable(publish()),
     }));
     let mut conditional = json!({});
     for key in CONDITIONAL_KEYS {
@@ -58,6 +58,15 @@ fn includes() -> Value {
 }
 
 /// A step's `op` decides which keys it may have.
+fn publish() -> Value {
+    let mut keys = keys_of(&schema_of::<Publish>());
+    keys["model_card"] = or_variable(json!({
+        "description": "Writes README.md, a model card for the hub.",
+        "anyOf": [{ "type": "boolean" }, table(keys_of(&schema_of::<CardSettings>()))],
+    }));
+    table(keys)
+}
+
 fn step() -> Value {
     let mut rules = Vec::new();
     for kind in OP_KINDS {

@@ -37,7 +37,7 @@ pub fn render(variants: &[Variant]) -> String {
 }
 
 /// Names stay text: they open no link, tag, emphasis or new cell.
-fn escape(text: &str) -> String {
+pub(super) fn escape(text: &str) -> String {
     let mut escaped = String::new();
     for character in html_escape::encode_text(text).chars() {
         if character.is_control() {

@@ -70,6 +70,14 @@ impl Location {
         }
     }
 
+    /// `OWNER/REPO`, if this is in a model's repository on the hub.
+    pub fn model_repository(&self) -> Option<&str> {
+        match self {
+            Self::Hub(file) if file.repository.split('/').count() == 2 => Some(&file.repository),
+            _ => None,
+        }
+    }
+
     /// `relative` is a path from this file's folder, without `..`.
     pub fn sibling(&self, relative: &str) -> Self {
         match self {
@@ -78,6 +86,22 @@ impl Location {
             Self::Made { step, path } => Self::Made {
                 step: step.clone(),
                 path: sibling_path(path, relative),
+            },
+        }
+    }
+
+    /// The file whose name is this one's and then `ending`.
+    pub fn with_ending(&self, ending: &str) -> Self {
+        match self {
+            Self::Local(path) => {
+                let mut path = path.clone();
+                path.as_mut_os_string().push(ending);
+                Self::Local(path)
+            }
+            Self::Hub(file) => Self::Hub(file.with_path(file.path.clone() + ending)),
+            Self::Made { step, path } => Self::Made {
+                step: step.clone(),
+                path: path.clone() + ending,
             },
         }
     }
@@ -158,7 +182,7 @@ impl HubFile {
         })
     }
 
-    fn with_path(&self, path: String) -> Self {
+    pub fn with_path(&self, path: String) -> Self {
         Self {
             path,
             ..self.clone()

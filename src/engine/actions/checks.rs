@@ -71,14 +71,15 @@ struct PassedCheck {
 #[derive(Default, Serialize)]
 struct ConsumerInputs {
     results: Vec<StepResult>,
-    sources: BTreeMap<&'static str, Artifact>,
-    files: BTreeMap<&'static str, Artifact>,
+    sources: BTreeMap<String, Artifact>,
+    files: BTreeMap<String, Artifact>,
 }
 
 #[derive(Serialize)]
 struct StepResult {
     label: String,
     source: String,
+    output: String,
     artifact: Artifact,
 }
 
@@ -87,43 +88,45 @@ pub fn consumer(action: ActionContext) -> Result<Progress> {
     if session.options.dry_run {
         return Ok(Progress::passed());
     }
-    let consumer = consumer_of(action.recipe);
-    let needs = consumer
-        .requirements()
-        .context("the consumer has no check")?;
+    let check = consumer_of(action.recipe).check();
+    let check = check.context("the consumer has no check")?;
     let mut inputs = ConsumerInputs::default();
     for conversion in action.successful_inputs(Role::Result) {
-        if let (Some(step), Some(artifact)) = (conversion.step(), conversion.model()) {
+        if let (Some(step), Some(artifact)) = (conversion.step(), conversion.model())
+            && let Some(output) = &step.output
+        {
             inputs.results.push(StepResult {
                 label: action.recipe.label(step),
                 source: action.recipe.models[step.model].name.clone(),
+                output: output.name.clone(),
                 artifact,
             });
         }
     }
     // The plan gave the action these models in the same order.
-    inputs.sources = needs
-        .models
-        .iter()
-        .copied()
-        .filter(|name| action.recipe.models.iter().any(|model| model.name == *name))
+    let names = action.recipe.model_names();
+    let checked_names = check
+        .models(&names)?
+        .into_iter()
+        .map(|model| names[model].to_owned());
+    inputs.sources = checked_names
         .zip(action.inputs(Role::Model).filter_map(ActionContext::model))
         .collect();
     for file in action
         .inputs(Role::Files)
         .flat_map(ActionContext::published_sources)
     {
-        if let Some(name) = needs.files.iter().find(|name| **name == file.source.name) {
-            inputs.files.insert(name, file.artifact);
+        if check.reads(&file.source.name) {
+            inputs.files.insert(file.source.name, file.artifact);
         }
     }
 
-    let key = Digest::of_json(&(needs.program, env!("CARGO_PKG_VERSION"), &inputs))?;
+    let key = Digest::of_json(&(check.identity(), env!("CARGO_PKG_VERSION"), &inputs))?;
     let passed = match session.store.record(RecordKind::History, key) {
         Some(passed) => passed,
         None => {
             let passed = PassedCheck {
-                warnings: consumer.check(&inputs.load(session)?)?,
+                warnings: check.run(&inputs.load(session)?)?,
             };
             session
                 .store
@@ -151,11 +154,12 @@ impl ConsumerInputs {
             loaded.results.push(CheckedResult {
                 label: result.label,
                 source: result.source,
+                output: result.output,
                 model: describe(&result.artifact)?,
             });
         }
         for (name, source) in self.sources {
-            loaded.sources.insert(name.to_owned(), describe(&source)?);
+            loaded.sources.insert(name, describe(&source)?);
         }
         for (name, file) in self.files {
             loaded.files.insert(name, file.read(session)?);

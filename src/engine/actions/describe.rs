@@ -1,5 +1,5 @@
 //! The action that ends a recipe's build. It removes what the recipe no longer builds, says what is stale, and
-//! writes the files that describe the others: a consumer's config, the sums and the manifest.
+//! writes the files that describe the others: a consumer's config, the model card, the sums and the manifest.
 
 use std::cell::LazyCell;
 use std::collections::{BTreeSet, HashMap};
@@ -7,10 +7,11 @@ use std::path::Path;
 
 use anyhow::{Result, anyhow};
 
-use super::genai_config;
 use super::guarding::guard_of_run;
 use super::origins::Origins;
 use super::provenance::ProvenanceWriter;
+use super::publish::read_published;
+use super::{genai_config, model_card};
 use crate::consumers::{PublishedModel, consumer_of};
 use crate::engine::context::ActionContext;
 use crate::engine::graph::ActionKind;
@@ -43,6 +44,7 @@ pub fn folder(action: ActionContext) -> Result<Progress> {
         built.remove(name);
     }
     genai_config::write(action, &mut inventory)?;
+    model_card::write(action, &mut inventory)?;
     inventory.tidy_companions(&built, removal)?;
     write_listings(action, &mut inventory, &built, removal)?;
     compare_origins(action, &mut inventory)?;
@@ -99,13 +101,12 @@ fn have_succeeded(action: ActionContext, is_wanted: impl Fn(&ActionKind) -> bool
 /// Returns whether the file is this recipe's.
 fn write_config(action: ActionContext, inventory: &mut Inventory, name: &str) -> Result<bool> {
     let sources = action.all_published_sources();
-    let original = match sources.iter().find(|file| file.source.name == name) {
-        Some(file) => Some(file.artifact.read(action.session)?),
-        None => None,
-    };
+    let read = |name: &str| read_published(action, &sources, name);
     let models = models_for_consumer(action, inventory.models());
     let consumer = consumer_of(action.recipe);
-    inventory.write_config(name, original, &|original| consumer.edit(original, &models))
+    inventory.write_config(name, read(name)?, &|original| {
+        consumer.edit(original, &models, &read)
+    })
 }
 
 /// In the recipe's order. Recipes that share a folder must agree on one, so they go by name.
@@ -133,6 +134,7 @@ fn models_for_consumer(
         described.push(PublishedModel {
             // A file that is no model has no inputs to describe.
             interface: known.unwrap_or_else(|| Interface::of_file(&path).unwrap_or_default()),
+            path,
             name: model.name,
             data_files: model.data_files,
         });

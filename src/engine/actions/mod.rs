@@ -6,6 +6,7 @@ mod dispatch;
 mod genai_config;
 mod guarding;
 mod measure;
+mod model_card;
 mod origins;
 mod provenance;
 mod publish;

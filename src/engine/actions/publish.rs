@@ -8,7 +8,7 @@ use crate::digest::Digest;
 use crate::engine::context::ActionContext;
 use crate::engine::events::Event;
 use crate::engine::graph::{ActionKind, Role};
-use crate::engine::inputs::{Artifact, ArtifactKind, ArtifactStorage};
+use crate::engine::inputs::{Artifact, ArtifactKind, ArtifactStorage, PublishedSource};
 use crate::engine::state::Progress;
 use crate::onnx::{FilePlan, Graph, lay_out};
 use crate::paths::PathResolver;
@@ -156,12 +156,7 @@ pub fn files(action: ActionContext) -> Result<Progress> {
     let edited = consumer.edited_file();
     let inputs = action.successful_inputs(Role::Files);
     let files: Vec<_> = inputs.flat_map(ActionContext::published_sources).collect();
-    let read = |name: &str| {
-        let found = files.iter().find(|file| file.source.name == name);
-        found
-            .map(|file| file.artifact.read(action.session))
-            .transpose()
-    };
+    let read = |name: &str| read_published(action, &files, name);
     let mut resolver = PathResolver::default();
     for file in &files {
         let name = &file.source.name;
@@ -189,6 +184,18 @@ pub fn files(action: ActionContext) -> Result<Progress> {
         write_bytes(action, name, bytes)?;
     }
     Ok(Progress::passed())
+}
+
+/// `None` if no file of that name is among them.
+pub fn read_published(
+    action: ActionContext,
+    files: &[PublishedSource],
+    name: &str,
+) -> Result<Option<Vec<u8>>> {
+    let found = files.iter().find(|file| file.source.name == name);
+    found
+        .map(|file| file.artifact.read(action.session))
+        .transpose()
 }
 
 fn write_bytes(action: ActionContext, name: &str, bytes: &[u8]) -> Result<()> {

@@ -101,7 +101,7 @@ pub fn command_input(action: ActionContext, source: &NamedSource) -> Result<Prog
     )))
 }
 
-fn finder(action: ActionContext) -> SourceFinder {
+pub fn finder(action: ActionContext) -> SourceFinder {
     SourceFinder {
         session: action.session,
         request: action.recipe_run.request,

@@ -153,6 +153,15 @@ impl SourceFinder<'_> {
         Ok(found)
     }
 
+    /// The first of these that exists.
+    pub fn optional_file(&self, locations: &[Location]) -> Result<Option<Artifact>> {
+        let outcome = self.first_present(locations)?;
+        if let (Some(reason), Some(first)) = (&outcome.unconfirmed, locations.first()) {
+            self.warn_of_unconfirmed(&first.to_string(), reason);
+        }
+        Ok(outcome.found.map(|(_, artifact)| artifact))
+    }
+
     pub(super) fn warn_of_unconfirmed(&self, names: &str, reason: &str) {
         self.session.warn(&format!(
             "this build takes {names} to be absent, and the next asks again: {reason}"

@@ -88,7 +88,7 @@ impl RecipePlanner<'_> {
         }
         let mut published = wanted.clone();
         published.retain(|step| recipe.steps[*step].output.is_some());
-        let files = self.files();
+        let files = self.files(&published);
 
         let consumer_check = self.consumer_check(&published, &files)?;
         let mut checks = vec![self.input_check()];
@@ -118,10 +118,17 @@ impl RecipePlanner<'_> {
     }
 
     /// Reads what is published as it is.
-    fn files(&mut self) -> Vec<Input> {
+    fn files(&mut self, published: &[usize]) -> Vec<Input> {
         let recipe = self.recipe;
+        let other_steps = (0..recipe.steps.len()).filter(|step| !published.contains(step));
+        let unwanted_sidecars: Vec<String> = other_steps
+            .filter_map(|step| recipe.publish.sidecar_of(&recipe.steps[step]))
+            .collect();
         let mut files = Vec::new();
         for (index, file) in recipe.files.iter().enumerate() {
+            if unwanted_sidecars.contains(&file.name) {
+                continue;
+            }
             let inputs = self.producers(&file.location);
             files.push(Input::optional(
                 Role::Files,
@@ -150,22 +157,12 @@ impl RecipePlanner<'_> {
         files: &[Input],
     ) -> Result<Option<ActionId>, RecipeError> {
         let recipe = self.recipe;
-        let (Some(needs), Some(span)) = (consumer_of(recipe).requirements(), &recipe.publish.span)
-        else {
+        let (Some(check), Some(span)) = (consumer_of(recipe).check(), &recipe.publish.span) else {
             return Ok(None);
         };
-        let mut models = Vec::new();
-        for name in needs.models {
-            match recipe.models.iter().position(|model| model.name == *name) {
-                Some(model) => models.push(model),
-                None if needs.optional_models.contains(name) => {}
-                None => {
-                    return Err(
-                        span.error(format!("{} needs a model named `{name}`", needs.program))
-                    );
-                }
-            }
-        }
+        let models = check
+            .models(&recipe.model_names())
+            .map_err(|error| span.error(error.to_string()))?;
         let mut inputs = Vec::new();
         for step in published
             .iter()

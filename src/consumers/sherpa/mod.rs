@@ -1,0 +1,13 @@
+//! What sherpa-onnx would abort on. `layouts` has what each family needs, as data.
+
+mod family;
+mod keys;
+mod layouts;
+pub mod nemo_transducer;
+mod rules;
+mod tokens;
+
+pub use layouts::{LAYOUTS, Layout};
+pub use tokens::TOKENS;
+
+const PROGRAM: &str = "sherpa-onnx";

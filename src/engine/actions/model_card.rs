@@ -1,0 +1,123 @@
+//! Gathers what the model card tells of a finished build, and has it written.
+
+use anyhow::{Context, Result};
+
+use super::read::finder;
+use crate::consumers::consumer_of;
+use crate::engine::context::ActionContext;
+use crate::engine::graph::ActionKind;
+use crate::engine::reporting::report_so_far;
+use crate::paths::PathResolver;
+use crate::publish::Inventory;
+use crate::recipe::{MODEL_CARD_NAME, Producer, Recipe, companion_locations};
+use crate::reports::{ModelCard, Offer, Variant};
+use crate::source::Location;
+use crate::targets::Arithmetic;
+
+pub fn write(action: ActionContext, inventory: &mut Inventory) -> Result<()> {
+    let (recipe, session) = (action.recipe, action.session);
+    let Some(settings) = &recipe.publish.card else {
+        return Ok(());
+    };
+    let reports = [report_so_far(
+        action.run,
+        action.run.graph.action(action.id).recipe,
+    )];
+    let mut variants = Variant::all(&reports);
+    variants.retain(|variant| variant.path.is_some());
+    let outputs = recipe.steps.iter().filter(|step| step.output.is_some());
+    if variants.len() < outputs.count() {
+        session.warn(&format!(
+            "{MODEL_CARD_NAME} is not written, since a model card needs a build of all the recipe's outputs"
+        ));
+        return Ok(());
+    }
+
+    let source = original_source(recipe);
+    let card = ModelCard {
+        settings,
+        recipe_name: &recipe.name(),
+        source_repository: source.and_then(Location::model_repository),
+        source_card: &source_card(action, source)?,
+        library: consumer_of(recipe).hub_library(),
+        variants: &variants,
+        offers: &offers(action, &variants)?,
+    };
+    let missing_keys = card.missing_keys();
+    if !inventory.write_model_card(&card.render())? {
+        session.warn(&format!(
+            "{MODEL_CARD_NAME} is left as it is, since it was written or edited by hand; remove it to get a new model card"
+        ));
+    } else if !missing_keys.is_empty() {
+        session.warn(&format!(
+            "the model card has no `{}`, since the source does not tell; set that in [publish.model_card]",
+            missing_keys.join("` and no `")
+        ));
+    }
+    Ok(())
+}
+
+/// The first model or, if that is exported, the first file that the export reads.
+fn original_source(recipe: &Recipe) -> Option<&Location> {
+    let mut location = &recipe.models.first()?.location;
+    while let Some(producer) = recipe.producer_of(location) {
+        location = match producer {
+            Producer::Export(export) => &recipe.exports[export].setup.inputs.first()?.location,
+            Producer::Step(step) => &recipe.models[recipe.steps[step].model].location,
+            Producer::Steps(steps) => &recipe.models[recipe.steps[steps[0]].model].location,
+        };
+    }
+    Some(location)
+}
+
+/// It is read after the lock file was written, which need not name it: the source's commit is pinned already.
+fn source_card(action: ActionContext, source: Option<&Location>) -> Result<String> {
+    let mut locations = match source {
+        Some(Location::Hub(file)) => {
+            vec![Location::Hub(file.with_path(MODEL_CARD_NAME.to_owned()))]
+        }
+        Some(Location::Local(folder)) if folder.is_dir() => {
+            vec![Location::Local(folder.join(MODEL_CARD_NAME))]
+        }
+        Some(file) => companion_locations(file, MODEL_CARD_NAME),
+        None => Vec::new(),
+    };
+    // A build into its source's folder must not learn from its own card.
+    let mut resolver = PathResolver::default();
+    let own_card = resolver.file(&action.recipe_run.folder.path(MODEL_CARD_NAME));
+    locations.retain(|location| {
+        location
+            .local()
+            .is_none_or(|path| resolver.file(path) != own_card)
+    });
+    let Some(card) = finder(action).optional_file(&locations)? else {
+        return Ok(String::new());
+    };
+    Ok(String::from_utf8_lossy(&card.read(action.session)?).into_owned())
+}
+
+fn offers<'a>(action: ActionContext, variants: &'a [Variant]) -> Result<Vec<Offer<'a>>> {
+    let mut offers = Vec::new();
+    for variant in variants {
+        let is_its_conversion = |other: &ActionContext| {
+            let label = other.step().map(|step| action.recipe.label(step));
+            matches!(other.kind, ActionKind::Convert(_))
+                && label.as_ref() == Some(&variant.step.label)
+        };
+        let conversion = action.siblings().find(is_its_conversion);
+        let conversion = conversion.context("an output has no step")?;
+        let result = conversion
+            .model()
+            .context("a published step has no result")?;
+        // A last step that only sets metadata has no target of its own.
+        let target = conversion
+            .chain()
+            .find_map(|earlier| earlier.step()?.target);
+        offers.push(Offer {
+            variant,
+            made_for: target.map(|target| target.platform),
+            arithmetic: Arithmetic::of(&action.session.store.read(result.digest)?)?,
+        });
+    }
+    Ok(offers)
+}
