@@ -44,8 +44,14 @@ def measure(*command: object) -> Cost:
 
 def row(work: str, ours: Cost, other: str, theirs: Cost, faster: bool = True) -> None:
     ratio = theirs.seconds / ours.seconds if faster else ours.seconds / theirs.seconds
-    times = f"{ratio:,.0f}" if ratio >= 100 else f"{ratio:.2f}"
-    print(f"| {work} | {ours} | {other}: {theirs} | {times} times as {'fast' if faster else 'long'} |", flush=True)
+    comparison = f"{two_digits(ratio)} times as {'fast' if faster else 'long'}"
+    print(f"| {work} | {ours} | {other}: {theirs} | {comparison} |", flush=True)
+
+
+def two_digits(number: float) -> str:
+    """Runs differ in any further digit."""
+    text = f"{number:#.2g}"
+    return f"{float(text):,.0f}" if float(text) >= 10 else text
 
 
 def native(*arguments: object) -> Cost:

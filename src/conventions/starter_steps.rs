@@ -20,7 +20,7 @@ const FOUR_BIT_TARGET: &str = "cpu@1.22";
 
 /// Without these, a few loud channels ruin a language model's dynamic int8.
 const SMOOTHING: &str = "smooth = true\ncalibration = { generate = true, samples = 32 }\n";
-/// A past in float32 would be cast at each token, and fused attention may then fail on it.
+/// A past in float32 would be cast at each token.
 const HALF_PAST: &str = "keep_io_types = [\"logits\"]  # The past stays in fp16.\n";
 const SEVEN_BITS: &str = "reduce_range = true  # Seven bits, which no CPU saturates.\n";
 
