@@ -1,8 +1,10 @@
 //! One quantized form of a weight, and its tensors.
 
+use std::ops::Range;
+
 use anyhow::Result;
 
-use crate::kernels::nbits::Format;
+use crate::kernels::nbits::{Format, Packed};
 use crate::onnx::{Graph, TensorProto, Weight};
 use crate::ops::shared::pass::{Pass, matrix_view};
 use crate::targets::{Form, TableFormat, Target};
@@ -62,6 +64,18 @@ impl BlockWeight {
             BlockLayout::Table => Function::Table(blocks),
         };
         pass.tensors.derive(&function, &[tensor])
+    }
+
+    /// Its tensors with the codes that `quantize` chooses, given the numbers and the values of some columns.
+    pub fn quantize_with(
+        self,
+        pass: &Pass,
+        quantize: impl Fn(Range<usize>, &[f32]) -> Option<Packed> + Sync,
+    ) -> Result<Vec<TensorProto>> {
+        let tensor = self.weight.tensor(&pass.graph);
+        pass.tensors.require_finite(tensor)?;
+        let blocks = self.block_format(&pass.graph);
+        pass.tensors.store_blocks(blocks, tensor, quantize)
     }
 
     /// What is added to the name of the weight for its codes, and to the name of a node that reads them.

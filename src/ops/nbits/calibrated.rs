@@ -41,7 +41,26 @@ pub struct CalibratedWeight {
     pub tensors: Vec<TensorProto>,
 }
 
+impl CalibratedWeight {
+    pub const UNSEEN: Self = Self {
+        seen: InputSeen::Nothing,
+        tensors: Vec::new(),
+    };
+}
+
 pub type CalibratedWeights = BTreeMap<BlockWeight, CalibratedWeight>;
+
+/// A weight that the samples did not reach is rounded to nearest.
+pub fn calibrated_or_rounded(
+    pass: &Pass,
+    calibrated: &CalibratedWeights,
+    blocks: BlockWeight,
+) -> Result<Vec<TensorProto>> {
+    match calibrated.get(&blocks) {
+        Some(weight) if weight.seen != InputSeen::Nothing => Ok(weight.tensors.clone()),
+        _ => blocks.round_to_nearest(pass),
+    }
+}
 
 /// What each weight's result is cached under.
 pub struct WeightKeys(pub BTreeMap<BlockWeight, Digest>);

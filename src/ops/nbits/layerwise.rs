@@ -117,10 +117,7 @@ impl<'a> WeightCalibrator<'a> {
         // The moments of a wide layer are large, so each copy goes as soon as it can.
         drop(encoded);
         let quantizer = CalibratedQuantizer::new(&moments);
-        let seen = match quantizer {
-            Some(_) => InputSeen::of(layer, moments.rows),
-            None => InputSeen::Nothing,
-        };
+        let seen = InputSeen::of(layer, moments.rows);
         drop(moments);
 
         let results = layer.weights.par_iter().map(|blocks| {
@@ -137,17 +134,15 @@ impl<'a> WeightCalibrator<'a> {
         quantizer: Option<&CalibratedQuantizer>,
         seen: InputSeen,
     ) -> Result<CalibratedWeight> {
-        let evaluator = self.pass.tensors;
-        let mut tensors = Vec::new();
-        if let Some(quantizer) = quantizer {
-            let source = blocks.weight.tensor(&self.pass.graph);
-            let format = blocks.block_format(&self.pass.graph);
-            evaluator.require_finite(source)?;
-            tensors = evaluator.store_blocks(format, source, |_, values| {
-                quantizer.quantize(Simd::best(), blocks.format, values)
-            })?;
-        }
-        let weight = CalibratedWeight { seen, tensors };
+        let weight = match quantizer {
+            Some(quantizer) => {
+                let tensors = blocks.quantize_with(self.pass, |_, values| {
+                    quantizer.quantize(Simd::best(), blocks.format, values)
+                })?;
+                CalibratedWeight { seen, tensors }
+            }
+            None => CalibratedWeight::UNSEEN,
+        };
         self.keys.remember(self.pass, blocks, &weight)?;
         Ok(weight)
     }

@@ -24,6 +24,7 @@ use super::shared::folding::FoldFor;
 use super::shared::pass::Pass;
 use super::shared::selection::Selection;
 use crate::targets::Target;
+use calibrated::calibrated_or_rounded;
 use options::{BlockMethod, Budget};
 pub use options::{NBits, check_block_size};
 
@@ -42,10 +43,7 @@ fn quantize(pass: &mut Pass, options: &NBits) -> Result<()> {
         uses.iter().map(|weight_use| weight_use.blocks),
         |blocks| blocks.weight,
         |pass, blocks| {
-            let tensors = match calibrated.get(blocks) {
-                Some(tensors) => tensors.clone(),
-                None => blocks.round_to_nearest(pass)?,
-            };
+            let tensors = calibrated_or_rounded(pass, &calibrated, *blocks)?;
             Ok(blocks.with_suffixes(tensors))
         },
     )?;
@@ -112,9 +110,6 @@ impl Op for NBits {
     }
 
     fn selection(&self) -> Option<Selection<'_>> {
-        Some(Selection {
-            exclude: &self.exclude,
-            only: &self.only,
-        })
+        Some(Selection::new(&self.exclude, &self.only))
     }
 }

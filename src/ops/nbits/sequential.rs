@@ -7,7 +7,9 @@ use std::thread;
 use anyhow::{Context, Result};
 
 use super::block_weight::BlockWeight;
-use super::calibrated::{CalibratedWeight, CalibratedWeights, InputSeen, WeightKeys};
+use super::calibrated::{
+    CalibratedWeight, CalibratedWeights, InputSeen, WeightKeys, calibrated_or_rounded,
+};
 use super::copies::{Fp32Values, QuantizedCopy, WatchedProduct, run_fp32_copy, watched_products};
 use super::find::{WeightReader, WeightUse};
 use super::layers::{InputLayer, RowProbe, weight_bytes};
@@ -97,12 +99,9 @@ fn quantize_in_turn(
             };
             let weight = quantize_weight(pass, layer, *blocks, &drift, kind);
             let weight = weight.with_context(|| format!("weight `{name}`"))?;
-            let tensors = match weight.seen {
-                InputSeen::Nothing => blocks.round_to_nearest(pass)?,
-                _ => weight.tensors.clone(),
-            };
-            replace::in_probe(&mut copy.graph, pass.tensors, uses, *blocks, tensors)?;
             weights.insert(*blocks, weight);
+            let tensors = calibrated_or_rounded(pass, &weights, *blocks)?;
+            replace::in_probe(&mut copy.graph, pass.tensors, uses, *blocks, tensors)?;
         }
         (pass.progress)(weight_bytes(&pass.graph, &layers[..=index]), total_bytes);
     }
@@ -170,23 +169,14 @@ fn quantize_weight(
     drift: &DriftMoments,
     kind: LayerKind,
 ) -> Result<CalibratedWeight> {
-    let evaluator = pass.tensors;
-    let quantizer = evaluator
-        .pool
-        .install(|| SequentialQuantizer::new(drift, blocks.format, kind));
-    let Some(quantizer) = quantizer else {
-        return Ok(CalibratedWeight {
-            seen: InputSeen::Nothing,
-            tensors: Vec::new(),
-        });
+    let pool = pass.tensors.pool;
+    let Some(quantizer) = pool.install(|| SequentialQuantizer::new(drift, blocks.format, kind))
+    else {
+        return Ok(CalibratedWeight::UNSEEN);
     };
-    let source = blocks.weight.tensor(&pass.graph);
-    evaluator.require_finite(source)?;
-    let tensors = evaluator.store_blocks(
-        blocks.block_format(&pass.graph),
-        source,
-        |columns, values| quantizer.quantize(Simd::best(), columns, values),
-    )?;
+    let tensors = blocks.quantize_with(pass, |columns, values| {
+        quantizer.quantize(Simd::best(), columns, values)
+    })?;
     Ok(CalibratedWeight {
         seen: InputSeen::of(layer, drift.moments.rows),
         tensors,

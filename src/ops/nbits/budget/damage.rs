@@ -3,14 +3,14 @@
 //! Running the rest of a deep model for each group would take too long. So a stretch of blocks is quantized as one,
 //! and its groups share that damage by the error that each makes in its own block.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 
 use anyhow::Result;
 
 use super::blocks::{ResidualBlock, residual_blocks};
 use super::groups::WeightGroup;
-use crate::onnx::{Graph, ScopeId, TensorProto, ValueId};
-use crate::ops::nbits::block_weight::BlockWeight;
+use crate::onnx::{Graph, ScopeId, ValueId};
+use crate::ops::nbits::calibrated::{CalibratedWeights, calibrated_or_rounded};
 use crate::ops::nbits::find::WeightUse;
 use crate::ops::nbits::replace;
 use crate::ops::runner::{ModelRunner, SampleRuns};
@@ -30,8 +30,7 @@ pub struct DamageMeter<'a> {
     pub runner: &'a dyn ModelRunner,
     pub uses: &'a [WeightUse],
     pub groups: &'a [WeightGroup],
-    /// The forms that it lacks are rounded to nearest.
-    pub calibrated: BTreeMap<BlockWeight, Vec<TensorProto>>,
+    pub calibrated: CalibratedWeights,
     pub samples: usize,
 }
 
@@ -155,10 +154,7 @@ impl DamageMeter<'_> {
         let forms = BTreeSet::from_iter(positions.map(|position| self.uses[*position].blocks));
         let mut probe = self.pass.graph.clone();
         for blocks in forms {
-            let tensors = match self.calibrated.get(&blocks) {
-                Some(tensors) => tensors.clone(),
-                None => blocks.round_to_nearest(self.pass)?,
-            };
+            let tensors = calibrated_or_rounded(self.pass, &self.calibrated, blocks)?;
             replace::in_probe(&mut probe, self.pass.tensors, self.uses, blocks, tensors)?;
         }
         Ok(probe)
