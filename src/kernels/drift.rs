@@ -1,17 +1,14 @@
 //! What a layer reads in a model whose earlier layers are quantized, beside what it reads in the fp32 model.
 
-use faer::linalg::matmul::matmul;
-use faer::{Accum, Mat, MatRef, Par};
+use faer::{Mat, MatRef};
 use rayon::prelude::*;
 
 use super::grid::LANES;
-use super::linear::median_of_positive;
+use super::linear::{PANEL_COLUMNS, add_column_products, median_of_positive};
 use super::moments::Moments;
 
 /// Rows wait until there are this many, since a product of few is slow.
 const BATCH_ROWS: usize = 512;
-/// The unit of parallel work, so that the sums do not depend on the number of threads.
-const PANEL_COLUMNS: usize = 128;
 
 /// Rounding can change which rows a TopK or a router picks. A row that is further from its counterpart than this
 /// share of its distance from the mean, both squared, is taken to be another row.
@@ -192,7 +189,7 @@ fn add_products(sums: &mut Mat<f32>, inputs: MatRef<f32>, drifts: &[f32]) {
         panels.push((panel, drifts.subcols(first, columns)));
         rest = later;
     }
-    panels.into_par_iter().for_each(|(panel, drifts)| {
-        matmul(panel, Accum::Add, inputs.transpose(), drifts, 1.0, Par::Seq);
-    });
+    panels
+        .into_par_iter()
+        .for_each(|(panel, drifts)| add_column_products(panel, inputs, drifts));
 }

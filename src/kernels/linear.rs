@@ -10,8 +10,16 @@ use faer::{Accum, Mat, MatMut, MatRef, Par};
 
 use super::grid::LANES;
 
+/// Sums of products are cut into panels of this many columns. They are the unit of parallel work, so the sums do
+/// not depend on the number of threads.
+pub const PANEL_COLUMNS: usize = 128;
+
 pub fn median_of_positive(values: &[f32]) -> Option<f32> {
-    let mut positive: Vec<f32> = values.iter().copied().filter(|sum| *sum > 0.0).collect();
+    let mut positive: Vec<f32> = values
+        .iter()
+        .copied()
+        .filter(|value| *value > 0.0)
+        .collect();
     positive.sort_by(f32::total_cmp);
     positive.get(positive.len() / 2).copied()
 }
@@ -59,4 +67,9 @@ pub fn multiply(target: &mut [f32], left: MatRef<f32>, right: &[f32], width: usi
     let target = MatMut::from_row_major_slice_mut(&mut target[..rows * width], rows, width);
     let right = MatRef::from_row_major_slice(right, left.ncols(), width);
     matmul(target, Accum::Replace, left, right, 1.0, Par::Seq);
+}
+
+/// Adds `left`ᵀ × `right` to `sums`, on one thread.
+pub fn add_column_products(sums: MatMut<f32>, left: MatRef<f32>, right: MatRef<f32>) {
+    matmul(sums, Accum::Add, left.transpose(), right, 1.0, Par::Seq);
 }

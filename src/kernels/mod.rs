@@ -1,5 +1,6 @@
 //! The arithmetic: slices in, slices out. Every kernel gives the same bytes on every CPU, except the
-//! matrix products of `moments`, `gptq` and `sequential` and the transforms of `mel`, which give the same on one kind of CPU.
+//! matrix products of `moments`, `drift`, `gptq` and `sequential` and the transforms of `mel`, which give the same on
+//! one kind of CPU.
 
 pub mod alignment;
 mod block_format;

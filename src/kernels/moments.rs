@@ -1,17 +1,14 @@
 //! Sums of products of a layer's input channels: XᵀX, or only its diagonal.
 
-use faer::linalg::matmul::matmul;
-use faer::{Accum, Mat, MatMut, MatRef, Par};
+use faer::{Mat, MatMut, MatRef};
 use rayon::prelude::*;
 
-/// The lower triangle is kept in panels of this many columns. They are the unit of parallel work, so
-/// the sums do not depend on the number of threads.
-const PANEL_COLUMNS: usize = 128;
+use super::linear::{PANEL_COLUMNS, add_column_products};
 
 pub struct Moments {
     pub width: usize,
     pub rows: u64,
-    /// The diagonal, or one panel after the other, column by column.
+    /// The diagonal, or the panels of the lower triangle one after the other, column by column.
     sums: Vec<f32>,
     is_full: bool,
 }
@@ -38,9 +35,9 @@ impl Panel {
 
     fn add(&self, sums: &mut [f32], input: MatRef<f32>) {
         let sums = MatMut::from_column_major_slice_mut(sums, self.height, self.columns);
-        let left = input.subcols(self.first, self.height).transpose();
+        let left = input.subcols(self.first, self.height);
         let right = input.subcols(self.first, self.columns);
-        matmul(sums, Accum::Add, left, right, 1.0, Par::Seq);
+        add_column_products(sums, left, right);
     }
 }
 
