@@ -7,10 +7,8 @@ use super::ids::NodeId;
 use super::node::{STANDARD, canonical_domain};
 use super::proto::OperatorSetIdProto;
 use super::raise::IMPLIED_OPSET;
+use super::shape::OLDEST_OPSET;
 use super::upgrade::{NodeUpgrade, needs_shapes};
-
-/// Older opsets broadcast differently, and ONNX Runtime does not run them.
-const OLDEST: i64 = 7;
 
 #[derive(Debug, thiserror::Error)]
 #[error(
@@ -63,7 +61,7 @@ impl Graph {
             return Ok(());
         }
         let advice = OpsetRefused { current, wanted };
-        ensure!(current >= OLDEST, advice);
+        ensure!(current >= OLDEST_OPSET, advice);
         self.upgrade_nodes(current, target).context(advice)?;
 
         let imports = &mut self.model.opset_import;

@@ -10,6 +10,9 @@ use super::remarks::LimitedFigure;
 /// With fewer calibration samples, none is set aside.
 pub const MIN_SAMPLES_TO_SPLIT: usize = 4;
 
+/// A larger model is slow to load in float, and is never in memory beside a candidate.
+pub const LARGE_MODEL_BYTES: u64 = 1 << 30;
+
 /// A model that does not load or run, with the cause.
 pub type Refusal = String;
 

@@ -26,7 +26,7 @@ mod tests;
 mod variants;
 
 pub use coverage::Coverage;
-pub use judge::{Judge, MIN_SAMPLES_TO_SPLIT, Refusal, SampleFacts};
+pub use judge::{Judge, LARGE_MODEL_BYTES, MIN_SAMPLES_TO_SPLIT, Refusal, SampleFacts};
 pub use op::{Advice, Calibration, Context, Converted, Goal, share_if_hardly_smaller};
 pub use options::{OptionError, schema_of};
 pub use printed::end_of_log;

@@ -14,7 +14,7 @@ use crate::onnx::node::{Node, STANDARD};
 use crate::onnx::proto::tensor_shape_proto::{Dimension, dimension};
 use crate::onnx::proto::{TensorProto, type_proto};
 
-/// Older opsets broadcast by other rules.
+/// Older opsets broadcast by other rules, and ONNX Runtime does not run them.
 pub const OLDEST_OPSET: i64 = 7;
 
 /// What is known of all values at one moment. Later edits of the graph do not show in it.

@@ -8,6 +8,7 @@ use super::options::Preference;
 use super::plan::{Fallback, PlainOp, Plan};
 use super::routes::{Route, Routes};
 use super::trials::{TrialId, Trials};
+use crate::ops::judge::LARGE_MODEL_BYTES;
 use crate::targets::Platform;
 
 /// Times or sizes within this ratio are near equals.
@@ -27,8 +28,6 @@ const CHEAP_SHARE: f64 = 0.04;
 const LEAST_INTEGER_SHARE: f64 = 2.0 / 3.0;
 /// For that it may pass the usual limits by this factor, with a warning. A gate's limits always hold.
 const ACCELERATOR_SLACK: f64 = 2.5;
-/// A larger model is slow to load in float, and takes much memory, so that is tried last.
-const LARGE_MODEL_BYTES: u64 = 1 << 30;
 
 pub struct Search<'a> {
     pub trials: Trials<'a>,
@@ -60,6 +59,7 @@ impl Search<'_> {
     }
 
     fn by_timing(&mut self, preference: Preference) -> Result<TrialId> {
+        // A large model takes much time and memory in float, so that is tried last.
         let is_deferred = preference == Preference::Speed && self.source_bytes > LARGE_MODEL_BYTES;
         let mut finalists = Vec::new();
         if !is_deferred {

@@ -23,7 +23,7 @@ use crate::engine::work::pair::ModelPair;
 use crate::engine::work::staged::OpenModel;
 use crate::engine::work::transcripts::PartGraphs;
 use crate::onnx::{Graph, Interface, node_count};
-use crate::ops::{Judge, LimitedFigure, Refusal, SampleFacts};
+use crate::ops::{Judge, LARGE_MODEL_BYTES, LimitedFigure, Refusal, SampleFacts};
 use crate::recipe::Gate;
 use crate::reports::Verdict;
 use crate::runtime::{
@@ -43,8 +43,6 @@ const MOST_FOR_DAMAGE: usize = 8;
 /// For all measures of damage that rank one plan's layers.
 const RANKING_SECONDS: f64 = 10.0;
 const TIMING_PATIENCE: Duration = Duration::from_secs(1);
-/// A larger model is never in memory beside a candidate, so the two are timed apart.
-const LARGE_MODEL_BYTES: u64 = 1 << 30;
 
 pub struct TrialJudge<'a> {
     /// Its result is the fp32 model itself.
@@ -117,6 +115,7 @@ impl<'a> TrialJudge<'a> {
         self.profile.half_of(calibration, Split::Even)
     }
 
+    /// A large model and its candidate are timed apart.
     fn is_large(&self) -> bool {
         self.pair.source.artifact.bytes > LARGE_MODEL_BYTES
     }
