@@ -30,9 +30,7 @@ impl OutputRoles {
                 is_decided[output.0] = true;
             }
         }
-        let is_decided = flow.mark_forward(is_decided, |unit, marks| {
-            unit.inputs().any(|input| marks[input.0])
-        });
+        let is_decided = flow.mark_forward(is_decided, |unit, marks| unit.reads_marked(marks));
 
         let mut found = Self::default();
         let mut judged = BTreeSet::new();
@@ -119,12 +117,10 @@ fn last_decisions<'a>(graph: &Graph, flow: &'a Flow, roles: &Roles) -> Vec<&'a F
             "ArgMax" => picks_a_class(graph, flow, roles, unit),
             _ => {
                 Operator::of_unit(graph, unit).has(Property::Compares)
-                    && unit.writes.iter().any(|output| selects[output.0])
+                    && unit.writes_marked(&selects)
             }
         };
-        picks
-            && unit.inputs().any(|input| roles.learned[input.0])
-            && !unit.writes.iter().any(|output| leads_to_layer[output.0])
+        picks && unit.reads_marked(&roles.learned) && !unit.writes_marked(&leads_to_layer)
     };
     flow.units.iter().filter(is_decision).collect()
 }
@@ -160,7 +156,7 @@ fn is_score(graph: &Graph, flow: &Flow, roles: &Roles, mut value: ValueId) -> bo
             return is_last_axis;
         }
         if matches!(op, "Gemm" | "MatMul") {
-            return unit.inputs().any(|input| roles.fixed[input.0]);
+            return unit.reads_marked(&roles.fixed);
         }
         let computed = Vec::from_iter(
             unit.inputs()

@@ -123,14 +123,14 @@ fn find_learned(graph: &Graph, flow: &Flow, fixed: &[bool]) -> Vec<bool> {
         .map(|value| graph.constant(value).is_some_and(is_matrix));
     let from_matrix = flow.mark_forward(matrices.collect(), |unit, from_matrix| {
         !Operator::of_unit(graph, unit).has(Property::ReadsOnlyShape)
-            && unit.inputs().any(|input| from_matrix[input.0])
+            && unit.reads_marked(from_matrix)
     });
     let is_weight = |value: ValueId| from_matrix[value.0] && fixed[value.0];
 
     let is_angle = feeds(graph, flow, |op, _| matches!(op, "Sin" | "Cos"));
 
     flow.mark_forward(vec![false; fixed.len()], |unit, learned| {
-        let reads_learned = unit.inputs().any(|input| learned[input.0]);
+        let reads_learned = unit.reads_marked(learned);
         if is_layer(graph, unit) {
             let has_weight = unit.indexed_inputs().any(|(index, input)| {
                 is_weight(input) && !Operator::of_unit(graph, unit).has(Property::MaskAt(index))
@@ -147,19 +147,18 @@ fn find_learned(graph: &Graph, flow: &Flow, fixed: &[bool]) -> Vec<bool> {
 }
 
 fn applies_frequencies(graph: &Graph, layer: &FlowNode, is_angle: &[bool]) -> bool {
-    if !layer.writes.iter().any(|output| is_angle[output.0]) {
+    if !layer.writes_marked(is_angle) {
         return false;
     }
     let node = &graph[layer.node];
-    let is_set = |attribute: &str| node.int(attribute).is_some_and(|flag| flag != 0);
     layer.indexed_inputs().any(|(index, input)| {
         let Some(shape) = graph.weight(input).map(|weight| weight.shape(graph)) else {
             return false;
         };
         let summed = match (layer.op(graph), index, &shape[..]) {
             ("Einsum", _, [first, last]) => first.min(last),
-            ("Gemm", 0, [first, _]) if is_set("transA") => first,
-            ("Gemm", 1, [_, last]) if is_set("transB") => last,
+            ("Gemm", 0, [first, _]) if node.is_set("transA") => first,
+            ("Gemm", 1, [_, last]) if node.is_set("transB") => last,
             ("MatMul" | "Gemm", 0, [.., last]) => last,
             ("MatMul" | "Gemm", 1, [.., rows, _]) => rows,
             _ => return false,
@@ -235,7 +234,7 @@ fn mark_unlearned_sources(
 }
 
 fn amplifies_errors(graph: &Graph, unit: &FlowNode, learned: &[bool]) -> bool {
-    if unit.inputs().any(|input| learned[input.0]) {
+    if unit.reads_marked(learned) {
         return false;
     }
     let operator = Operator::of_unit(graph, unit);

@@ -225,10 +225,7 @@ impl ProductBuilder<'_> {
 
     fn transpose(&mut self, value: ValueId, order: Option<&[i64]>) -> ValueId {
         match order {
-            Some(order) => self.emit(
-                Node::new("Transpose", [value]).with_ints("perm", order),
-                self.element,
-            ),
+            Some(order) => self.emit(Node::transpose(value, order), self.element),
             None => value,
         }
     }

@@ -53,6 +53,24 @@ impl FlowNode {
             _ => (0, *value),
         })
     }
+
+    /// The first input at this position.
+    pub fn input(&self, index: usize) -> Option<ValueId> {
+        let (_, input) = self
+            .indexed_inputs()
+            .find(|(position, _)| *position == index)?;
+        Some(input)
+    }
+
+    /// `marks` has an entry for each value of the graph.
+    pub fn reads_marked(&self, marks: &[bool]) -> bool {
+        self.inputs().any(|input| marks[input.0])
+    }
+
+    /// `marks` has an entry for each value of the graph.
+    pub fn writes_marked(&self, marks: &[bool]) -> bool {
+        self.writes.iter().any(|output| marks[output.0])
+    }
 }
 
 pub struct Flow {

@@ -163,6 +163,11 @@ impl Graph {
         Some(self[value].constant.as_ref()?.get())
     }
 
+    /// Zero for a value that is no constant.
+    pub fn constant_bytes(&self, value: ValueId) -> u64 {
+        self.constant(value).map_or(0, TensorProto::byte_length)
+    }
+
     /// The tensor of a constant that no caller can override.
     pub fn fixed_constant(&self, value: ValueId) -> Option<&TensorProto> {
         if self.is_overridable(value) {

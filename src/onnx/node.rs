@@ -72,6 +72,10 @@ impl Node {
         Self::new("Cast", [input]).with_int("to", to as i64)
     }
 
+    pub fn transpose(input: ValueId, order: &[i64]) -> Self {
+        Self::new("Transpose", [input]).with_ints("perm", order)
+    }
+
     pub fn name(&self) -> &str {
         self.name.as_deref().unwrap_or_default()
     }
@@ -119,6 +123,11 @@ impl Node {
 
     pub fn int(&self, name: &str) -> Option<i64> {
         self.attribute(name).map(AttributeProto::i)
+    }
+
+    /// Whether an integer attribute is given, and is not zero.
+    pub fn is_set(&self, name: &str) -> bool {
+        self.int(name).is_some_and(|flag| flag != 0)
     }
 
     pub fn ints(&self, name: &str) -> Option<&[i64]> {

@@ -38,6 +38,11 @@ impl Graph {
         })
     }
 
+    /// The values of the weight behind `value` in the order in which they are stored, if they are in the graph.
+    pub fn small_weight(&self, value: ValueId) -> Option<Vec<f32>> {
+        self.weight(value)?.tensor(self).small_values()
+    }
+
     /// The constants that a node reads, in the order of its inputs.
     pub fn weights_of(&self, node: NodeId) -> impl Iterator<Item = Weight> {
         let inputs = self[node].inputs.iter().flatten();

@@ -1,6 +1,6 @@
 //! Finds the floats that stand for booleans or for whole numbers.
 
-use super::known::{KnownValues, input_at, is_marked_at, reads_marked};
+use super::known::{KnownValues, is_marked_at};
 use crate::analysis::property::Property;
 use crate::onnx::{DataType, FlowNode, Type, ValueId};
 
@@ -56,7 +56,9 @@ fn gives_counts(known: &KnownValues, unit: &FlowNode, counts: &[bool]) -> bool {
     }
     let operator = known.operator(unit);
     if operator.has(Property::Casts) {
-        let element = input_at(unit, 0).and_then(|input| known.graph[input].ty.element());
+        let element = unit
+            .input(0)
+            .and_then(|input| known.graph[input].ty.element());
         return element.is_some_and(DataType::is_integer) || is_marked_at(unit, 0, counts);
     }
     if operator.has(Property::GivesCounts) {
@@ -69,5 +71,5 @@ fn gives_counts(known: &KnownValues, unit: &FlowNode, counts: &[bool]) -> bool {
 /// Whether a unit reads a marked value, and no float that is neither marked nor made from constants.
 fn reads_only_marked_and_fixed(known: &KnownValues, unit: &FlowNode, marks: &[bool]) -> bool {
     let mut floats = unit.inputs().filter(|input| known.is_float(*input));
-    reads_marked(unit, marks) && floats.all(|input| marks[input.0] || known.roles.fixed[input.0])
+    unit.reads_marked(marks) && floats.all(|input| marks[input.0] || known.roles.fixed[input.0])
 }

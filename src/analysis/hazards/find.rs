@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use super::batch_norm::{BatchNorm, has_tiny_variance};
 use super::discrete::Discrete;
 use super::guarded::GuardSearch;
-use super::known::{KnownValues, input_at, reads_marked, writes_marked};
+use super::known::KnownValues;
 use super::limits::{OVERFLOWING, is_out_of_range};
 use super::ranges::Ranges;
 use crate::analysis::property::Property;
@@ -72,15 +72,15 @@ impl Hazards {
         for unit in &flow.units {
             let computes = !known.operator(unit).has(Property::Moves);
             let has_tiny_variance = has_tiny_variance(&known, unit);
-            if has_tiny_variance && let Some(variances) = input_at(unit, 4) {
+            if has_tiny_variance && let Some(variances) = unit.input(4) {
                 wide[variances.0] = true;
             }
-            let reads_wide = reads_marked(unit, &out_of_range)
+            let reads_wide = unit.reads_marked(&out_of_range)
                 || has_tiny_variance
-                || (computes && reads_marked(unit, &guarded))
+                || (computes && unit.reads_marked(&guarded))
                 || known.has_attribute(unit, is_out_of_range);
-            let writes_wide = writes_marked(unit, &wide) || writes_marked(unit, &in_mask);
-            let must_be_exact = writes_marked(unit, &known.roles.exact)
+            let writes_wide = unit.writes_marked(&wide) || unit.writes_marked(&in_mask);
+            let must_be_exact = unit.writes_marked(&known.roles.exact)
                 || known.roles.amplifies_errors(graph, unit)
                 || (computes && works_on_counts(&known, unit, &counts));
             risky.push(reads_wide || writes_wide || must_be_exact);
@@ -113,7 +113,7 @@ fn find_huge(
     }
     for unit in &known.flow.units {
         if BatchNorm::of(known, unit).is_some_and(|norm| norm.has_huge_input())
-            && let Some(input) = input_at(unit, 0)
+            && let Some(input) = unit.input(0)
         {
             huge[input.0] = true;
         }
@@ -124,5 +124,5 @@ fn find_huge(
 /// A count that only multiplies activations, as a padding mask of integers does, need not be exact.
 fn works_on_counts(known: &KnownValues, unit: &FlowNode, counts: &[bool]) -> bool {
     let multiplies = unit.op(known.graph) == "Mul" || known.operator(unit).has(Property::Layer);
-    writes_marked(unit, counts) || (reads_marked(unit, counts) && !multiplies)
+    unit.writes_marked(counts) || (unit.reads_marked(counts) && !multiplies)
 }

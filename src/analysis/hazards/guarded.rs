@@ -3,7 +3,7 @@
 //! A spelled-out norm is the usual case. The cube in a GELU is not one: it ends in a Tanh, which takes an overflow well.
 
 use super::discrete::Discrete;
-use super::known::{KnownValues, reads_marked};
+use super::known::KnownValues;
 use super::range::Strain;
 use super::ranges::Ranges;
 use crate::analysis::operators::Operator;
@@ -110,7 +110,7 @@ impl GuardSearch<'_> {
                 || known.operator(unit).range_rule() == RangeRule::Clip;
             has_limits
                 || (passes(unit)
-                    && reads_marked(unit, is_share)
+                    && unit.reads_marked(is_share)
                     && floats.all(|input| is_share[input.0]))
         });
         arguments.retain(|argument| is_share[argument.0]);
@@ -146,7 +146,7 @@ impl GuardSearch<'_> {
         if operator.has_any(&[Property::Saturates, Property::ReadsOnlyShape]) {
             return false;
         }
-        if reads_marked(unit, self.huge) || !known.has_float_result(unit) {
+        if unit.reads_marked(self.huge) || !known.has_float_result(unit) {
             return true;
         }
         !self.carries_strain(unit) && !operator.has(Property::Layer)
@@ -160,6 +160,6 @@ impl GuardSearch<'_> {
         let is_small = |input: ValueId| {
             self.known.roles.fixed[input.0] && self.ranges.of(input).size < SHRINKING
         };
-        reads_marked(unit, &self.discrete.counts) || unit.inputs().any(is_small)
+        unit.reads_marked(&self.discrete.counts) || unit.inputs().any(is_small)
     }
 }

@@ -48,13 +48,13 @@ impl<'a> KnownValues<'a> {
 
     /// The entries of an input that is a small constant, perhaps behind a Cast.
     pub fn entries_at(&self, unit: &FlowNode, index: usize) -> Option<Vec<f32>> {
-        let mut value = input_at(unit, index)?;
+        let mut value = unit.input(index)?;
         if let Some(producer) = self.graph.producer(value)
             && Operator::of(producer).has(Property::Casts)
         {
             value = producer.input(0)?;
         }
-        self.graph.weight(value)?.tensor(self.graph).small_values()
+        self.graph.small_weight(value)
     }
 
     /// The exponent of a Pow that is furthest from zero. One that is computed is taken for a square.
@@ -75,9 +75,9 @@ impl<'a> KnownValues<'a> {
             _ => false,
         };
         if takes_root || operator.has(Property::InfiniteAtZero(0)) {
-            input_at(unit, 0)
+            unit.input(0)
         } else if operator.has(Property::InfiniteAtZero(1)) {
-            input_at(unit, 1)
+            unit.input(1)
         } else {
             None
         }
@@ -102,21 +102,6 @@ impl<'a> KnownValues<'a> {
     }
 }
 
-pub fn input_at(unit: &FlowNode, index: usize) -> Option<ValueId> {
-    let (_, input) = unit
-        .indexed_inputs()
-        .find(|(position, _)| *position == index)?;
-    Some(input)
-}
-
 pub fn is_marked_at(unit: &FlowNode, index: usize, marks: &[bool]) -> bool {
-    input_at(unit, index).is_some_and(|input| marks[input.0])
-}
-
-pub fn reads_marked(unit: &FlowNode, marks: &[bool]) -> bool {
-    unit.inputs().any(|input| marks[input.0])
-}
-
-pub fn writes_marked(unit: &FlowNode, marks: &[bool]) -> bool {
-    unit.writes.iter().any(|output| marks[output.0])
+    unit.input(index).is_some_and(|input| marks[input.0])
 }

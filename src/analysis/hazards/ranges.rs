@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, HashMap};
 
 use super::batch_norm::BatchNorm;
 use super::discrete::Discrete;
-use super::known::{KnownValues, input_at, reads_marked, writes_marked};
+use super::known::KnownValues;
 use super::limits::is_tiny;
 use super::range::{Range, Strain};
 use crate::analysis::property::{Property, RangeRule};
@@ -166,7 +166,8 @@ impl<'a> Ranges<'a> {
     }
 
     fn input(&self, unit: &FlowNode, index: usize, result: ValueId) -> Range {
-        input_at(unit, index).map_or(Range::ordinary(result), |input| self.of(input))
+        unit.input(index)
+            .map_or(Range::ordinary(result), |input| self.of(input))
     }
 
     /// A loop feeds its own link. The range only widens, and in few steps, so that the walk ends.
@@ -231,7 +232,7 @@ impl<'a> Ranges<'a> {
     fn clipped(&self, unit: &FlowNode, result: ValueId) -> Range {
         let mut range = self.joined(unit, result, |index| index == 0);
         let node = &self.known.graph[unit.node];
-        let limit = |index: usize, name: &str| match input_at(unit, index) {
+        let limit = |index: usize, name: &str| match unit.input(index) {
             Some(limit) => Some(self.of(limit).size),
             None => node.float(name).map(f32::abs),
         };
@@ -261,7 +262,7 @@ impl<'a> Ranges<'a> {
             .input(unit, 0, result)
             .times(divisor.to_the(-1.0, result), result);
         // A total over a count is a mean.
-        let is_mean = input_at(unit, 1).is_some_and(|count| self.discrete.has(count));
+        let is_mean = unit.input(1).is_some_and(|count| self.discrete.has(count));
         if is_mean && quotient.degree == 1.0 {
             quotient.strain = Strain::None;
         }
@@ -297,14 +298,18 @@ impl<'a> Ranges<'a> {
         let mut range = self.restarted(layer, result);
         let has_weight = self.known.has_fixed_operand(layer);
         // A filter bank carries a power spectrum to its logarithm, and a row of ones sums squares for a norm.
-        if !has_weight || writes_marked(layer, &self.feeds_root) {
+        if !has_weight || layer.writes_marked(&self.feeds_root) {
             range.strain = product.strain;
             range.degree = product.degree;
         }
         // A product of activations and a mask is a total.
         let is_total =
-            !reads_marked(layer, fixed) && layer.inputs().any(|input| self.discrete.has(input));
-        if is_total || input_at(layer, 1).is_some_and(|weight| self.is_tiny_constant(weight)) {
+            !layer.reads_marked(fixed) && layer.inputs().any(|input| self.discrete.has(input));
+        if is_total
+            || layer
+                .input(1)
+                .is_some_and(|weight| self.is_tiny_constant(weight))
+        {
             range.strain = Strain::Likely;
         }
         range.is_accumulated = left.is_accumulated || right.is_accumulated;

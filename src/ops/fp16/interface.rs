@@ -124,12 +124,7 @@ fn large_indices(graph: &Graph, unit: &FlowNode) -> Option<ValueId> {
 /// The value that a unit divides by a huge constant, or multiplies by a tiny one.
 fn scaled_down(graph: &Graph, unit: &FlowNode) -> Option<ValueId> {
     let node = &graph[unit.node];
-    let entries = |index: usize| {
-        graph
-            .weight(node.input(index)?)?
-            .tensor(graph)
-            .small_values()
-    };
+    let entries = |index: usize| graph.small_weight(node.input(index)?);
     let (data, factors) = match node.op_type() {
         "Scaler" => (0, node.attribute("scale")?.floats.clone()),
         "Div" => (0, entries(1)?.into_iter().map(f32::recip).collect()),

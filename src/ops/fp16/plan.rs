@@ -124,7 +124,7 @@ impl HalfPlan {
             }
         }
         flow.mark_forward(sources, |unit, comes_in_half| {
-            writes_any(unit, is_moved_float)
+            unit.writes_marked(is_moved_float)
                 && unit
                     .inputs()
                     .any(|input| comes_in_half[input.0] && graph[input].ty == Type::FLOAT)
@@ -135,7 +135,7 @@ impl HalfPlan {
     fn wanted_in_float32(&self, graph: &Graph, flow: &Flow, is_moved_float: &[bool]) -> Vec<bool> {
         let mut undecided = SlotSet::empty(graph);
         for unit in &flow.units {
-            if writes_any(unit, is_moved_float) {
+            if unit.writes_marked(is_moved_float) {
                 for (slot, _) in &unit.reads {
                     undecided.insert(*slot);
                 }
@@ -147,7 +147,7 @@ impl HalfPlan {
                 wanted.push(value);
             }
         }
-        flow.mark_backward(wanted, |unit, _, _| writes_any(unit, is_moved_float))
+        flow.mark_backward(wanted, |unit, _, _| unit.writes_marked(is_moved_float))
     }
 
     fn add_constants(&mut self, analysis: &HalfAnalysis, precisions: &[Precision]) {
@@ -192,8 +192,4 @@ fn reads_only_shape(graph: &Graph, slot: Slot) -> bool {
         Slot::Input(node, _) => Operator::of(&graph[node]).has(Property::ReadsOnlyShape),
         Slot::Output(..) => false,
     }
-}
-
-fn writes_any(unit: &FlowNode, marks: &[bool]) -> bool {
-    unit.writes.iter().any(|output| marks[output.0])
 }

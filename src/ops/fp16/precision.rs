@@ -59,7 +59,7 @@ impl HalfAnalysis<'_> {
             .flow
             .mark_backward(operands, |unit, _, _| passes_on(unit));
         for (unit, precision) in self.flow.units.iter().zip(precisions) {
-            let writes_operand = unit.writes.iter().any(|output| is_operand[output.0]);
+            let writes_operand = unit.writes_marked(&is_operand);
             if writes_operand && passes_on(unit) && *precision == Precision::Either {
                 *precision = Precision::Float32;
             }

@@ -245,7 +245,7 @@ impl<'a> DynamicPlanner<'a> {
     fn lstm(&self, id: NodeId) -> WeightInputs {
         let graph = &self.pass.graph;
         let node = &graph[id];
-        if node.int("layout").unwrap_or(0) != 0 || node.int("hidden_size").is_none() {
+        if node.is_set("layout") || node.int("hidden_size").is_none() {
             return Err(StaysFloat::Because(
                 "DynamicQuantizeLSTM needs the default layout and a hidden_size",
             ));
@@ -280,8 +280,8 @@ impl<'a> DynamicPlanner<'a> {
         let has_later_inputs = node.inputs.iter().skip(5).any(Option::is_some);
         let has_later_attributes = node.attribute("qkv_hidden_sizes").is_some()
             || node.attribute("rotary_embedding_dim").is_some()
-            || node.int("do_rotary").unwrap_or(0) != 0
-            || node.int("past_present_share_buffer").unwrap_or(0) != 0;
+            || node.is_set("do_rotary")
+            || node.is_set("past_present_share_buffer");
         if !has_bias || has_later_inputs || has_later_attributes {
             return Err(StaysFloat::Because(
                 "QAttention lacks a feature of this Attention",

@@ -5,7 +5,7 @@
 use std::collections::{BTreeMap, HashSet};
 
 use super::marks::{BoundedFunction, CodeRange, MarkedBias, QdqMarks, ScaleSource};
-use super::operands::{channel_axis, clamp_bounds, small_constant};
+use super::operands::{channel_axis, clamp_bounds};
 use super::options::{Int8Static, NodeFormat, Placement};
 use super::placement::{Extent, PlacementRule};
 use super::protect::ProtectedValues;
@@ -332,7 +332,7 @@ impl QdqMarker<'_> {
         // Every range includes zero, but any other fill value may lie outside the input's.
         if node.standard_op() == "Pad"
             && let Some(fill) = node.input(2)
-            && small_constant(self.graph, fill) != Some(vec![0.0])
+            && self.graph.small_weight(fill) != Some(vec![0.0])
         {
             return self.mark_activation(output);
         }

@@ -1,6 +1,6 @@
 //! What the attributes and the small constants of a node say of its operands.
 
-use crate::onnx::{Graph, Node, ValueId};
+use crate::onnx::{Graph, Node};
 use crate::tensors::ValueRange;
 
 /// The axis along which a layer's weight has its output channels, if one axis has them all.
@@ -8,8 +8,8 @@ pub fn channel_axis(layer: &Node, weight_rank: usize) -> Option<usize> {
     match layer.standard_op() {
         "Conv" => Some(0),
         "ConvTranspose" if layer.int("group").unwrap_or(1) == 1 => Some(1),
-        "Gemm" if layer.int("transB").unwrap_or(0) == 0 => Some(1),
-        "Gemm" => Some(0),
+        "Gemm" if layer.is_set("transB") => Some(0),
+        "Gemm" => Some(1),
         "MatMul" if weight_rank == 2 => Some(1),
         _ => None,
     }
@@ -26,14 +26,10 @@ pub fn clamp_bounds(graph: &Graph, clamp: &Node) -> Option<ValueRange> {
         return Some(bounds);
     }
     if let Some(low) = clamp.input(1) {
-        bounds.low = *small_constant(graph, low)?.first()?;
+        bounds.low = *graph.small_weight(low)?.first()?;
     }
     if let Some(high) = clamp.input(2) {
-        bounds.high = *small_constant(graph, high)?.first()?;
+        bounds.high = *graph.small_weight(high)?.first()?;
     }
     Some(bounds)
-}
-
-pub fn small_constant(graph: &Graph, value: ValueId) -> Option<Vec<f32>> {
-    graph.weight(value)?.tensor(graph).small_values()
 }

@@ -128,8 +128,7 @@ fn find_masked_scores(flow: &Flow, hazards: &Hazards, sizes: &MeasuredSizes) -> 
         is_masked[mask.0] = true;
     }
     flow.mark_forward(is_masked, |unit, is_masked| {
-        unit.writes.iter().any(|output| is_score[output.0])
-            && unit.inputs().any(|input| is_masked[input.0])
+        unit.writes_marked(is_score) && unit.reads_marked(is_masked)
     })
 }
 

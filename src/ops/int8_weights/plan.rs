@@ -171,12 +171,11 @@ impl AxisFinder<'_> {
 
 /// The first or the second axis of a weight: that of its output channels, or else of its rows.
 fn output_axis(node: &Node, index: usize, rank: usize) -> usize {
-    let is_set = |attribute| node.int(attribute).unwrap_or(0) != 0;
     match (node.op_type(), index) {
         ("ConvTranspose" | "GRU" | "LSTM" | "RNN", _) => 1,
         ("Gather", _) => usize::from(node.int("axis") == Some(1)),
-        (op, 1) if rank == 2 && !op.contains("Conv") => usize::from(!is_set("transB")),
+        (op, 1) if rank == 2 && !op.contains("Conv") => usize::from(!node.is_set("transB")),
         ("MatMul", _) if rank > 2 => 1,
-        _ => usize::from(index == 0 && is_set("transA")),
+        _ => usize::from(index == 0 && node.is_set("transA")),
     }
 }

@@ -65,10 +65,7 @@ fn merge_equal(editor: &mut Editor) -> u64 {
             }
             None => graph.constant_in(ScopeId::MAIN, first),
         };
-        let bytes = graph
-            .constant(kept)
-            .map_or(0, |tensor| tensor.byte_length());
-        saved_bytes += bytes * (copies.len() as u64 - 1);
+        saved_bytes += graph.constant_bytes(kept) * (copies.len() as u64 - 1);
         kept_for.extend(copies.into_iter().map(|copy| (copy, kept)));
     }
     for (slot, value) in graph.slots() {
@@ -94,10 +91,9 @@ fn merge_transposed(editor: &mut Editor) -> Result<u64> {
                 && is_transpose(editor.tensors, rows, columns)?
             {
                 saved_bytes += columns.byte_length();
-                editor.graph.add_node(
-                    Node::new("Transpose", [table]).with_ints("perm", &[1, 0]),
-                    [copy],
-                );
+                editor
+                    .graph
+                    .add_node(Node::transpose(table, &[1, 0]), [copy]);
             }
         }
     }

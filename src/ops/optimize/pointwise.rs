@@ -79,8 +79,6 @@ fn replace(graph: &mut Graph, conv: &Layer, spatial_axes: usize) {
     let last_axis = spatial_axes as i64 + 1;
     let channels_last = Vec::from_iter([0].into_iter().chain(2..=last_axis).chain([1]));
     let channels_first = Vec::from_iter([0, last_axis].into_iter().chain(1..last_axis));
-    let transpose =
-        |value: ValueId, order: &[i64]| Node::new("Transpose", [value]).with_ints("perm", order);
     let output_name = graph[conv.output].name.clone();
     let emit = |graph: &mut Graph, node: Node, suffix: &str| {
         graph.emit(
@@ -91,9 +89,13 @@ fn replace(graph: &mut Graph, conv: &Layer, spatial_axes: usize) {
         )
     };
 
-    let rows = emit(graph, transpose(conv.input, &channels_last), "rows");
+    let rows = emit(graph, Node::transpose(conv.input, &channels_last), "rows");
     // Ops see through this Transpose, so no transposed copy of the weight is ever stored.
-    let weight = emit(graph, transpose(conv.weight.source, &[1, 0]), "weight");
+    let weight = emit(
+        graph,
+        Node::transpose(conv.weight.source, &[1, 0]),
+        "weight",
+    );
     let mut product = emit(graph, Node::new("MatMul", [rows, weight]), "product");
     if let Some(matmul) = graph[product].producer {
         graph.hand_over_node_name(conv.node, matmul);
@@ -101,7 +103,7 @@ fn replace(graph: &mut Graph, conv: &Layer, spatial_axes: usize) {
     if let Some(bias) = original.input(2) {
         product = emit(graph, Node::new("Add", [product, bias]), "sum");
     }
-    graph.add_node(transpose(product, &channels_first), [conv.output]);
+    graph.add_node(Node::transpose(product, &channels_first), [conv.output]);
 }
 
 /// Has nodes read past two Transposes that undo each other, as those of neighbouring layers now do.

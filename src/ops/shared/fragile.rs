@@ -36,7 +36,7 @@ impl FragileLayers {
 
         let in_spectrum = flow.mark_backward(spectra, |unit, _, _| !roles::is_layer(graph, unit));
         for (layer, output) in layers(graph, flow) {
-            if in_spectrum[output.0] && !layer.inputs().any(|input| roles.learned[input.0]) {
+            if in_spectrum[output.0] && !layer.reads_marked(&roles.learned) {
                 reasons.entry(output).or_insert(FOURIER_BASIS);
             }
         }

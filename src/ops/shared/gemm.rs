@@ -54,7 +54,7 @@ struct GemmBuilder<'a> {
 
 impl GemmBuilder<'_> {
     fn transpose_if(&mut self, attribute: &str, value: ValueId) -> ValueId {
-        if self.gemm.int(attribute).unwrap_or(0) == 0 {
+        if !self.gemm.is_set(attribute) {
             return value;
         }
         let node = Node::new("Transpose", [value]).named_after(self.gemm, &format!("_{attribute}"));

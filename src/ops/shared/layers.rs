@@ -68,7 +68,6 @@ impl Layer {
             count: *columns,
             run: window_size,
         };
-        let is_set = |attribute| node.int(attribute).unwrap_or(0) != 0;
         let is_one = |attribute| node.float(attribute).unwrap_or(1.0) == 1.0;
         let groups = usize::try_from(node.int("group").unwrap_or(1)).ok()?;
 
@@ -83,10 +82,10 @@ impl Layer {
             }
             ("Conv", false) => (None, first),
             ("ConvTranspose", false) if groups == 1 => (Some(first), second),
-            ("Gemm", true) if is_set("transA") || !is_one("alpha") || !is_one("beta") => {
+            ("Gemm", true) if node.is_set("transA") || !is_one("alpha") || !is_one("beta") => {
                 return None;
             }
-            ("Gemm" | "MatMul", true) if weight.transposed != is_set("transB") => {
+            ("Gemm" | "MatMul", true) if weight.transposed != node.is_set("transB") => {
                 (Some(second), first)
             }
             ("Gemm" | "MatMul", true) => (Some(first), second),

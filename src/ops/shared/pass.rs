@@ -278,7 +278,9 @@ impl<'a> Pass<'a> {
     fn progress_over(&self, constants: impl Iterator<Item = ValueId>) -> BytesConverted {
         BytesConverted {
             done: AtomicU64::new(0),
-            total: constants.map(|constant| self.bytes_of(constant)).sum(),
+            total: constants
+                .map(|constant| self.graph.constant_bytes(constant))
+                .sum(),
         }
     }
 
@@ -293,7 +295,7 @@ impl<'a> Pass<'a> {
             let constant = source(&job);
             let output = convert(&job)
                 .with_context(|| format!("weight `{}`", self.weight_name(constant)))?;
-            let bytes = self.bytes_of(constant);
+            let bytes = self.graph.constant_bytes(constant);
             let done = progress.done.fetch_add(bytes, Ordering::Relaxed) + bytes;
             (self.progress)(done, progress.total);
             Ok((job, output))
@@ -301,11 +303,6 @@ impl<'a> Pass<'a> {
         // Weights differ widely in size, so threads take them one at a time.
         let jobs = jobs.into_par_iter().with_max_len(1);
         self.tensors.pool.install(|| jobs.map(run).collect())
-    }
-
-    fn bytes_of(&self, constant: ValueId) -> u64 {
-        let tensor = self.graph.constant(constant);
-        tensor.map_or(0, TensorProto::byte_length)
     }
 
     pub fn magnitude(&self, constant: ValueId) -> Result<Magnitude> {

@@ -45,9 +45,7 @@ pub fn weight_groups(graph: &Graph, uses: &[WeightUse]) -> Vec<WeightGroup> {
     }
     for (constant, index) in by_constant {
         let group = groups.entry(sets.find(index)).or_default();
-        if let Some(tensor) = graph.constant(constant) {
-            group.bytes.float += tensor.byte_length();
-        }
+        group.bytes.float += graph.constant_bytes(constant);
     }
     for (blocks, index) in by_form {
         let group = groups.entry(sets.find(index)).or_default();

@@ -181,7 +181,7 @@ impl Folding {
             if is_live[value.0] {
                 let is_folded = self.sources.contains_key(&value);
                 let owner = if is_folded { value } else { origin };
-                *bytes.entry(owner).or_default() += bytes_of(graph, value);
+                *bytes.entry(owner).or_default() += graph.constant_bytes(value);
             }
         }
         bytes
@@ -196,7 +196,7 @@ impl FoldedGroup {
             index,
             folded: Vec::new(),
             stored: stored
-                .map(|stored| (*stored, bytes_of(graph, *stored) / divisor))
+                .map(|stored| (*stored, graph.constant_bytes(*stored) / divisor))
                 .collect(),
             default_reason: read_by(graph, group),
         }
@@ -259,7 +259,7 @@ fn obstacle(
     let folds = group.folds.iter();
     let folded: u64 = folds.map(|fold| fold.outline().byte_length()).sum();
     let stored = group.stored.iter();
-    let stored: u64 = stored.map(|stored| bytes_of(graph, *stored)).sum();
+    let stored: u64 = stored.map(|stored| graph.constant_bytes(*stored)).sum();
     if folded > MAX_EXPANSION.saturating_mul(stored) {
         return Some(TOO_MANY_FORMS.to_owned());
     }
@@ -270,10 +270,6 @@ fn read_by(graph: &Graph, group: &FoldGroup) -> String {
     let first = group.weight_reads().next();
     let op = first.map_or("", |read| graph[read.reader].op_type());
     format!("read by {op}")
-}
-
-pub(super) fn bytes_of(graph: &Graph, value: ValueId) -> u64 {
-    graph.constant(value).map_or(0, TensorProto::byte_length)
 }
 
 /// The tensors of the `chosen` groups.

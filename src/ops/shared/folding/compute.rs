@@ -116,7 +116,7 @@ impl Translator<'_> {
             return distinct_positions(&axes, rank);
         }
         // Runtimes disagree on whether a reduction over no axes still squares its input.
-        if node.int("noop_with_empty_axes").unwrap_or(0) != 0 {
+        if node.is_set("noop_with_empty_axes") {
             return None;
         }
         Some((0..rank).collect())

@@ -4,7 +4,7 @@ use std::collections::HashSet;
 
 use anyhow::Result;
 
-use super::apply::{bytes_of, evaluate};
+use super::apply::evaluate;
 use super::plan::{FoldGroup, FoldPlan};
 use crate::onnx::{Graph, Slot, ValueId};
 use crate::tensors::{Evaluator, TermOperation, UnaryOperation};
@@ -35,7 +35,11 @@ pub fn fold_constants(graph: &mut Graph, tensors: Evaluator, may_change: &[bool]
             .map(|fold| fold.outline().byte_length())
             .sum();
         let freed = group.stored.iter().filter(|stored| !is_live[stored.0]);
-        added <= FREE_BYTES + freed.map(|stored| bytes_of(graph, *stored)).sum::<u64>()
+        added
+            <= FREE_BYTES
+                + freed
+                    .map(|stored| graph.constant_bytes(*stored))
+                    .sum::<u64>()
     });
 
     for (index, folded) in evaluate(graph, &plan, &chosen, tensors)? {

@@ -72,7 +72,7 @@ impl ProductBuilder<'_> {
         let last_axis = strides.len() as i64 + 1;
         let mut channels_first = vec![0, last_axis];
         channels_first.extend(1..last_axis);
-        transpose(result, &channels_first)
+        Node::transpose(result, &channels_first)
     }
 
     /// The positions that a convolution with these strides reads, with the channels as the last axis.
@@ -87,7 +87,7 @@ impl ProductBuilder<'_> {
             picked = self.add_floats(Node::new("Slice", [picked, starts, ends, axes, steps]));
         }
         let order = [&[0][..], &spatial_axes, &[1]].concat();
-        self.add_floats(transpose(picked, &order))
+        self.add_floats(Node::transpose(picked, &order))
     }
 
     /// W × X = (Xᵀ × Wᵀ)ᵀ.
@@ -96,7 +96,7 @@ impl ProductBuilder<'_> {
         let flipped_result = self.multiply(flipped.rows, multiply);
         let height = self.ints(&[self.product.output_channels(self.graph) as i64]);
         let width = self.slice(flipped.matrix_shape, 1, 2);
-        let result = self.add_floats(transpose(flipped_result, &[0, 2, 1]));
+        let result = self.add_floats(Node::transpose(flipped_result, &[0, 2, 1]));
         let shape = self.concat(&[flipped.batch_shape, height, width]);
         self.reshape(result, shape)
     }
@@ -114,7 +114,7 @@ impl ProductBuilder<'_> {
         let stacked_shape = self.slice(padded_shape, 0, 3);
         let stacked = self.add_floats(self.reshape(activation, stacked_shape));
         FlippedActivation {
-            rows: self.add_floats(transpose(stacked, &[0, 2, 1])),
+            rows: self.add_floats(Node::transpose(stacked, &[0, 2, 1])),
             batch_shape,
             matrix_shape,
         }
@@ -173,8 +173,4 @@ impl ProductBuilder<'_> {
         let name = format!("{}_{}", output.name, node.op_type());
         self.graph.emit(output.scope, node, &name, element)
     }
-}
-
-fn transpose(value: ValueId, order: &[i64]) -> Node {
-    Node::new("Transpose", [value]).with_ints("perm", order)
 }
