@@ -86,11 +86,14 @@ pub fn has_nested_attribute(node: &[u8]) -> bool {
         .any(|kind| matches!(kind, Some(FieldKind::Message(_))))
 }
 
+/// The encoded nodes of the main graph.
+pub fn main_nodes(model: &[u8]) -> impl Iterator<Item = &[u8]> {
+    contents(model, number::MODEL_GRAPH).flat_map(|graph| contents(graph, number::GRAPH_NODE))
+}
+
 /// Of the main graph.
 pub fn node_count(model: &[u8]) -> usize {
-    contents(model, number::MODEL_GRAPH)
-        .flat_map(|graph| contents(graph, number::GRAPH_NODE))
-        .count()
+    main_nodes(model).count()
 }
 
 pub fn initializer_names(model: &[u8]) -> impl Iterator<Item = &str> {

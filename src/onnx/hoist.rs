@@ -5,12 +5,11 @@ use std::collections::{BTreeMap, HashMap};
 use anyhow::Result;
 use prost::Message;
 
-use super::encoded::{EncodedModel, contents, has_nested_attribute};
+use super::encoded::{EncodedModel, has_nested_attribute, main_nodes};
 use super::graph::{Graph, UNLISTED_INITIALIZERS};
 use super::ids::{ScopeId, Slot, ValueId};
 use super::node::{Node, subgraphs_mut};
 use super::proto::{ModelProto, NodeProto, TensorProto};
-use super::schema::number;
 use super::visit::each_tensor;
 
 /// The encoded canonical model with the constants that `is_large` picks moved, or `None` if it has none.
@@ -84,9 +83,7 @@ fn has_function_constants(model: &[u8], is_large: fn(&TensorProto) -> bool) -> R
 }
 
 fn has_subgraphs(model: &[u8]) -> Result<bool> {
-    let nodes =
-        contents(model, number::MODEL_GRAPH).flat_map(|graph| contents(graph, number::GRAPH_NODE));
-    for node in nodes.filter(|node| has_nested_attribute(node)) {
+    for node in main_nodes(model).filter(|node| has_nested_attribute(node)) {
         if subgraphs_mut(&mut NodeProto::decode(node)?)
             .next()
             .is_some()

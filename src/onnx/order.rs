@@ -26,6 +26,15 @@ impl Order {
         sorter.sort(ScopeId::MAIN)?;
         Ok(sorter.order)
     }
+
+    /// For each node of `graph`, whether it has a place in the order.
+    pub fn placed_nodes(&self, graph: &Graph) -> Vec<bool> {
+        let mut is_placed = vec![false; graph.nodes.len()];
+        for node in self.nodes.iter().flatten() {
+            is_placed[node.0] = true;
+        }
+        is_placed
+    }
 }
 
 impl Graph {
@@ -37,10 +46,7 @@ impl Graph {
 
 /// Checks a graph that has not been edited yet.
 pub fn reject_cycles(graph: &Graph) -> Result<()> {
-    let mut is_placed = vec![false; graph.nodes.len()];
-    for node in Order::of(graph)?.nodes.iter().flatten() {
-        is_placed[node.0] = true;
-    }
+    let is_placed = Order::of(graph)?.placed_nodes(graph);
     // Before any edit, a node that leads neither to an output nor to an unread node must lead into a cycle.
     for node in graph.node_ids() {
         ensure!(

@@ -2,7 +2,7 @@
 
 use anyhow::{Context, Result};
 
-use super::proto::Piece;
+use super::proto::{Expression, Piece, TensorProto};
 use crate::digest::Digest;
 
 /// Tensors up to this size stay in the graph.
@@ -20,5 +20,14 @@ impl Piece {
 
     pub fn id(&self) -> Result<Digest> {
         Digest::from_slice(&self.digest).context("a piece of a tensor has no digest")
+    }
+}
+
+impl Expression {
+    /// The tensor that its function converts.
+    pub fn source(&self) -> Result<&TensorProto> {
+        self.operands
+            .first()
+            .context("an expression has no operand")
     }
 }

@@ -8,10 +8,7 @@ use super::order::Order;
 impl Graph {
     /// Each keeps its number, but has no operator, inputs or outputs. Constants stay constants.
     pub fn clear_dead_nodes(&mut self) -> Result<()> {
-        let mut is_needed = vec![false; self.nodes.len()];
-        for node in Order::of(self)?.nodes.iter().flatten() {
-            is_needed[node.0] = true;
-        }
+        let is_needed = Order::of(self)?.placed_nodes(self);
         for node in self.node_ids() {
             if is_needed[node.0] || self[node].standard_op() == "Constant" {
                 continue;

@@ -76,13 +76,19 @@ impl DataType {
 }
 
 impl TensorProto {
-    pub fn inline(element: DataType, dims: &[usize], bytes: Vec<u8>) -> Self {
-        let dims = dims.iter().map(|size| *size as i64).collect();
+    /// A tensor with a type and a shape, and no bytes yet.
+    pub fn outline(element: DataType, dims: &[usize]) -> Self {
         Self {
-            dims,
+            dims: dims.iter().map(|size| *size as i64).collect(),
             data_type: Some(element.into()),
-            raw_data: Some(bytes),
             ..Self::default()
+        }
+    }
+
+    pub fn inline(element: DataType, dims: &[usize], bytes: Vec<u8>) -> Self {
+        Self {
+            raw_data: Some(bytes),
+            ..Self::outline(element, dims)
         }
     }
 

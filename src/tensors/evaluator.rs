@@ -7,7 +7,7 @@ use prost::Message;
 use rayon::ThreadPool;
 use rayon::prelude::*;
 
-use super::function::{BlockFormat, Function, outline};
+use super::function::{BlockFormat, Function};
 use super::matrix::{Matrix, MatrixView, OpenTensor};
 use super::reader::{Call, TensorReader};
 use super::storage::TensorStorage;
@@ -30,7 +30,7 @@ pub fn tensor_digest(tensor: &TensorProto) -> Digest {
     Digest::of(&without_name(tensor).encode_to_vec())
 }
 
-fn without_name(tensor: &TensorProto) -> TensorProto {
+pub(super) fn without_name(tensor: &TensorProto) -> TensorProto {
     TensorProto {
         dims: tensor.dims.clone(),
         data_type: tensor.data_type,
@@ -98,7 +98,7 @@ impl<'a> Evaluator<'a> {
 
     /// A tensor with these bytes.
     pub fn store(&self, element: DataType, shape: &[usize], bytes: &[u8]) -> Result<TensorProto> {
-        let mut tensor = outline(element, shape);
+        let mut tensor = TensorProto::outline(element, shape);
         if is_inline(&tensor) {
             tensor.raw_data = Some(bytes.to_vec());
             return Ok(tensor);

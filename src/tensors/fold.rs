@@ -6,7 +6,7 @@
 use anyhow::{Context, Result};
 
 use super::arithmetic::{self, TermValues};
-use super::evaluator::{Evaluator, tensor_digest};
+use super::evaluator::{Evaluator, tensor_digest, without_name};
 use super::formula::{Formula, Term, TermOperation};
 use super::matrix::MatrixView;
 use crate::digest::Digest;
@@ -129,12 +129,5 @@ fn only_reshaped(formula: &Formula, stored: &[&TensorProto]) -> Option<TensorPro
     if source.element() != formula.element || source.element_count() != term.element_count() {
         return None;
     }
-    Some(TensorProto {
-        dims: term.shape.iter().map(|size| *size as i64).collect(),
-        data_type: source.data_type,
-        raw_data: source.raw_data.clone(),
-        pieces: source.pieces.clone(),
-        expression: source.expression.clone(),
-        ..TensorProto::default()
-    })
+    Some(without_name(source).reshaped(&term.shape))
 }

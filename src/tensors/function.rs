@@ -96,9 +96,9 @@ impl Function {
     /// Each result's type and shape, without any bytes.
     pub(super) fn results(&self, source: &TensorProto) -> Vec<TensorProto> {
         match self {
-            Self::Float16 => vec![outline(DataType::Float16, &source.shape())],
-            Self::Scale { .. } => vec![outline(DataType::Float, &source.shape())],
-            Self::Int8(codes) => vec![outline(codes.element(), &codes.shape)],
+            Self::Float16 => vec![TensorProto::outline(DataType::Float16, &source.shape())],
+            Self::Scale { .. } => vec![TensorProto::outline(DataType::Float, &source.shape())],
+            Self::Int8(codes) => vec![TensorProto::outline(codes.element(), &codes.shape)],
             Self::Blocks(blocks) => blocks.results(blocks.view.columns),
             Self::Table(table) => table.table_results(table.view.rows),
             Self::Bnb4 {
@@ -241,7 +241,7 @@ pub(super) fn narrow(matrix: &mut Matrix, region: &Region, target: &mut [u8]) ->
 }
 
 impl Int8Codes {
-    pub fn element(&self) -> DataType {
+    fn element(&self) -> DataType {
         if self.signed {
             DataType::Int8
         } else {
@@ -297,15 +297,18 @@ impl BlockFormat {
     pub(super) fn results(&self, columns: usize) -> Vec<TensorProto> {
         let blocks = self.blocks_per_column();
         let mut results = vec![
-            outline(
+            TensorProto::outline(
                 DataType::Uint8,
                 &[columns, blocks, self.format.block_bytes()],
             ),
-            outline(self.scale_type, &[columns, blocks]),
+            TensorProto::outline(self.scale_type, &[columns, blocks]),
         ];
         if !self.format.symmetric {
             let column_bytes = (blocks * self.format.bits).div_ceil(8);
-            results.push(outline(DataType::Uint8, &[columns, column_bytes]));
+            results.push(TensorProto::outline(
+                DataType::Uint8,
+                &[columns, column_bytes],
+            ));
         }
         results
     }
@@ -316,14 +319,14 @@ impl BlockFormat {
         let blocks = [rows, self.view.columns.div_ceil(self.format.block_size)];
         if self.format.symmetric {
             vec![
-                outline(DataType::Int4, &codes),
-                outline(self.scale_type, &blocks),
+                TensorProto::outline(DataType::Int4, &codes),
+                TensorProto::outline(self.scale_type, &blocks),
             ]
         } else {
             vec![
-                outline(DataType::Uint4, &codes),
-                outline(self.scale_type, &blocks),
-                outline(DataType::Uint4, &blocks),
+                TensorProto::outline(DataType::Uint4, &codes),
+                TensorProto::outline(self.scale_type, &blocks),
+                TensorProto::outline(DataType::Uint4, &blocks),
             ]
         }
     }
@@ -346,17 +349,9 @@ impl BlockFormat {
 
 fn bnb4_results(elements: usize, block_size: usize, peak_type: DataType) -> Vec<TensorProto> {
     vec![
-        outline(DataType::Uint8, &[elements.div_ceil(2)]),
-        outline(peak_type, &[elements.div_ceil(block_size)]),
+        TensorProto::outline(DataType::Uint8, &[elements.div_ceil(2)]),
+        TensorProto::outline(peak_type, &[elements.div_ceil(block_size)]),
     ]
-}
-
-/// A tensor with a type and a shape, and no bytes yet.
-pub(super) fn outline(element: DataType, shape: &[usize]) -> TensorProto {
-    TensorProto {
-        raw_data: None,
-        ..TensorProto::inline(element, shape, Vec::new())
-    }
 }
 
 /// Stores an element type as its number in ONNX.

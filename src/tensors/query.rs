@@ -1,7 +1,7 @@
 //! What a pass must know of a tensor's values. An answer comes from what was noted when the source
 //! was hashed, or from the expression itself, or from the cache. Only failing those is the tensor read.
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use half::f16;
 use rayon::prelude::*;
 
@@ -197,7 +197,6 @@ fn derivation(tensor: &TensorProto) -> Result<Option<(Function, &TensorProto)>> 
     let Some(expression) = &tensor.expression else {
         return Ok(None);
     };
-    let source = expression.operands.first();
-    let source = source.context("an expression has no operand")?;
+    let source = expression.source()?;
     Ok(Some((Function::decode(&expression.function)?, source)))
 }

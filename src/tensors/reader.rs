@@ -31,8 +31,7 @@ pub struct Call<'a> {
 impl<'a> Call<'a> {
     pub fn of(expression: &'a Expression) -> Result<Self> {
         let function = Function::decode(&expression.function)?;
-        let source = expression.operands.first();
-        let source = source.context("an expression has no operand")?;
+        let source = expression.source()?;
         let mut id = blake3::Hasher::new();
         id.update(expression.function.as_bytes());
         for operand in &expression.operands {
