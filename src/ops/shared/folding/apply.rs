@@ -160,10 +160,7 @@ impl Folding {
             };
             let mut folded = Vec::new();
             for (fold, tensor) in group.folds.iter().zip(tensors) {
-                let value = graph.derive_initializer(fold.source, "_folded", tensor);
-                for slot in &fold.slots {
-                    graph.redirect(*slot, value);
-                }
+                let value = fold.insert(graph, tensor);
                 self.sources.insert(value, fold.source);
                 self.trained_scales.insert(value, fold.trained_scales);
                 folded.push(value);
@@ -256,11 +253,9 @@ fn obstacle(
     if readers.iter().all(|reader| vetoes[reader.0].is_some()) {
         return vetoes[first.0].map(str::to_owned);
     }
-    let folds = group.folds.iter();
-    let folded: u64 = folds.map(|fold| fold.outline().byte_length()).sum();
     let stored = group.stored.iter();
     let stored: u64 = stored.map(|stored| graph.constant_bytes(*stored)).sum();
-    if folded > MAX_EXPANSION.saturating_mul(stored) {
+    if group.folded_bytes() > MAX_EXPANSION.saturating_mul(stored) {
         return Some(TOO_MANY_FORMS.to_owned());
     }
     None

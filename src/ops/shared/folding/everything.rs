@@ -29,25 +29,14 @@ pub fn fold_constants(graph: &mut Graph, tensors: Evaluator, may_change: &[bool]
     let is_live = live_after(graph, &plan, &chosen)?;
     chosen.retain(|index| {
         let group = &plan.groups[*index];
-        let added: u64 = group
-            .folds
-            .iter()
-            .map(|fold| fold.outline().byte_length())
-            .sum();
         let freed = group.stored.iter().filter(|stored| !is_live[stored.0]);
-        added
-            <= FREE_BYTES
-                + freed
-                    .map(|stored| graph.constant_bytes(*stored))
-                    .sum::<u64>()
+        let freed: u64 = freed.map(|stored| graph.constant_bytes(*stored)).sum();
+        group.folded_bytes() <= FREE_BYTES + freed
     });
 
     for (index, folded) in evaluate(graph, &plan, &chosen, tensors)? {
         for (fold, tensor) in plan.groups[index].folds.iter().zip(folded) {
-            let value = graph.derive_initializer(fold.source, "_folded", tensor);
-            for slot in &fold.slots {
-                graph.redirect(*slot, value);
-            }
+            fold.insert(graph, tensor);
         }
     }
     Ok(())

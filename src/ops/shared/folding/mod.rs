@@ -5,6 +5,7 @@ mod apply;
 mod compute;
 mod constants;
 mod everything;
+mod find;
 mod plan;
 mod rearrange;
 mod terms;
