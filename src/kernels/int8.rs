@@ -38,6 +38,11 @@ impl Scheme {
         steps.saturating_add(zero_point).clamp(first, last)
     }
 
+    /// What the code of a value stands for.
+    pub fn rounded(self, value: f32, scale: f32, zero_point: i32) -> f32 {
+        (self.code(value, scale, zero_point) - zero_point) as f32 * scale
+    }
+
     /// The scale and zero point for a range that includes zero.
     pub fn fit(self, low: f32, high: f32) -> (f32, i32) {
         let (first_code, last_code) = self.code_range();

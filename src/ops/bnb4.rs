@@ -6,13 +6,13 @@ use anyhow::Result;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::nbits::check_block_size;
 use super::op::{Advice, Context, Converted, Op};
-use super::options::OptionError;
+use super::options::{OptionError, check_block_size};
 use super::shared::folding::FoldFor;
-use super::shared::pass::{Pass, matrix_view};
+use super::shared::pass::Pass;
 use super::shared::products::{self, ProductOperators};
 use super::shared::selection::{Globs, Selection};
+use super::shared::views::matrix_view;
 use crate::kernels::bnb4::CodeBook;
 use crate::onnx::{TensorProto, Weight};
 use crate::tensors::Function;

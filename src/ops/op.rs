@@ -1,6 +1,7 @@
 //! What an op is: options, and a pass from one encoded model to another.
 
 use anyhow::Result;
+use serde::de::DeserializeOwned;
 use serde_json::Value;
 
 use super::coverage::Coverage;
@@ -68,6 +69,13 @@ pub trait Op: Send + Sync {
 
     /// Takes an encoded canonical model.
     fn apply(&self, model: &[u8], context: &Context) -> Result<Converted>;
+}
+
+/// An op with these options, checked and normalized.
+pub fn from_options<T: Op + DeserializeOwned>(options: Value) -> Result<T, OptionError> {
+    let mut op: T = OptionError::deserialize(options)?;
+    op.normalize()?;
+    Ok(op)
 }
 
 pub struct Converted {

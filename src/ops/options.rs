@@ -67,3 +67,12 @@ pub fn schema_of<T: JsonSchema>() -> Value {
     settings.meta_schema = None;
     settings.into_generator().into_root_schema_for::<T>().into()
 }
+
+/// The sizes that both MatMulNBits and MatMulBnb4 take.
+pub(super) fn check_block_size(size: usize) -> Result<(), OptionError> {
+    OptionError::unless(
+        matches!(size, 16 | 32 | 64 | 128 | 256),
+        "block_size",
+        "expected 16, 32, 64, 128 or 256",
+    )
+}

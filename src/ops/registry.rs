@@ -17,7 +17,7 @@ use super::int8_static::Int8Static;
 use super::int8_weights::Int8Weights;
 use super::metadata::Metadata;
 use super::nbits::NBits;
-use super::op::Op;
+use super::op::{Op, from_options};
 use super::optimize::Optimize;
 use super::options::{OptionError, schema_of};
 use super::program::Command;
@@ -124,8 +124,7 @@ fn configure<T>(kind: &'static OpKind, options: Value) -> Result<ConfiguredOp, O
 where
     T: Op + Serialize + DeserializeOwned + 'static,
 {
-    let mut op: T = OptionError::deserialize(options)?;
-    op.normalize()?;
+    let op: T = from_options(options)?;
     let options = serde_json::to_value(&op).map_err(|error| OptionError {
         path: Vec::new(),
         message: error.to_string(),

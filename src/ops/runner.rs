@@ -1,6 +1,6 @@
 //! How an op runs a model on its step's calibration data. The engine provides this.
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 
 use crate::digest::Digest;
 use crate::runtime::{Reading, SpilledValue, Tensor};
@@ -63,4 +63,9 @@ pub trait ModelRunner: Sync {
     fn published_bytes(&self, model: &[u8]) -> Result<u64>;
 
     fn passes_gate(&self, model: &[u8]) -> Result<bool>;
+}
+
+/// For work that cannot be done without samples.
+pub fn required_runner(runner: Option<&dyn ModelRunner>) -> Result<&dyn ModelRunner> {
+    runner.context("the step has no `calibration`")
 }

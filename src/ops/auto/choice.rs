@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Result, bail, ensure};
 
 use super::chain::{Chain, ChainBuilder};
 use super::layers::LayerCensus;
@@ -15,7 +15,7 @@ use crate::onnx::Interface;
 use crate::ops::judge::{Judge, MIN_SAMPLES_TO_SPLIT, SampleFacts};
 use crate::ops::op::{Converted, share_if_hardly_smaller};
 use crate::ops::remarks::{PlainStep, Remarks, TrialReport};
-use crate::ops::runner::SampleShare;
+use crate::ops::runner::{SampleShare, required_runner};
 use crate::ops::shared::pass::LARGE_ELEMENTS;
 use crate::targets::{Platform, UsedForms};
 
@@ -68,10 +68,7 @@ pub fn by_measuring(
         return Ok(result(from_the_graph(builder)?, Vec::new(), vec![warning]));
     }
     let samples = judge.samples();
-    let runner = builder
-        .context
-        .runner
-        .context("the step has no `calibration`")?;
+    let runner = required_runner(builder.context.runner)?;
     let for_products = builder.optimized(&Plan::of([Routes::optimize_for_products()]))?;
     let census = LayerCensus::of(&for_products.model)?;
     let mut search = Search {

@@ -11,9 +11,8 @@ use crate::ops::int8_dynamic::Int8Dynamic;
 use crate::ops::int8_static::Int8Static;
 use crate::ops::int8_weights::Int8Weights;
 use crate::ops::nbits::NBits;
-use crate::ops::op::Op;
+use crate::ops::op::{Op, from_options};
 use crate::ops::optimize::Optimize;
-use crate::ops::options::OptionError;
 
 #[derive(Clone, Default, PartialEq)]
 pub struct Plan {
@@ -84,9 +83,7 @@ impl PlainOp {
 }
 
 fn configure<T: Op + DeserializeOwned + 'static>(options: Value) -> Result<Box<dyn Op>> {
-    let mut op: T = OptionError::deserialize(options)?;
-    op.normalize()?;
-    Ok(Box::new(op))
+    Ok(Box::new(from_options::<T>(options)?))
 }
 
 impl Stage {

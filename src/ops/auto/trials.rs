@@ -1,13 +1,13 @@
 //! Builds and measures candidates, and keeps the list of all that were tried.
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 
 use super::chain::{Chain, ChainBuilder};
 use super::plan::Plan;
 use crate::onnx::OpsetRefused;
 use crate::ops::judge::{Judge, Refusal};
 use crate::ops::remarks::LimitedFigure;
-use crate::ops::runner::SampleShare;
+use crate::ops::runner::{SampleShare, required_runner};
 use crate::targets::UsedForms;
 
 /// A position in the list of trials.
@@ -87,11 +87,7 @@ impl Trials<'_> {
         if let Some(earlier) = self.ids().find(is_same) {
             return Ok(earlier);
         }
-        let runner = self
-            .builder
-            .context
-            .runner
-            .context("the step has no `calibration`")?;
+        let runner = required_runner(self.builder.context.runner)?;
         let error = match self.misfit(&chain.model)? {
             Some(misfit) => Err(misfit),
             None => self.judge.error(&chain.model)?,

@@ -16,9 +16,10 @@ use super::options::OptionError;
 use super::shared::codes::{Int8Encoder, ORT_SUFFIXES, ScaleAndZeroPoint};
 use super::shared::folding::FoldFor;
 use super::shared::layers::{Layer, Layout};
-use super::shared::pass::{Pass, matrix_view};
+use super::shared::pass::Pass;
 use super::shared::selection::Selection;
 use super::shared::smoothing::{self, AddedNode, LayerInputs};
+use super::shared::views::matrix_view;
 use crate::onnx::Opset;
 
 pub use options::Int8Dynamic;

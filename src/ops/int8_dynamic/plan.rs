@@ -13,7 +13,7 @@ use crate::ops::shared::codes::{Granularity, Int8Form};
 use crate::ops::shared::fragile::FragileLayers;
 use crate::ops::shared::pass::Pass;
 use crate::ops::shared::products;
-use crate::ops::shared::tables::Tables;
+use crate::ops::shared::tables::{Tables, embeddings};
 
 /// Why a node stays in float.
 enum StaysFloat {
@@ -151,7 +151,7 @@ impl<'a> DynamicPlanner<'a> {
             roles,
             tables: Tables::new(pass, flow, roles),
             fragile: FragileLayers::find(pass, flow, roles)?,
-            embeddings: products::embeddings(&pass.graph, &HashSet::new()),
+            embeddings: embeddings(&pass.graph, &HashSet::new()),
             from_gemm: from_gemm.iter().copied().collect(),
         })
     }

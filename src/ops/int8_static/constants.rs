@@ -8,9 +8,10 @@ use super::marks::{MarkedBias, MarkedConstant, QdqMarks, ScaleSource};
 use super::nodes::QdqNodes;
 use crate::onnx::{DataType, Slot, TensorProto, Weight};
 use crate::ops::shared::codes::{
-    Int8Encoder, Int8Form, ORT_SUFFIXES, QuantizedValue, ScaleAndZeroPoint, first_axis_as_rows,
+    Int8Encoder, Int8Form, ORT_SUFFIXES, QuantizedValue, ScaleAndZeroPoint,
 };
 use crate::ops::shared::pass::{Pass, require_finite};
+use crate::ops::shared::views::first_axis_as_rows;
 
 pub const ENCODER: Int8Encoder = Int8Encoder {
     suffixes: ORT_SUFFIXES,
@@ -197,7 +198,6 @@ fn encode_bias(
         let code = (f64::from(*value) / f64::from(*scale)).round_ties_even() as i32;
         code_bytes.extend(code.to_le_bytes());
     }
-    let scale_bytes = DataType::Float.encode(&scales);
     let zero_point_bytes = vec![0; 4 * scales.len()];
 
     // ONNX Runtime writes a single scale as a list of one, and a single zero point as a scalar.
@@ -208,7 +208,7 @@ fn encode_bias(
     };
     let tensors = pass.tensors;
     let codes = tensors.store(DataType::Int32, &shape, &code_bytes)?;
-    let scale = tensors.store(DataType::Float, &[scales.len()], &scale_bytes)?;
+    let scale = tensors.store_floats(&[scales.len()], &scales)?;
     let zero_point = tensors.store(DataType::Int32, &zero_point_shape, &zero_point_bytes)?;
     Ok(vec![
         ("_quantized", codes),

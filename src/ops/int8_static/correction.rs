@@ -8,7 +8,7 @@ use anyhow::Result;
 use super::constants::ENCODER;
 use super::marks::QdqMarks;
 use crate::onnx::{NodeId, Slot, Uses, ValueId};
-use crate::ops::shared::codes::Int8Form;
+use crate::ops::shared::codes::{Int8Form, ScaleAndZeroPoint};
 use crate::ops::shared::layers::{Layer, Layout};
 use crate::ops::shared::pass::Pass;
 use crate::ops::shared::smoothing::LayerInputs;
@@ -92,9 +92,9 @@ fn shift_of(pass: &Pass, layer: &Layer, form: &Int8Form, inputs: &LayerInputs) -
     let scales = ENCODER.fit_channels(pass, form)?;
     let mut errors = pass.tensors.read_floats(layer.weight.tensor(&pass.graph))?;
     for (index, value) in errors.iter_mut().enumerate() {
-        let channel = scales[layer.output_channels.of(index) % scales.len()];
-        let code = form.scheme.code(*value, channel.scale, channel.zero_point);
-        *value = (code - channel.zero_point) as f32 * channel.scale - *value;
+        let ScaleAndZeroPoint { scale, zero_point } =
+            scales[layer.output_channels.of(index) % scales.len()];
+        *value = form.scheme.rounded(*value, scale, zero_point) - *value;
     }
     let means = inputs
         .of(layer)

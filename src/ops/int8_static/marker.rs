@@ -15,7 +15,7 @@ use crate::onnx::{Graph, Node, NodeId, ScopeId, Type, Uses, ValueId};
 use crate::ops::shared::codes::{Granularity, Int8Form, ScaleAndZeroPoint};
 use crate::ops::shared::folding::ConstantValues;
 use crate::ops::shared::pass::Pass;
-use crate::ops::shared::products;
+use crate::ops::shared::tables::embeddings;
 use crate::tensors::ValueRange;
 
 /// QNN refuses a narrower range.
@@ -63,7 +63,7 @@ pub fn mark(
         placement: PlacementRule::new(graph, options.placement()),
         ranges,
         protected,
-        embeddings: products::embeddings(graph, &HashSet::new()),
+        embeddings: embeddings(graph, &HashSet::new()),
         constants: ConstantValues::independent_of_inputs(graph),
         uses: graph.uses(),
         marks: QdqMarks::new(formats, options.format(&[]).activations),
@@ -142,8 +142,7 @@ impl QdqMarker<'_> {
             return true;
         };
         let (scale, zero_point) = form.scheme.fit(exponent.min(0.0), exponent.max(0.0));
-        let code = form.scheme.code(exponent, scale, zero_point);
-        (code - zero_point) as f32 * scale != exponent
+        form.scheme.rounded(exponent, scale, zero_point) != exponent
     }
 
     /// Whether a node without a weight works on floats, none of which is protected.

@@ -9,12 +9,11 @@ use anyhow::Result;
 
 use super::op::{Advice, Context, Converted, Op};
 use super::options::OptionError;
-use super::shared::codes::{
-    Int8Encoder, Int8Form, QuantizedValue, ScaleAndZeroPoint, first_axis_as_rows,
-};
+use super::shared::codes::{Int8Encoder, Int8Form, QuantizedValue, ScaleAndZeroPoint};
 use super::shared::folding::FoldFor;
 use super::shared::pass::Pass;
 use super::shared::selection::Selection;
+use super::shared::views::first_axis_as_rows;
 use crate::kernels::int8::weight_only_scale;
 use crate::onnx::{DataType, Graph, Node, OLDEST_OPSET, Opset, STANDARD};
 use options::Expansion;

@@ -6,7 +6,8 @@ use anyhow::Result;
 
 use crate::kernels::nbits::{Format, Packed};
 use crate::onnx::{Graph, TensorProto, Weight};
-use crate::ops::shared::pass::{Pass, matrix_view};
+use crate::ops::shared::pass::Pass;
+use crate::ops::shared::views::matrix_view;
 use crate::targets::{Form, TableFormat, Target};
 use crate::tensors::{BlockFormat, Function};
 

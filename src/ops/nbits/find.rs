@@ -7,9 +7,10 @@ use super::options::{BlockOperator, NBits};
 use crate::analysis::roles::Roles;
 use crate::kernels::nbits::Format;
 use crate::onnx::{DataType, Flow, Graph, NodeId, ScopeId, Weight};
-use crate::ops::shared::pass::{Pass, matrix_view};
+use crate::ops::shared::pass::Pass;
 use crate::ops::shared::products::{self, MIN_CHANNELS, Product, ProductOperators};
 use crate::ops::shared::tables::Tables;
+use crate::ops::shared::views::matrix_view;
 use crate::targets::Target;
 
 /// How many columns of two weights are compared at a time.

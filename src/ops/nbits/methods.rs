@@ -1,11 +1,12 @@
 //! Runs a step's `method` on its samples.
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 
 use super::calibrated::{self, CalibratedWeights};
 use super::find::WeightUse;
 use super::options::BlockMethod;
 use super::{layers, layerwise, sequential};
+use crate::ops::runner::required_runner;
 use crate::ops::shared::pass::Pass;
 
 /// The result for each weight of a product. `rtn` gives none.
@@ -17,7 +18,7 @@ pub fn calibrated_weights(
     if method == BlockMethod::Rtn {
         return Ok(CalibratedWeights::new());
     }
-    let runner = pass.runner.context("the step has no `calibration`")?;
+    let runner = required_runner(pass.runner)?;
     let layers = layers::layers_of(&pass.graph, uses, method != BlockMethod::Imatrix)?;
     let weights = match method {
         BlockMethod::Sequential => sequential::quantize(pass, runner, uses, &layers)?,

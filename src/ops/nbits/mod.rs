@@ -25,8 +25,8 @@ use super::shared::pass::Pass;
 use super::shared::selection::Selection;
 use crate::targets::Target;
 use calibrated::calibrated_or_rounded;
+pub use options::NBits;
 use options::{BlockMethod, Budget};
-pub use options::{NBits, check_block_size};
 
 fn rewrite(options: &NBits, model: &[u8], context: &Context) -> Result<Converted> {
     let purpose = FoldFor::Quantizing(&|node| options.takes_weights_of(node));

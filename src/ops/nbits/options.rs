@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use crate::onnx::Node;
-use crate::ops::options::OptionError;
+use crate::ops::options::{OptionError, check_block_size};
 use crate::ops::shared::selection::Globs;
 
 #[derive(Clone, Serialize, Deserialize, JsonSchema)]
@@ -170,14 +170,6 @@ fn check_accuracy_level(level: u8) -> Result<(), OptionError> {
 
 fn check_bits(bits: usize) -> Result<(), OptionError> {
     OptionError::unless(matches!(bits, 4 | 8), "bits", "expected 4 or 8")
-}
-
-pub fn check_block_size(size: usize) -> Result<(), OptionError> {
-    OptionError::unless(
-        matches!(size, 16 | 32 | 64 | 128 | 256),
-        "block_size",
-        "expected 16, 32, 64, 128 or 256",
-    )
 }
 
 impl TryFrom<Value> for Budget {

@@ -8,7 +8,7 @@ use indexmap::IndexMap;
 
 use super::editor::Editor;
 use crate::onnx::{Node, ScopeId, Slot, TensorProto, ValueId};
-use crate::ops::shared::products::embeddings;
+use crate::ops::shared::tables::embeddings;
 use crate::tensors::{Evaluator, MatrixView, tensor_digest};
 
 /// A smaller constant saves next to nothing, and a later step may want to scale one of its copies.

@@ -4,7 +4,8 @@ use std::collections::BTreeMap;
 
 use anyhow::Result;
 
-use super::pass::{Pass, matrix_view, require_finite};
+use super::pass::{Pass, require_finite};
+use super::views::first_axis_as_rows;
 use crate::kernels::int8::Scheme;
 use crate::kernels::range::Channels;
 use crate::onnx::{DataType, Graph, TensorProto, ValueId, Weight};
@@ -208,16 +209,6 @@ fn wide_codes(pass: &Pass, form: &Int8Form, channels: &[ScaleAndZeroPoint]) -> R
     let element = code_type(form.scheme);
     pass.tensors
         .store(element, &shape, &element.encode_integers(&codes))
-}
-
-/// A weight as a matrix with its first axis as rows, which is how a kernel has its channels.
-pub fn first_axis_as_rows(graph: &Graph, weight: Weight) -> MatrixView {
-    let shape = weight.shape(graph);
-    if shape.len() > 2 {
-        MatrixView::new(weight.tensor(graph), shape[0])
-    } else {
-        matrix_view(graph, weight)
-    }
 }
 
 impl Granularity {

@@ -2,8 +2,9 @@
 
 use anyhow::Result;
 
-use super::codes::{Granularity, Int8Form, ScaleAndZeroPoint, first_axis_as_rows};
+use super::codes::{Granularity, Int8Form, ScaleAndZeroPoint};
 use super::pass::Pass;
+use super::views::first_axis_as_rows;
 use crate::kernels::Region;
 use crate::kernels::range::Channels;
 

@@ -17,4 +17,5 @@ pub mod stages;
 pub mod tables;
 #[cfg(test)]
 pub mod trial;
+pub mod views;
 mod ways;

@@ -4,7 +4,7 @@
 use std::borrow::Cow;
 use std::collections::BTreeMap;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
@@ -16,8 +16,7 @@ use crate::kernels::extremes::Extremes;
 use crate::kernels::histogram;
 use crate::kernels::range::Magnitude;
 use crate::onnx::{Graph, Owners, ScopeId, TensorProto, Type, ValueId, Visibility};
-use crate::ops::runner::ModelRunner;
-use crate::ops::runner::SampleRuns;
+use crate::ops::runner::{ModelRunner, SampleRuns, required_runner};
 use crate::runtime::{Summary, Tensor};
 
 /// All watched values of a sample are in memory at once, so a model is watched in parts of about this size.
@@ -132,7 +131,7 @@ fn watch<Statistic: Serialize + DeserializeOwned>(
     update: impl Fn(&mut Statistic, &Tensor),
 ) -> Result<BTreeMap<ValueId, Statistic>> {
     let graph = &pass.graph;
-    let runner = pass.runner.context("the step has no `calibration`")?;
+    let runner = required_runner(pass.runner)?;
     let mut question = pass.question_about_all_values(question);
     if watched
         .iter()

@@ -17,7 +17,7 @@ use crate::ops::op::{Context, Converted};
 use crate::ops::remarks::Remarks;
 use crate::ops::runner::ModelRunner;
 use crate::targets::Target;
-use crate::tensors::{Evaluator, MatrixView, NOT_FINITE};
+use crate::tensors::{Evaluator, NOT_FINITE};
 
 /// New tensors are large until the graph has taken them in, and a model may have 50,000 weights.
 const FORMS_AT_A_TIME: usize = 1024;
@@ -358,16 +358,6 @@ fn lower_einsums(graph: &mut Graph, selection: Selection, purpose: FoldFor) -> R
 pub fn require_finite(is_finite: bool) -> Result<()> {
     ensure!(is_finite, NOT_FINITE);
     Ok(())
-}
-
-/// A weight as a matrix with its last axis as columns.
-pub fn matrix_view(graph: &Graph, weight: Weight) -> MatrixView {
-    let tensor = weight.tensor(graph);
-    match &tensor.shape()[..] {
-        [rows, ..] if weight.transposed => MatrixView::new(tensor, *rows).transposed(),
-        [leading @ .., _] => MatrixView::new(tensor, leading.iter().product()),
-        [] => MatrixView::new(tensor, 1),
-    }
 }
 
 /// In order.

@@ -1,10 +1,12 @@
 //! Which Gathers read an embedding table that can bear quantizing.
 
+use std::collections::HashSet;
+
 use anyhow::Result;
 
 use super::pass::Pass;
 use crate::analysis::roles::{self, Roles};
-use crate::onnx::{Flow, NodeId, Weight};
+use crate::onnx::{Flow, Graph, NodeId, ValueId, Weight};
 
 pub struct Tables<'a> {
     pass: &'a Pass<'a>,
@@ -49,4 +51,19 @@ impl<'a> Tables<'a> {
         let magnitude = self.pass.magnitude(table.source)?;
         Ok(magnitude.has_non_finite || magnitude.largest >= roles::MASK_MAGNITUDE)
     }
+}
+
+/// The tables that a Gather reads, leaving out the Gathers in `except`.
+pub fn embeddings(graph: &Graph, except: &HashSet<NodeId>) -> HashSet<ValueId> {
+    let mut tables = HashSet::new();
+    for node in graph.node_ids() {
+        if graph[node].standard_op() == "Gather"
+            && !except.contains(&node)
+            && let Some(input) = graph[node].input(0)
+            && let Some(table) = graph.weight(input)
+        {
+            tables.insert(table.source);
+        }
+    }
+    tables
 }

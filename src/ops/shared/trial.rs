@@ -9,7 +9,7 @@ use serde_json::Value;
 use crate::onnx::builder::{GraphBuilder, op_types};
 use crate::onnx::{DataType, Graph, ModelProto, Node, TensorProto, map_tensors};
 use crate::ops::coverage::Coverage;
-use crate::ops::op::{Context, Converted, Op};
+use crate::ops::op::{Context, Converted, Op, from_options};
 use crate::tensors::{Evaluator, MemoryStorage};
 
 /// The result of one op.
@@ -23,9 +23,7 @@ pub struct Trial {
 
 /// An op with these options, as a recipe would give them.
 pub fn configured<T: Op + DeserializeOwned>(options: Value) -> T {
-    let mut op: T = serde_json::from_value(options).unwrap();
-    op.normalize().unwrap();
-    op
+    from_options(options).unwrap()
 }
 
 impl Trial {

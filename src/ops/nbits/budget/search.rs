@@ -1,6 +1,6 @@
 //! Searches for the precisions that meet a budget, by converting the model in several ways.
 
-use anyhow::{Context as _, Result, ensure};
+use anyhow::{Result, ensure};
 
 use super::damage::DamageMeter;
 use super::groups::{WeightGroup, weight_groups};
@@ -13,7 +13,7 @@ use crate::ops::nbits::methods::calibrated_weights;
 use crate::ops::nbits::options::{BlockMethod, Budget, NBits, Override};
 use crate::ops::nbits::replace;
 use crate::ops::op::{Context, Converted};
-use crate::ops::runner::ModelRunner;
+use crate::ops::runner::{ModelRunner, required_runner};
 use crate::ops::shared::folding::FoldFor;
 use crate::ops::shared::pass::Pass;
 use crate::ops::shared::selection::Globs;
@@ -40,7 +40,7 @@ pub fn meet(
     context: &Context,
     convert: ConvertModel,
 ) -> Result<Converted> {
-    let runner = context.runner.context("the step has no `calibration`")?;
+    let runner = required_runner(context.runner)?;
     // Sizes do not depend on the method.
     let rounded = options.with_method(BlockMethod::Rtn);
     let least_bytes = runner.published_bytes(&convert(&rounded, model, context)?.model)?;

@@ -10,6 +10,7 @@ use crate::onnx::{Graph, NodeId, Opset, ValueId, Weight};
 use crate::ops::shared::fragile::FragileLayers;
 use crate::ops::shared::gemm;
 use crate::ops::shared::pass::{LARGE_ELEMENTS, Pass};
+use crate::ops::shared::tables::embeddings;
 
 /// The smallest block.
 pub const MIN_CHANNELS: usize = 16;
@@ -91,21 +92,6 @@ pub fn left_weight(pass: &Pass, node: NodeId) -> Option<Weight> {
         return None;
     }
     Some(weight)
-}
-
-/// The tables that a Gather reads, leaving out the Gathers in `except`.
-pub fn embeddings(graph: &Graph, except: &HashSet<NodeId>) -> HashSet<ValueId> {
-    let mut tables = HashSet::new();
-    for node in graph.node_ids() {
-        if graph[node].standard_op() == "Gather"
-            && !except.contains(&node)
-            && let Some(input) = graph[node].input(0)
-            && let Some(table) = graph.weight(input)
-        {
-            tables.insert(table.source);
-        }
-    }
-    tables
 }
 
 /// `None` if the node has no weight, or is malformed.

@@ -5,7 +5,5 @@ mod find;
 mod product;
 mod replace;
 
-pub use find::{
-    MIN_CHANNELS, ProductOperators, embeddings, find, has_weight, left_weight, split_gemms,
-};
+pub use find::{MIN_CHANNELS, ProductOperators, find, has_weight, left_weight, split_gemms};
 pub use product::{Product, ProductInput, WeightSide};
