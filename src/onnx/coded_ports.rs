@@ -76,6 +76,9 @@ impl Graph {
     }
 
     fn converter(&mut self, op: &str, port: ValueId, element: DataType) -> Option<Node> {
+        if !element.is_integer() {
+            return None;
+        }
         let text_of = |key: &str| {
             let key = format!("{key}.{}", self[port].name);
             let mut entries = self.model.metadata_props.iter();
@@ -84,10 +87,7 @@ impl Graph {
                 .map(|entry| entry.value())
         };
         let scale = TensorProto::scalar(DataType::Float, text_of(SCALE)?.parse().ok()?);
-        let zero_point = text_of(ZERO_POINT)?
-            .parse()
-            .ok()
-            .filter(|_| element.is_integer())?;
+        let zero_point = text_of(ZERO_POINT)?.parse().ok()?;
         let zero_point = TensorProto::from_integers(element, &[], &[zero_point]);
         let scale = self.add_initializer(ScopeId::MAIN, SCALE, scale);
         let zero_point = self.add_initializer(ScopeId::MAIN, ZERO_POINT, zero_point);

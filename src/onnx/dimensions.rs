@@ -45,10 +45,9 @@ impl Graph {
                 self.declare(input, &declared);
             }
         }
-        self[ScopeId::MAIN]
-            .declared_outputs
-            .iter_mut()
-            .for_each(fix);
+        for declared in &mut self[ScopeId::MAIN].declared_outputs {
+            fix(declared);
+        }
     }
 
     /// Gives one axis of an input this size. Outputs keep their names for it.

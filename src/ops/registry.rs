@@ -104,7 +104,11 @@ impl ConfiguredOp {
     }
 
     pub fn without_budget(&self) -> Result<Self, OptionError> {
-        self.with(self.op.goal().map(|_| ("budget".to_owned(), Value::Null)))
+        let mut options = self.options.clone();
+        if self.op.goal().is_some() {
+            options["budget"] = Value::Null;
+        }
+        self.kind.configure(options)
     }
 
     /// The same op, with other values for some options.

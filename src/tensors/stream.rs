@@ -140,16 +140,15 @@ fn produce_batch(
     for item in &batch.items {
         // `start` counts from the start of the item's bytes.
         let deliver_all = |start: u64, results: &[&[u8]]| {
-            item.destinations.iter().try_for_each(|destination| {
+            for destination in &item.destinations {
                 let offset = destination.offset + start;
-                deliver(
-                    Destination {
-                        offset,
-                        ..*destination
-                    },
-                    results[destination.result],
-                )
-            })
+                let place = Destination {
+                    offset,
+                    ..*destination
+                };
+                deliver(place, results[destination.result])?;
+            }
+            Ok(())
         };
         match item.content {
             Content::Piece(index) => match reader.loaded(work.pieces[index]) {

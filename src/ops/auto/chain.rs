@@ -130,11 +130,12 @@ impl<'a> ChainBuilder<'a> {
             return Ok(());
         };
         let op = stage.op.configure(&stage.options)?;
-        let runner = self
-            .context
-            .runner
-            .filter(|_| op.calibration() != Calibration::Unused);
-        let runner = runner.map(|runner| runner.starting_from(&chain.model, share));
+        let runner = match self.context.runner {
+            Some(runner) if op.calibration() != Calibration::Unused => {
+                Some(runner.starting_from(&chain.model, share))
+            }
+            _ => None,
+        };
         // The other ops are given options that say all that they need to know.
         let needs_target = stage.op == PlainOp::NBits;
         let context = Context {

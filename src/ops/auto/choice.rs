@@ -82,7 +82,10 @@ pub fn by_measuring(
             target: builder.target,
             can_calibrate: samples.count >= MIN_SAMPLES_TO_SPLIT,
             has_convolutions: census.share_of_kernels() >= LEAST_SHARE_OF_KERNELS,
-            min_elements: spared_size(&census).filter(|_| preference == Preference::Speed),
+            min_elements: match preference {
+                Preference::Speed => spared_size(&census),
+                Preference::Size => None,
+            },
             shapes: shapes_to_fix(builder, samples)?,
         },
         source_bytes: runner.published_bytes(builder.model)?,
@@ -160,7 +163,8 @@ fn shortfall_warning(trials: &Trials, winner: TrialId, refitted: TrialId) -> Opt
 
 /// `None` if `int8-weights` spares those by default.
 fn spared_size(census: &LayerCensus) -> Option<usize> {
-    Some(census.size_of_smallest(SPARED_SHARE) + 1).filter(|size| *size > LARGE_ELEMENTS)
+    let size = census.size_of_smallest(SPARED_SHARE) + 1;
+    (size > LARGE_ELEMENTS).then_some(size)
 }
 
 /// Makes the winner again with all samples, as the printed steps will.

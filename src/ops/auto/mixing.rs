@@ -84,8 +84,21 @@ impl Ranking {
         self.groups.iter().flat_map(|group| &group.layers)
     }
 
+    /// How many of the most harmful layers have weights of at most `room` bytes together.
+    pub fn count_within(&self, mut room: f64) -> usize {
+        let mut count = 0;
+        for layer in self.layers() {
+            room -= layer.weight_bytes as f64;
+            if room < 0.0 {
+                break;
+            }
+            count += 1;
+        }
+        count
+    }
+
     /// The plan with its `count` most harmful layers taken back.
-    pub fn taking_back(&self, count: usize) -> Plan {
+    fn taking_back(&self, count: usize) -> Plan {
         let names = self.layers().take(count).map(|layer| &layer.name);
         self.plan.without(names, self.fallback)
     }

@@ -142,11 +142,10 @@ impl Routes {
 
     /// Tables alone cost no time, so they come first.
     fn four_bits(&self, in_float: &Plan) -> Vec<Route> {
-        let takes_tables = self.target.suits(Form::Table);
         let mut products = vec!["Gemm", "MatMul"];
-        products.extend(takes_tables.then_some("Gather"));
         let mut choices = Vec::new();
-        if takes_tables {
+        if self.target.suits(Form::Table) {
+            products.push("Gather");
             choices.push((self.optimize(), json!({ "ops": ["Gather"] }), Vec::new()));
         }
         if self.target.suits(Form::FourBitBlocks) {

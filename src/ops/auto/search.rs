@@ -218,12 +218,8 @@ impl Search<'_> {
         }
         let ranking = Ranking::measure(&self.trials, plan, Fallback::InFloat)?;
         if leaves_room {
-            let mut room = self.source_bytes as f64 * CHEAP_SHARE;
-            let cheap = ranking.layers().take_while(|layer| {
-                room -= layer.weight_bytes as f64;
-                room >= 0.0
-            });
-            let mixed = ranking.fewest_for(&mut self.trials, wanted, cheap.count())?;
+            let cheap = ranking.count_within(self.source_bytes as f64 * CHEAP_SHARE);
+            let mixed = ranking.fewest_for(&mut self.trials, wanted, cheap)?;
             let is_helpful = self.trials[mixed].share_of_limit()
                 < HELPFUL * self.trials[unmixed].share_of_limit();
             if self.trials[mixed].is_good() && is_helpful {

@@ -108,17 +108,18 @@ fn reaching(
 /// The indices into a long table.
 fn large_indices(graph: &Graph, unit: &FlowNode) -> Option<ValueId> {
     let node = &graph[unit.node];
-    match unit.op(graph) {
+    let (indices, is_long) = match unit.op(graph) {
         "Gather" | "GatherND" => {
             let rows = *graph.weight(node.input(0)?)?.tensor(graph).dims.first()?;
-            node.input(1).filter(|_| rows > EXACT_WHOLE_NUMBERS)
+            (node.input(1)?, rows > EXACT_WHOLE_NUMBERS)
         }
         "OneHot" => {
             let depth = *graph.constant(node.input(1)?)?.small_values()?.first()?;
-            node.input(0).filter(|_| depth > EXACT_WHOLE_NUMBERS as f32)
+            (node.input(0)?, depth > EXACT_WHOLE_NUMBERS as f32)
         }
-        _ => None,
-    }
+        _ => return None,
+    };
+    is_long.then_some(indices)
 }
 
 /// The value that a unit divides by a huge constant, or multiplies by a tiny one.
@@ -135,5 +136,8 @@ fn scaled_down(graph: &Graph, unit: &FlowNode) -> Option<ValueId> {
         _ => return None,
     };
     let is_tiny = |factor: &f32| *factor != 0.0 && factor.abs() < LARGEST_DIVISOR.recip();
-    node.input(data).filter(|_| factors.iter().any(is_tiny))
+    if !factors.iter().any(is_tiny) {
+        return None;
+    }
+    node.input(data)
 }

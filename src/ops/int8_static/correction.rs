@@ -23,15 +23,16 @@ impl OwnBiases {
         let uses = pass.graph.uses();
         let mut biases = BTreeMap::new();
         for layer in layers {
-            let bias = if layer.takes_bias(&pass.graph) {
-                let values = layer.bias(&pass.graph, pass.tensors)?;
-                values
-                    .map(|values| layer.set_bias(&mut pass.graph, pass.tensors, &values))
-                    .transpose()?
-            } else {
+            let bias = if !layer.takes_bias(&pass.graph) {
                 copy_added_bias(pass, &uses, &layer)?
+            } else if let Some(values) = layer.bias(&pass.graph, pass.tensors)? {
+                Some(layer.set_bias(&mut pass.graph, pass.tensors, &values)?)
+            } else {
+                None
             };
-            biases.extend(bias.map(|bias| (layer.node, (layer, bias))));
+            if let Some(bias) = bias {
+                biases.insert(layer.node, (layer, bias));
+            }
         }
         Ok(Self(biases))
     }

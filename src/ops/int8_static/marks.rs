@@ -119,11 +119,11 @@ impl QdqMarks {
 
 impl CodeRange {
     pub fn fit(self, scheme: Scheme) -> ScaleAndZeroPoint {
-        let (steps_to_one, zero_point) = match self.bounded_by.filter(|_| scheme.wide) {
-            None => return ScaleAndZeroPoint::fit(scheme, self.range),
-            Some(_) if scheme.signed => (32768.0, 0),
-            Some(BoundedFunction::Sigmoid) => (65536.0, 0),
-            Some(BoundedFunction::Tanh) => (32768.0, 32768),
+        let (steps_to_one, zero_point) = match self.bounded_by {
+            Some(_) if scheme.wide && scheme.signed => (32768.0, 0),
+            Some(BoundedFunction::Sigmoid) if scheme.wide => (65536.0, 0),
+            Some(BoundedFunction::Tanh) if scheme.wide => (32768.0, 32768),
+            _ => return ScaleAndZeroPoint::fit(scheme, self.range),
         };
         ScaleAndZeroPoint {
             scale: 1.0 / steps_to_one,

@@ -22,10 +22,10 @@ const BALANCED: f64 = 0.5;
 pub fn quantize(pass: &mut Pass, options: &Int8Static, mut ranges: ActivationRanges) -> Result<()> {
     let scopes = SeenScopes::of(&pass.graph, &ranges.extremes);
     scopes.warn_of_untaken(pass);
-    let needs_channels = options.bias_correction || !options.smooth.is_off();
-    let mut inputs = needs_channels
-        .then(|| LayerInputs::measure(pass))
-        .transpose()?;
+    let mut inputs = None;
+    if options.bias_correction || !options.smooth.is_off() {
+        inputs = Some(LayerInputs::measure(pass)?);
+    }
 
     let mut formats = node_formats(pass, options)?;
     // DequantizeLinear has an axis since opset 13.
@@ -41,11 +41,11 @@ pub fn quantize(pass: &mut Pass, options: &Int8Static, mut ranges: ActivationRan
         ranges.follow(inputs);
         formats.resize(pass.graph.node_ids().count(), options.format(&[]));
     }
-    let layers = layers_among(pass, &nodes);
-    let biases = options
-        .bias_correction
-        .then(|| OwnBiases::make(pass, layers))
-        .transpose()?;
+    let mut biases = None;
+    if options.bias_correction {
+        let layers = layers_among(pass, &nodes);
+        biases = Some(OwnBiases::make(pass, layers)?);
+    }
 
     let protected = ProtectedValues::find(pass, &ranges.extremes, &scopes, options.placement())?;
     protected.warn_of_unbounded(pass);
@@ -74,12 +74,10 @@ fn node_formats(pass: &Pass, options: &Int8Static) -> Result<Vec<NodeFormat>> {
     let mut matching = vec![Vec::new(); pass.graph.node_ids().count()];
     for entry in &options.overrides {
         let is_matched = pass.matching_nodes(&entry.patterns, "overrides")?;
-        for (entries, _) in matching
-            .iter_mut()
-            .zip(is_matched)
-            .filter(|(_, is_matched)| *is_matched)
-        {
-            entries.push(entry);
+        for (entries, is_matched) in matching.iter_mut().zip(is_matched) {
+            if is_matched {
+                entries.push(entry);
+            }
         }
     }
     Ok(matching

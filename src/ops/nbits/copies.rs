@@ -86,13 +86,17 @@ pub fn run_fp32_copy(
         let later = watched[end..].iter().flatten();
         let later = Vec::from_iter(later.flat_map(WatchedProduct::in_fp32));
         let spill = |sample, tensors: &[Tensor]| {
-            let mut pairs = group.iter().flat_map(BTreeMap::values).zip(tensors);
-            pairs.try_for_each(|(spilled, tensor)| spilled.put(sample, tensor))
+            for (spilled, tensor) in group.iter().flat_map(BTreeMap::values).zip(tensors) {
+                spilled.put(sample, tensor)?;
+            }
+            Ok(())
         };
         stages.run(graph, &wanted, &later, |_| Summary::Whole, spill)?;
 
-        if group.into_iter().any(|values| sender.send(values).is_err()) {
-            break;
+        for values in group {
+            if sender.send(values).is_err() {
+                return Ok(());
+            }
         }
         start = end;
     }

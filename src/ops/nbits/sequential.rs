@@ -139,10 +139,10 @@ fn weight_keys(
 fn has_vocabulary(graph: &Graph) -> bool {
     graph.node_ids().any(|node| {
         let node = &graph[node];
-        let Some(table) = node
-            .input(0)
-            .filter(|_| node.op_type().starts_with("Gather"))
-        else {
+        if !node.op_type().starts_with("Gather") {
+            return false;
+        }
+        let Some(table) = node.input(0) else {
             return false;
         };
         // A table that an output layer shares may be the transpose of that layer's weight.

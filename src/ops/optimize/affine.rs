@@ -106,9 +106,10 @@ fn fold_after(
             .nodes
             .iter()
             .position(|node| graph[*node].standard_op() == "Add");
-        chain
-            .nodes
-            .drain(first_add.map_or(0..0, |index| index..index + 1));
+        // The new Add stands in for that one, so it does not count as gone.
+        if let Some(index) = first_add {
+            chain.nodes.remove(index);
+        }
         return Ok(chain.nodes);
     }
     if has_bias || graph[layer.node].input(2).is_some() {
@@ -156,7 +157,8 @@ fn fold_before(
     let is_tame = early_offsets
         .iter()
         .all(|offset| offset.abs() <= MAX_OFFSET);
-    if chain.nodes.len() <= usize::from(keeps_add) || !is_tame {
+    let nodes_after = usize::from(keeps_add);
+    if chain.nodes.len() <= nodes_after || !is_tame {
         return Ok(Vec::new());
     }
 
@@ -312,7 +314,7 @@ impl ChainFinder<'_> {
             ("Div", false) => link.factors = values.map(f64::recip).collect(),
             _ => return Ok(None),
         }
-        Ok(Some(link).filter(is_finite))
+        Ok(is_finite(&link).then_some(link))
     }
 
     fn batch_norm(&self, node: &Node, mut link: AffineChain) -> Result<Option<AffineChain>> {

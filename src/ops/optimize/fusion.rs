@@ -41,8 +41,10 @@ pub fn fuse(editor: &mut Editor, matches: Vec<Match>, newest_opset: i64) -> Resu
         fusion,
     } in matches
     {
+        if !editor.may_change(anchor) {
+            continue;
+        }
         let fusion = match fusion {
-            _ if !editor.may_change(anchor) => continue,
             Ok(fusion) => fusion,
             Err(difference) => {
                 editor.near_miss(operator.name, anchor, difference);

@@ -123,7 +123,8 @@ fn before_two_transposes(graph: &Graph, value: ValueId) -> Option<ValueId> {
     let first = graph.producer_of_kind(second.input(0)?, "Transpose")?;
     let (earlier, later) = (first.ints("perm")?, second.ints("perm")?);
     let returns = |(axis, from): (usize, &i64)| earlier.get(*from as usize) == Some(&(axis as i64));
-    first
-        .input(0)
-        .filter(|_| later.iter().enumerate().all(returns))
+    if !later.iter().enumerate().all(returns) {
+        return None;
+    }
+    first.input(0)
 }

@@ -336,7 +336,7 @@ fn lower_einsums(graph: &mut Graph, selection: Selection, purpose: FoldFor) -> R
     if !matches!(purpose, FoldFor::Quantizing(takes_weights_of) if takes_weights_of(&matmul)) {
         return Ok(Vec::new());
     }
-    let mut einsums: Vec<NodeId> = graph
+    let einsums: Vec<NodeId> = graph
         .node_ids()
         .filter(|node| graph[*node].standard_op() == "Einsum")
         .collect();
@@ -345,14 +345,17 @@ fn lower_einsums(graph: &mut Graph, selection: Selection, purpose: FoldFor) -> R
     }
     let vetoes = selection.vetoes(graph, &FoldPlan::of(graph).aliases(graph))?;
     let shapes = graph.shapes();
-    einsums.retain(|node| {
-        vetoes[node.0].is_none() && graph.lower_einsum(*node, &shapes, LARGE_ELEMENTS)
-    });
-    if !einsums.is_empty() {
+    let mut lowered = Vec::new();
+    for node in einsums {
+        if vetoes[node.0].is_none() && graph.lower_einsum(node, &shapes, LARGE_ELEMENTS) {
+            lowered.push(node);
+        }
+    }
+    if !lowered.is_empty() {
         // The analyses expect nodes in the order in which they run.
         *graph = Graph::decode(&std::mem::take(graph).encode()?)?;
     }
-    Ok(einsums)
+    Ok(lowered)
 }
 
 pub fn require_finite(is_finite: bool) -> Result<()> {

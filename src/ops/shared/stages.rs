@@ -50,10 +50,10 @@ impl<'a> Stages<'a> {
             if !self.spilled.contains_key(value) {
                 let whole = (*value, Summary::Whole);
                 let position = readings.iter().position(|reading| *reading == whole);
-                let position = position.unwrap_or_else(|| {
+                if position.is_none() {
                     readings.push(whole);
-                    readings.len() - 1
-                });
+                }
+                let position = position.unwrap_or(readings.len() - 1);
                 newly_spilled.push((*value, position, self.runner.new_spilled_value()?));
             }
         }

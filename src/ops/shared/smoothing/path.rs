@@ -66,9 +66,12 @@ impl ScalingPath {
                 "LayerNormalization" | "RMSNormalization" | "SimplifiedLayerNormalization"
                     if is_last =>
                 {
-                    for index in (1..node.inputs.len()).filter(|index| node.input(*index).is_some())
-                    {
-                        path.vectors.push((id, Some(index).filter(is_vector)?));
+                    for index in 1..node.inputs.len() {
+                        if is_vector(&index) {
+                            path.vectors.push((id, index));
+                        } else if node.input(index).is_some() {
+                            return None;
+                        }
                     }
                     return (node.int("axis").unwrap_or(-1) == -1).then_some(path);
                 }
@@ -83,6 +86,7 @@ impl ScalingPath {
                         .then_some(path);
                 }
             };
+            // Any other reader would see the scaled values.
             uses.sole_reader(value)?;
         }
     }
