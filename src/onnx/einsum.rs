@@ -155,7 +155,7 @@ impl Graph {
             let label = self.label(id).to_owned();
             self[id].name = Some(self.node_names.fresh(&label).into());
         }
-        let mut builder = ProductBuilder {
+        let mut builder = EinsumBuilder {
             scope: self[id].scope,
             name: format!("{}_product", self[output].name),
             element: weight.element,
@@ -173,14 +173,14 @@ impl Graph {
     }
 }
 
-struct ProductBuilder<'a> {
+struct EinsumBuilder<'a> {
     graph: &'a mut Graph,
     scope: ScopeId,
     name: String,
     element: DataType,
 }
 
-impl ProductBuilder<'_> {
+impl EinsumBuilder<'_> {
     fn rows(&mut self, activation: ValueId, product: &MatrixProduct) -> ValueId {
         let mut ordered = self.transpose(activation, product.activation_order.as_deref());
         // An Einsum broadcasts an axis of size one. A MatMul would refuse it, but a Reshape might mix up the rows.

@@ -24,7 +24,7 @@ struct Group {
     cost: f64,
 }
 
-struct DamageMeter<'a> {
+struct GroupMeter<'a> {
     trials: &'a Trials<'a>,
     /// Only the stages that are being mixed, so that no other error is in the figures.
     alone: Plan,
@@ -43,7 +43,7 @@ impl Ranking {
             .stages
             .retain(|stage| stage.op == PlainOp::Optimize || stage.op.fallback() == Some(fallback));
         let all_bytes: u64 = layers.iter().map(|layer| layer.weight_bytes).sum();
-        let meter = DamageMeter {
+        let meter = GroupMeter {
             trials,
             counts_time: alone.stages.iter().any(|stage| stage.op == PlainOp::Static),
             alone,
@@ -137,7 +137,7 @@ impl Ranking {
     }
 }
 
-impl DamageMeter<'_> {
+impl GroupMeter<'_> {
     fn measure(&self, group: &[MixedLayer]) -> Result<Group> {
         let others = self.layers.iter().map(|layer| &layer.name);
         let others = others.filter(|name| group.iter().all(|layer| layer.name != **name));

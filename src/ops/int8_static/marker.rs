@@ -7,7 +7,7 @@ use std::collections::{BTreeMap, HashSet};
 use super::marks::{BoundedFunction, CodeRange, MarkedBias, QdqMarks, ScaleSource};
 use super::operands::{channel_axis, clamp_bounds};
 use super::options::{Int8Static, NodeFormat, Placement};
-use super::placement::{Extent, PlacementRule};
+use super::placement::{PlacementRule, QdqExtent};
 use super::protect::ProtectedValues;
 use crate::analysis::operators::QdqRule;
 use crate::analysis::roles::is_matrix;
@@ -70,9 +70,9 @@ pub fn mark(
     };
     for node in sturdy {
         let extent = marker.placement.extent(&graph[node], &marker.marks);
-        if extent != Extent::Nothing && marker.mark_node(node, extent) {
+        if extent != QdqExtent::Nothing && marker.mark_node(node, extent) {
             marker.marks.nodes[node.0].reads_codes = true;
-            marker.marks.nodes[node.0].writes_codes = extent == Extent::InputsAndOutputs;
+            marker.marks.nodes[node.0].writes_codes = extent == QdqExtent::InputsAndOutputs;
         }
     }
     if options.quantize_io {
@@ -87,7 +87,7 @@ pub fn mark(
 }
 
 impl QdqMarker<'_> {
-    fn mark_node(&mut self, id: NodeId, extent: Extent) -> bool {
+    fn mark_node(&mut self, id: NodeId, extent: QdqExtent) -> bool {
         let node = &self.graph[id];
         let Some(rule) = self.options.rule_for(node) else {
             return false;
@@ -99,7 +99,7 @@ impl QdqMarker<'_> {
             return self.mark_layer(id, input, output, extent);
         }
         // Such a node only reads the codes that others have.
-        if extent == Extent::Inputs {
+        if extent == QdqExtent::Inputs {
             return true;
         }
         if !self.may_quantize_data(node, rule, output) {
@@ -165,7 +165,13 @@ impl QdqMarker<'_> {
         has_floats
     }
 
-    fn mark_layer(&mut self, id: NodeId, input: ValueId, output: ValueId, extent: Extent) -> bool {
+    fn mark_layer(
+        &mut self,
+        id: NodeId,
+        input: ValueId,
+        output: ValueId,
+        extent: QdqExtent,
+    ) -> bool {
         let weight = self.constant(id, 1);
         // A product with a matrix takes 8-bit operands even if its result stays in float, as masked scores do.
         let has_matrix = weight.is_some_and(|form| is_matrix(form.weight.tensor(self.graph)));
@@ -179,7 +185,7 @@ impl QdqMarker<'_> {
             return false;
         }
         self.mark_operand(id, 0);
-        if extent == Extent::InputsAndOutputs {
+        if extent == QdqExtent::InputsAndOutputs {
             self.mark_activation(output);
         }
 
@@ -221,7 +227,7 @@ impl QdqMarker<'_> {
         true
     }
 
-    fn can_compute_in_integers(&self, layer: NodeId, output: ValueId, extent: Extent) -> bool {
+    fn can_compute_in_integers(&self, layer: NodeId, output: ValueId, extent: QdqExtent) -> bool {
         let has_codes = |index: usize| {
             let input = self.graph[layer].input(index);
             self.constant(layer, index).is_some()
@@ -229,7 +235,7 @@ impl QdqMarker<'_> {
         };
         has_codes(0)
             && has_codes(1)
-            && (extent == Extent::Inputs || self.range_of(output).is_some())
+            && (extent == QdqExtent::Inputs || self.range_of(output).is_some())
     }
 
     /// An output layer that is tied to an embedding transposes the embedding's one copy.

@@ -8,7 +8,7 @@ use crate::onnx::{Flow, Graph, Node, Through, Type, ValueId};
 
 /// How much of a node is quantized.
 #[derive(Clone, Copy, PartialEq)]
-pub enum Extent {
+pub enum QdqExtent {
     Nothing,
     /// Its result stays in float.
     Inputs,
@@ -46,27 +46,31 @@ impl<'a> PlacementRule<'a> {
     }
 
     /// `marks` has those of the nodes before this one.
-    pub fn extent(&self, node: &Node, marks: &QdqMarks) -> Extent {
+    pub fn extent(&self, node: &Node, marks: &QdqMarks) -> QdqExtent {
         let has_matrix_at = |index: usize| {
             let weight = node.input(index).and_then(|input| self.graph.weight(input));
             weight.is_some_and(|weight| is_matrix(weight.tensor(self.graph)))
         };
-        let gains = |holds: bool, extent: Extent| if holds { extent } else { Extent::Nothing };
+        let gains =
+            |holds: bool, extent: QdqExtent| if holds { extent } else { QdqExtent::Nothing };
         match (self.placement, node.standard_op()) {
-            (Placement::Ort | Placement::Qnn, _) => Extent::InputsAndOutputs,
-            (_, "Gather") if has_matrix_at(0) => Extent::InputsAndOutputs,
+            (Placement::Ort | Placement::Qnn, _) => QdqExtent::InputsAndOutputs,
+            (_, "Gather") if has_matrix_at(0) => QdqExtent::InputsAndOutputs,
 
             // ONNX Runtime has an integer Conv only with codes on both sides, and no integer ConvTranspose.
-            (Placement::Cpu, "Conv") => gains(has_matrix_at(1), Extent::InputsAndOutputs),
-            (Placement::Cpu, "Gemm" | "MatMul") => gains(has_matrix_at(1), Extent::Inputs),
-            (Placement::Cpu, _) => {
-                gains(self.continues_chain(node, marks), Extent::InputsAndOutputs)
-            }
+            (Placement::Cpu, "Conv") => gains(has_matrix_at(1), QdqExtent::InputsAndOutputs),
+            (Placement::Cpu, "Gemm" | "MatMul") => gains(has_matrix_at(1), QdqExtent::Inputs),
+            (Placement::Cpu, _) => gains(
+                self.continues_chain(node, marks),
+                QdqExtent::InputsAndOutputs,
+            ),
 
-            (Placement::Tensorrt, "Add") => gains(self.joins_shortcut(node, marks), Extent::Inputs),
+            (Placement::Tensorrt, "Add") => {
+                gains(self.joins_shortcut(node, marks), QdqExtent::Inputs)
+            }
             (Placement::Tensorrt, _) => gains(
                 is_layer(node) && !reads_probabilities(self.graph, node),
-                Extent::Inputs,
+                QdqExtent::Inputs,
             ),
         }
     }
