@@ -117,6 +117,10 @@ def test_only_the_lock_command_drops_pins(project, shared, lock):
     assert [pin["revision"] for pin in pins(project)] == ["main"]
 
 
+def test_a_recipe_from_stdin_cannot_be_locked(project):
+    assert "`lock` needs a recipe in a file" in project.run("lock", "-", status=2).stderr
+
+
 def test_no_lock_from_a_dry_run_or_a_local_recipe(project, shared, lock):
     project.build("-n")
     project.recipe('include = ["shared/base.toml"]\nmodels.model = "model.onnx"')

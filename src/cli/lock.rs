@@ -1,15 +1,19 @@
 //! `qbuild lock`: pins what recipes take from git and the hub.
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 
 use super::args::LockArgs;
 use super::progress::ProgressDisplay;
 use super::requests;
 use super::terminal::{SUCCESS, printable, to_stdout};
 use crate::engine::{self, Options};
-use crate::recipe::Recipe;
+use crate::recipe::{Recipe, RecipeError};
 
 pub fn run(args: &LockArgs) -> Result<u8> {
+    ensure!(
+        !args.recipes.iter().any(|path| path == requests::STDIN),
+        RecipeError::plain("`lock` needs a recipe in a file, beside which it can write its own")
+    );
     let options = Options {
         allows_commands: args.consent.allow_commands,
         ..Options::new(&args.cache.path)
