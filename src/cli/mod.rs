@@ -28,12 +28,12 @@ mod watch;
 use std::process::ExitCode;
 use std::sync::Arc;
 
-use anyhow::{Result, anyhow};
+use anyhow::Result;
 use clap::{CommandFactory, Parser};
 
 use crate::{recipe, runtime};
 use args::{Cli, CliCommand};
-use terminal::{SUCCESS, print_error, print_json, to_stdout, usage_error};
+use terminal::{SUCCESS, print_error, print_json, to_stdout};
 
 pub fn main() -> ExitCode {
     let mut status = match run_command(Cli::parse()) {
@@ -49,17 +49,7 @@ pub fn main() -> ExitCode {
 fn run_command(cli: Cli) -> Result<u8> {
     let Some(command) = cli.command else {
         if cli.build.watch {
-            if cli
-                .build
-                .recipe
-                .as_ref()
-                .is_some_and(|recipe| recipe == requests::STDIN)
-            {
-                return Err(usage_error(anyhow!(
-                    "`--watch` needs a recipe in a file, which it can read again"
-                )));
-            }
-            watch::run(&cli.build);
+            return watch::run(&cli.build);
         }
         return Ok(build::run(&cli.build, &Arc::default()));
     };

@@ -11,7 +11,7 @@ use crate::recipe::RecipeError;
 /// The exit statuses. Of several, the highest counts.
 pub const SUCCESS: u8 = 0;
 pub const FAILED: u8 = 1;
-pub const BAD_USAGE: u8 = 2;
+const BAD_USAGE: u8 = 2;
 
 /// The first write that failed. It is reported at the end, so that the command still finishes its work.
 static STDOUT_ERROR: OnceLock<std::io::Error> = OnceLock::new();

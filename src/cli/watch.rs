@@ -3,18 +3,26 @@
 //! It polls, because events do not cross network file systems, and a build reads few files.
 
 use std::collections::BTreeMap;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
+use anyhow::{Result, ensure};
+
 use super::args::BuildArgs;
-use super::build;
 use super::terminal::{count, printable, to_stderr};
+use super::{build, requests};
 use crate::lookups::Lookups;
+use crate::recipe::RecipeError;
 
 const POLL_INTERVAL: Duration = Duration::from_millis(200);
 
-pub fn run(args: &BuildArgs) -> ! {
+/// Returns only if it cannot start.
+pub fn run(args: &BuildArgs) -> Result<u8> {
+    ensure!(
+        args.recipe.as_deref() != Some(Path::new(requests::STDIN)),
+        RecipeError::plain("`--watch` needs a recipe in a file, which it can read again")
+    );
     loop {
         let lookups = Arc::default();
         build::run(args, &lookups);
