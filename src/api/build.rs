@@ -7,9 +7,9 @@ use super::progress::{Progress, ProgressObserver};
 use super::results::Built;
 use crate::cancel::{CancelToken, Cancelled};
 use crate::engine::{self, BuildRequest, Observer, Options};
-use crate::recipe::{LoadOptions, Recipe, RecipeError};
+use crate::recipe::{Recipe, RecipeError};
 use crate::reports::Report;
-use crate::store::{RemoteOptions, Store};
+use crate::store::RemoteOptions;
 
 /// One build of one recipe. Its defaults are those of the `qbuild` command, but it reads no `QBUILD_` variable for
 /// them, and it prints nothing.
@@ -145,7 +145,7 @@ impl Build {
 
     fn run_engine(&self, observer: &dyn Observer) -> anyhow::Result<Report> {
         let options = self.engine_options()?;
-        let request = self.load_request()?;
+        let request = self.load_request(&options)?;
         let mut reports = engine::build(&[request], &options, observer)?;
         Ok(reports.remove(0))
     }
@@ -157,7 +157,7 @@ impl Build {
         options.is_locked = self.is_locked;
         options.allows_commands = self.allows_commands;
         options.workers.program = self.model_worker.clone();
-        options.cancel_with(&self.cancel);
+        options.cancel = self.cancel.clone();
         if let Some(address) = &self.remote {
             let remote = RemoteOptions::new(address)
                 .map_err(|error| RecipeError::plain(error.to_string()))?;
@@ -166,15 +166,8 @@ impl Build {
         Ok(options)
     }
 
-    fn load_request(&self) -> Result<BuildRequest, RecipeError> {
-        let options = LoadOptions {
-            overrides: self.overrides.clone(),
-            checkouts: Store::checkouts(&self.cache),
-            is_locked: self.is_locked,
-            allows_commands: self.allows_commands,
-            ..LoadOptions::default()
-        };
-        let recipe = Recipe::load(&self.recipe, &options)?;
+    fn load_request(&self, options: &Options) -> Result<BuildRequest, RecipeError> {
+        let recipe = Recipe::load(&self.recipe, &options.load_options(&self.overrides))?;
         let out = match &self.out {
             Some(out) => out.clone(),
             None => Path::new("out").join(recipe.name()),

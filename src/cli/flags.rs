@@ -10,7 +10,7 @@ use crate::engine::{Options, SlurmOptions};
 use crate::recipe::{LoadOptions, RecipeError};
 use crate::runtime::WorkerSettings;
 use crate::source::Network;
-use crate::store::{RemoteOptions, Store};
+use crate::store::RemoteOptions;
 
 #[derive(Args)]
 pub struct RunArgs {
@@ -154,7 +154,6 @@ impl WorkerArgs {
         WorkerSettings {
             program: std::env::current_exe().ok(),
             timeout: self.model_timeout.map(Into::into),
-            ..WorkerSettings::default()
         }
     }
 }
@@ -209,16 +208,7 @@ impl LoadArgs {
         } else {
             Network::AsNeeded
         };
-        let load_options = LoadOptions {
-            overrides: self.set.clone(),
-            checkouts: Store::checkouts(&options.cache),
-            network: options.network,
-            is_locked: options.is_locked,
-            lookups: options.lookups.clone(),
-            allows_commands: options.allows_commands,
-            wants_model_card: false,
-        };
-        (load_options, options)
+        (options.load_options(&self.set), options)
     }
 }
 

@@ -5,10 +5,10 @@ use std::sync::Arc;
 
 use crate::cancel::CancelToken;
 use crate::lookups::Lookups;
-use crate::recipe::Recipe;
+use crate::recipe::{LoadOptions, Recipe};
 use crate::runtime::WorkerSettings;
 use crate::source::Network;
-use crate::store::RemoteOptions;
+use crate::store::{RemoteOptions, Store};
 
 /// A recipe, and the folder for its outputs.
 pub struct BuildRequest {
@@ -43,7 +43,6 @@ pub struct Options {
     pub depfile: Option<PathBuf>,
     /// Gets all that the build looks for on disk.
     pub lookups: Arc<Lookups>,
-    /// `cancel_with` sets it, and that of the workers.
     pub cancel: CancelToken,
 }
 
@@ -64,9 +63,17 @@ impl Options {
         }
     }
 
-    pub fn cancel_with(&mut self, token: &CancelToken) {
-        self.cancel = token.clone();
-        self.workers.cancel = token.clone();
+    /// For reading the recipes that are to be built with these options.
+    pub fn load_options(&self, overrides: &[(String, String)]) -> LoadOptions {
+        LoadOptions {
+            overrides: overrides.to_vec(),
+            checkouts: Store::checkouts(&self.cache),
+            network: self.network,
+            is_locked: self.is_locked,
+            lookups: self.lookups.clone(),
+            allows_commands: self.allows_commands,
+            wants_model_card: false,
+        }
     }
 
     pub fn all_cores() -> usize {

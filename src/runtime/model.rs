@@ -30,7 +30,6 @@ pub struct WorkerSettings {
     pub program: Option<PathBuf>,
     /// Replaces every limit on one load or one run.
     pub timeout: Option<Duration>,
-    pub cancel: CancelToken,
 }
 
 pub struct LoadedModel {
@@ -66,8 +65,9 @@ impl LoadedModel {
         path: &Path,
         purpose: Purpose,
         settings: &WorkerSettings,
+        cancel: &CancelToken,
     ) -> Result<Self> {
-        let mut worker = Worker::start(settings.program.as_deref(), &settings.cancel)?;
+        let mut worker = Worker::start(settings.program.as_deref(), cancel)?;
         let request = Request::Load {
             library: runtime.opened_as.clone().into(),
             model: path.into(),

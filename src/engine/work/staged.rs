@@ -44,8 +44,14 @@ impl<'a> StagedModel<'a> {
         let ArtifactStorage {
             session, artifact, ..
         } = self.storage;
-        let mut model =
-            LoadedModel::load(&self.runtime, &self.path, purpose, &session.options.workers)?;
+        let options = session.options;
+        let mut model = LoadedModel::load(
+            &self.runtime,
+            &self.path,
+            purpose,
+            &options.workers,
+            &options.cancel,
+        )?;
         // A part of a model may lack the nodes that show those sizes.
         fill_in_head_sizes(&mut model.inputs, || session.store.read(artifact.digest))?;
         Ok(model)
