@@ -17,7 +17,7 @@ use crate::digest::Digest;
 use crate::runtime::{NotInstalled, Runtime, RuntimeLoader};
 use crate::scratch;
 use crate::source::Network;
-use crate::store::{RecordKind, Store};
+use crate::store::{CacheLock, RecordKind, Store};
 
 pub struct Session<'a> {
     pub options: &'a Options,
@@ -96,6 +96,12 @@ impl<'a> Session<'a> {
     /// A folder in the cache that is removed on drop, or by the next build if this one dies.
     pub fn scratch_folder(&self) -> Result<TempDir> {
         Ok(scratch::folder_in(&self.store.scratch()?)?)
+    }
+
+    /// Waits until no other build or action does the work with this key, and says so if that takes time.
+    pub fn lock(&self, key: Digest, task: &str) -> Result<CacheLock> {
+        let on_wait = || self.observer.notify(Event::Waiting { task });
+        self.store.lock(key, on_wait)
     }
 
     /// Loads ONNX Runtime, installing it first if need be.

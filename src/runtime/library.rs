@@ -11,6 +11,7 @@ use parking_lot::Mutex;
 
 use super::install::{NotInstalled, PINNED_VERSION, install_library, pinned_folder};
 use super::search::{installed_libraries, library_in};
+use crate::digest::Digest;
 
 #[derive(Clone)]
 pub struct Runtime {
@@ -18,7 +19,7 @@ pub struct Runtime {
     /// The version, where the library's file name has it.
     pub version: String,
     /// The commit that it was built from.
-    pub build: String,
+    build: String,
     /// Empty where the system's loader found it.
     pub path: PathBuf,
     /// The path or the bare name by which a worker finds the same library.
@@ -62,6 +63,11 @@ impl RuntimeLoader {
 }
 
 impl Runtime {
+    /// What tells one runtime's results from another's.
+    pub fn digest(&self) -> Digest {
+        Digest::of(format!("{} {}", self.version, self.build).as_bytes())
+    }
+
     /// For a worker, which is told the library that the build has found.
     pub(super) fn loaded_or_open(path: &Path) -> Result<Self> {
         match &*LOADED.lock() {

@@ -7,9 +7,7 @@ use crate::digest::Digest;
 use crate::engine::context::ActionContext;
 use crate::engine::inputs::{ArtifactStorage, SampleSet};
 use crate::engine::state::{Product, Progress};
-use crate::engine::work::{
-    self, Conversion, ModelPair, OpenModel, Sharing, measure_json, runtime_digest,
-};
+use crate::engine::work::{self, Conversion, ModelPair, OpenModel, Sharing, measure_json};
 use crate::ops::{Calibration, ConfiguredOp, Goal, candidates};
 use crate::recipe::{RecipeError, RecipeStep};
 use crate::reports::{RankedNode, Ranking, SuggestedOptions};
@@ -146,7 +144,7 @@ impl StepMeter<'_> {
             conversion.calibration = Some(self.samples.clone());
         }
         conversion.op = op;
-        let runtime = runtime_digest(&session.runtime()?);
+        let runtime = session.runtime()?.digest();
         let key = Digest::of_json(&(
             "rank 2",
             conversion.key(session)?.digest()?,

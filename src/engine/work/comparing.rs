@@ -14,6 +14,8 @@ use crate::samples::InputSpec;
 const DECODER_STEPS: usize = 8;
 const DECODED_SAMPLES: usize = 8;
 pub const FP32_FAILS: &str = "the fp32 model fails";
+/// Where a figure was measured, or an error met.
+pub const IN_TRUE_HALF: &str = "in true half precision";
 
 /// The ports and inputs are those of the reference.
 pub struct Comparer<'a> {

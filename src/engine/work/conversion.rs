@@ -7,7 +7,6 @@ use super::command_dir::{CommandFiles, command_input_digests, digest_for_command
 use super::judging::TrialJudge;
 use super::key::StepKey;
 use super::model_runner::CalibrationRunner;
-use super::staged::runtime_digest;
 use super::step_cache::CachedResult;
 use crate::digest::Digest;
 use crate::engine::inputs::{Artifact, ArtifactStorage, SampleSet};
@@ -77,10 +76,7 @@ impl Conversion {
         inputs.insert("model".to_owned(), model);
         if let Some(samples) = &self.calibration {
             inputs.insert("calibration".to_owned(), samples.digest()?);
-            inputs.insert(
-                "ONNX Runtime".to_owned(),
-                runtime_digest(&session.runtime()?),
-            );
+            inputs.insert("ONNX Runtime".to_owned(), session.runtime()?.digest());
         }
         if self.op.op.goal() == Some(Goal::Size) {
             // The graph repeats its data file's name, so the length of that counts.

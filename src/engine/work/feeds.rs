@@ -6,10 +6,9 @@ use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
 
 use super::generated::generated_rows;
-use super::staged::{OpenModel, runtime_digest};
+use super::staged::OpenModel;
 use crate::decoding::{Encoded, GreedyDecoder, PartRole, PartRunner};
 use crate::digest::Digest;
-use crate::engine::events::Event;
 use crate::engine::inputs::{
     ArtifactStorage, Decoding, GroupShare, ModelPart, SampleGroup, SampleSet,
 };
@@ -176,7 +175,7 @@ fn encoded_samples(
 ) -> Result<EncodedSamples> {
     let encoder = &decoding.parts[&PartRole::Encoder];
     let samples = samples.for_encoder();
-    let runtime = runtime_digest(&session.runtime()?);
+    let runtime = session.runtime()?.digest();
     let names = Vec::from_iter(samples.files.iter().map(|file| &file.shown));
     let key = Digest::of_json(&(
         "encoded",
@@ -197,8 +196,7 @@ fn encoded_samples(
         return Ok(found);
     }
     let task = format!("the outputs of {}", encoder.name);
-    let on_wait = || session.observer.notify(Event::Waiting { task: &task });
-    let _lock = session.store.lock(key, on_wait)?;
+    let _lock = session.lock(key, &task)?;
     // Another step may have encoded them while this one waited.
     if let Some(found) = recall() {
         return Ok(found);

@@ -40,8 +40,7 @@ pub fn ask_program(
         return Ok(cached(found.record));
     }
     require_consent(session, &task, &program.op, &program.setup)?;
-    let on_wait = || session.observer.notify(Event::Waiting { task: &task });
-    let _lock = session.store.lock(key, on_wait)?;
+    let _lock = session.lock(key, &task)?;
     if let Some(pass) = session.find_local(RecordKind::Measurements, key) {
         return Ok(cached(pass));
     }

@@ -3,7 +3,7 @@
 use anyhow::{Context, Result};
 
 use super::measurements::{Sharing, measure_all};
-use super::staged::{OpenModel, runtime_digest};
+use super::staged::OpenModel;
 use crate::decoding::TextWriter;
 use crate::digest::Digest;
 use crate::engine::inputs::{ArtifactStorage, GroupShare, SampleGroup};
@@ -24,7 +24,7 @@ pub fn generated_rows(
     let (SampleForm::Generated(rows), Some(author)) = (&samples.form, &samples.author) else {
         return Ok(Vec::new());
     };
-    let runtime = runtime_digest(&session.runtime()?);
+    let runtime = session.runtime()?.digest();
     let mut batches = Vec::new();
     let mut keys = Vec::new();
     for first in (0..rows.count.min(files.limit)).step_by(BATCH) {

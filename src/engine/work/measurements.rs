@@ -53,9 +53,7 @@ fn recall_or_measure(
         missing
     };
     if !recall_missing(&mut answers).is_empty() {
-        let _lock = session
-            .store
-            .lock(keys[0], || session.observer.notify(Event::Waiting { task }))?;
+        let _lock = session.lock(keys[0], task)?;
         // Another build may have measured while this one waited.
         let missing = recall_missing(&mut answers);
         if !missing.is_empty() {

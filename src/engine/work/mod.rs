@@ -32,6 +32,6 @@ pub use limits::require_passed;
 pub use measurements::{Sharing, measure_json};
 pub use pair::ModelPair;
 pub use spot_check::SpotCheck;
-pub use staged::{OpenModel, runtime_digest};
+pub use staged::OpenModel;
 pub use step_cache::{CachedResult, get_or_build};
 pub use transcripts::PartGraphs;

@@ -6,7 +6,7 @@ use super::feeds::for_each_feed;
 use super::gate;
 use super::measurements::{Sharing, measure_all};
 use super::pair::ModelPair;
-use super::staged::{StagedModel, runtime_digest};
+use super::staged::StagedModel;
 use super::transcripts::PartGraphs;
 use crate::digest::Digest;
 use crate::engine::inputs::{ArtifactStorage, SampleSet};
@@ -41,7 +41,7 @@ pub struct CalibrationRunner<'a> {
 
 impl ModelRunner for CalibrationRunner<'_> {
     fn question_key(&self, question: &str) -> Result<Digest> {
-        let runtime = runtime_digest(&self.source.session.runtime()?);
+        let runtime = self.source.session.runtime()?.digest();
         Ok(Digest::of_json(&(
             (self.input, self.samples.digest()?, runtime),
             question,

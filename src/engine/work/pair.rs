@@ -4,9 +4,9 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 
-use super::comparing::{FP32_FAILS, compare};
+use super::comparing::{FP32_FAILS, IN_TRUE_HALF, compare};
 use super::feeds::for_each_feed;
-use super::staged::{OpenModel, runtime_digest};
+use super::staged::OpenModel;
 use crate::digest::Digest;
 use crate::engine::inputs::{ArtifactStorage, SampleSet};
 use crate::engine::session::Session;
@@ -30,7 +30,7 @@ pub struct ModelPair<'a> {
 impl<'a> ModelPair<'a> {
     /// The cache key of a question about the result.
     pub fn key(&self, question: &impl serde::Serialize) -> Result<Digest> {
-        let runtime = runtime_digest(&self.source.session.runtime()?);
+        let runtime = self.source.session.runtime()?.digest();
         let parts = (METHOD_VERSION, runtime, self.result, question);
         if self.is_simulated() {
             return Ok(Digest::of_json(&(parts, "simulated"))?);
@@ -90,8 +90,8 @@ impl<'a> ModelPair<'a> {
             let purpose = Purpose::Unoptimized(session.options.jobs);
             let in_half = OpenModel::new(self.source, &rounded, purpose)
                 .and_then(|mut model| measure(&mut model))
-                .context("in true half precision")?;
-            measurement.worsen(&in_half, "in true half precision");
+                .context(IN_TRUE_HALF)?;
+            measurement.worsen(&in_half, IN_TRUE_HALF);
         }
         Ok(measurement)
     }

@@ -2,7 +2,7 @@
 
 use anyhow::{Context, Result};
 
-use super::comparing::FP32_FAILS;
+use super::comparing::{FP32_FAILS, IN_TRUE_HALF};
 use super::feeds::for_each_feed;
 use super::pair::ModelPair;
 use super::staged::OpenModel;
@@ -42,7 +42,7 @@ pub fn measure_sound(
     let mut on_cpu = open(&result, pair.purpose_of_result(threads))?;
     let in_half =
         with_rounded_halves(&result)?.map(|model| open(&model, Purpose::Unoptimized(threads)));
-    let mut in_half = in_half.transpose().context("in true half precision")?;
+    let mut in_half = in_half.transpose().context(IN_TRUE_HALF)?;
     let twin = with_seeded_noise(&source, OTHER_SEED)?.map(|model| open(&model, deployed));
     let mut twin = twin.transpose().context(FP32_FAILS)?;
     let source = with_seeded_noise(&source, REFERENCE_SEED)?.unwrap_or(source);

@@ -81,8 +81,3 @@ impl<'a> OpenModel<'a> {
         Self::new(storage, &model, Purpose::Deploy(threads))
     }
 }
-
-/// What tells one runtime's results from another's.
-pub fn runtime_digest(runtime: &Runtime) -> Digest {
-    Digest::of(format!("{} {}", runtime.version, runtime.build).as_bytes())
-}

@@ -6,7 +6,6 @@ use serde::de::DeserializeOwned;
 
 use super::key::StepKey;
 use crate::digest::Digest;
-use crate::engine::events::Event;
 use crate::engine::session::Session;
 use crate::recipe::Recipe;
 use crate::reports::{Status, StepReport};
@@ -48,12 +47,7 @@ pub fn get_or_build<T: CachedResult>(
         if session.options.dry_run {
             return Ok(None);
         }
-        let on_wait = || {
-            session.observer.notify(Event::Waiting {
-                task: &report.label,
-            })
-        };
-        let _lock = session.store.lock(digest, on_wait)?;
+        let _lock = session.lock(digest, &report.label)?;
         let result = match session
             .find_local(RecordKind::Actions, digest)
             .filter(is_usable)

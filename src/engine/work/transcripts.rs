@@ -4,10 +4,11 @@ use std::collections::BTreeMap;
 
 use anyhow::{Context, Result};
 
+use super::comparing::IN_TRUE_HALF;
 use super::feeds::for_each_feed;
 use super::measurements::{Sharing, measure_json_quietly};
 use super::pair::ModelPair;
-use super::staged::{OpenModel, runtime_digest};
+use super::staged::OpenModel;
 use crate::decoding::{Encoded, GreedyDecoder, PartRole, PartRunner, WordErrors};
 use crate::digest::Digest;
 use crate::engine::events::Event;
@@ -64,10 +65,7 @@ impl<'a> Transcriber<'a> {
         let references = references.unwrap_or_default();
         let on_cpu = self.transcripts(&variant, false)?.unwrap_or_default();
         let mut errors = WordErrors::between(&references, &on_cpu)?;
-        if let Some(in_half) = self
-            .transcripts(&variant, true)
-            .context("in true half precision")?
-        {
+        if let Some(in_half) = self.transcripts(&variant, true).context(IN_TRUE_HALF)? {
             let in_half = WordErrors::between(&references, &in_half)?;
             if in_half.errors > errors.errors {
                 errors = WordErrors {
@@ -89,7 +87,7 @@ impl<'a> Transcriber<'a> {
     /// The gates of all parts ask the same, so only the first runs any model.
     fn transcripts(&mut self, graphs: &PartGraphs, in_half: bool) -> Result<Option<Vec<String>>> {
         let session = self.pair.source.session;
-        let runtime = runtime_digest(&session.runtime()?);
+        let runtime = session.runtime()?.digest();
         let question = (
             self.samples.digest()?,
             &self.decoding.options,

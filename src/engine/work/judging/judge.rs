@@ -15,7 +15,7 @@ use super::view;
 use crate::analysis::outputs::OutputRoles;
 use crate::digest::Digest;
 use crate::engine::inputs::{ArtifactStorage, SampleSet};
-use crate::engine::work::comparing::{Comparer, FP32_FAILS};
+use crate::engine::work::comparing::{Comparer, FP32_FAILS, IN_TRUE_HALF};
 use crate::engine::work::feeds::{Feeds, for_each_feed};
 use crate::engine::work::gate::measure_task;
 use crate::engine::work::measurements::{Sharing, measure_json_quietly};
@@ -185,7 +185,7 @@ impl<'a> TrialJudge<'a> {
         if let Some(rounded) = with_rounded_halves(&model)? {
             measurement.worsen(
                 &compare(&rounded, Purpose::Unoptimized(threads))?,
-                "in true half precision",
+                IN_TRUE_HALF,
             );
         }
         Ok(measurement)
