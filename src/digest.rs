@@ -41,6 +41,13 @@ impl Digest {
         blake3::hash(bytes).into()
     }
 
+    pub fn of_stream(content: impl io::Read) -> io::Result<Self> {
+        Ok(blake3::Hasher::new()
+            .update_reader(content)?
+            .finalize()
+            .into())
+    }
+
     /// The digest of a value's JSON form.
     pub fn of_json(value: &impl Serialize) -> serde_json::Result<Self> {
         Ok(Self::of(&serde_json::to_vec(value)?))
@@ -48,6 +55,10 @@ impl Digest {
 
     pub fn from_slice(bytes: &[u8]) -> Option<Self> {
         bytes.try_into().ok().map(Self)
+    }
+
+    pub fn from_hex(text: &str) -> Option<Self> {
+        Self::from_slice(&hex::decode(text).ok()?)
     }
 
     pub fn as_bytes(&self) -> &[u8] {

@@ -10,8 +10,7 @@ use crate::engine::{self, Options, Unreachable};
 use crate::scratch;
 
 pub fn run(args: &JobArgs) -> Result<u8> {
-    let spec = Digest::from_slice(&hex::decode(&args.spec).unwrap_or_default())
-        .context("that is not the digest of a job")?;
+    let spec = Digest::from_hex(&args.spec).context("that is not the digest of a job")?;
     let cache = scratch::folder_in(&std::env::temp_dir())?;
     let options = Options {
         jobs: allotted_cores().unwrap_or_else(Options::all_cores).max(1),

@@ -17,6 +17,7 @@ mod serve;
 mod session;
 mod spill;
 mod tensor;
+mod threads;
 mod timing;
 mod worker;
 
@@ -32,5 +33,6 @@ pub use protocol::{Carried, Purpose, Reading, Summary};
 pub use serve::serve_parent;
 pub use spill::SpilledValue;
 pub use tensor::{Tensor, named};
+pub use threads::{joined, side_by_side};
 pub use timing::Latency;
-pub use worker::{ModelFailed, ModelRefused, WORKER_COMMAND, joined, side_by_side};
+pub use worker::{ModelFailed, ModelRefused, WORKER_COMMAND};

@@ -4,7 +4,7 @@ use std::io::{self, BufReader, BufWriter, Read, Write};
 use std::path::Path;
 use std::process::{Child, Command, Stdio};
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
-use std::thread::{self, JoinHandle, ScopedJoinHandle};
+use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
@@ -152,23 +152,5 @@ impl Drop for WorkerProcess {
     fn drop(&mut self) {
         let _ = self.child.kill();
         let _ = self.child.wait();
-    }
-}
-
-/// Gives each job a thread of its own, since it mostly waits for a worker. The results are in the jobs' order.
-pub fn side_by_side<Job: Send, Output: Send>(
-    jobs: impl IntoIterator<Item = Job>,
-    work: impl Fn(Job) -> Result<Output> + Sync,
-) -> Vec<Result<Output>> {
-    thread::scope(|scope| {
-        let threads = Vec::from_iter(jobs.into_iter().map(|job| scope.spawn(|| work(job))));
-        threads.into_iter().map(joined).collect()
-    })
-}
-
-pub fn joined<Output>(thread: ScopedJoinHandle<Result<Output>>) -> Result<Output> {
-    match thread.join() {
-        Ok(result) => result,
-        Err(_) => bail!("qbuild hit a bug; please report the message above"),
     }
 }

@@ -12,7 +12,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::layout::{CacheLayout, RecordKind};
-use super::local::{CacheLock, LocalCache, digest_of_stream};
+use super::local::{CacheLock, LocalCache};
 use super::records::{AnyRecord, RecordHeader};
 use super::remote::RemoteOptions;
 use super::sharing::{SharedCache, transfer_all};
@@ -146,7 +146,7 @@ impl Store {
         let mut copy = self.local.temporary_file()?;
         let length = std::io::copy(File::open(path)?.file_mut(), copy.as_file_mut())
             .with_context(|| self.local.write_advice())?;
-        let digest = digest_of_stream(copy.reopen()?)?;
+        let digest = Digest::of_stream(copy.reopen()?)?;
         self.local.place(copy, &self.local.layout.blob(digest))?;
         self.sound.lock().insert(digest);
         Ok((digest, length))
@@ -162,7 +162,7 @@ impl Store {
         let path = self.local.layout.blob(digest);
         let is_checked = self.sound.lock().contains(&digest);
         if !is_checked {
-            let found = File::open(&path).and_then(digest_of_stream);
+            let found = File::open(&path).and_then(Digest::of_stream);
             if found.ok() != Some(digest) && !self.download(digest) {
                 return Err(self.damaged(digest));
             }

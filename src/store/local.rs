@@ -1,6 +1,6 @@
 //! The cache's folder on this machine: whole-file writes, locks and records.
 
-use std::io::{ErrorKind, Read, Write};
+use std::io::{ErrorKind, Write};
 use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 use std::time::SystemTime;
@@ -166,11 +166,4 @@ fn open_lock_file(path: &Path) -> Result<File> {
     let mut options = OpenOptions::new();
     options.create(true).truncate(false).read(true).write(true);
     Ok(options.open(path)?)
-}
-
-pub fn digest_of_stream(content: impl Read) -> std::io::Result<Digest> {
-    Ok(blake3::Hasher::new()
-        .update_reader(content)?
-        .finalize()
-        .into())
 }

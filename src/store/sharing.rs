@@ -10,7 +10,7 @@ use parking_lot::Mutex;
 use serde::de::DeserializeOwned;
 
 use super::layout::{CacheLayout, RecordKind};
-use super::local::{LocalCache, digest_of_stream};
+use super::local::LocalCache;
 use super::records::{self, AnyRecord, BORROWED};
 use super::remote::{Remote, RemoteOptions};
 use crate::digest::Digest;
@@ -91,7 +91,7 @@ impl SharedCache {
             return Ok(false);
         }
         file.rewind()?;
-        if !self.accept(digest, digest_of_stream(&mut file)?) {
+        if !self.accept(digest, Digest::of_stream(&mut file)?) {
             return Ok(false);
         }
         local.place(file, &local.layout.blob(digest))?;

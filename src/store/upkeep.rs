@@ -186,7 +186,7 @@ fn files_in(folder: &Path) -> Result<Vec<CacheFile>> {
 }
 
 fn cache_file(entry: &fs::DirEntry) -> Option<CacheFile> {
-    let name = Digest::from_slice(&hex::decode(entry.file_name().to_str()?).ok()?)?;
+    let name = Digest::from_hex(entry.file_name().to_str()?)?;
     let metadata = entry.metadata().ok().filter(std::fs::Metadata::is_file)?;
     Some(CacheFile {
         name,
