@@ -6,12 +6,11 @@ use anyhow::{Context, Result, bail, ensure};
 
 use super::decode::read_clip;
 use super::features::{self, Features, Framing, KaldiSettings};
-use super::settings::{AudioOptions, Extractor, FeatureKind};
+use super::settings::{AudioOptions, DEFAULT_RATE, Extractor, FeatureKind};
 use crate::samples::array::Array;
 use crate::samples::input::InputSpec;
 use crate::samples::source::{SampleFiles, SideFile};
 
-const DEFAULT_RATE: u32 = 16_000;
 const DEFAULT_MEL_BINS: usize = 80;
 const WHISPER_SECONDS: usize = 30;
 const FRAMES_PER_SECOND: usize = 100;

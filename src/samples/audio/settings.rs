@@ -9,6 +9,7 @@ use serde::{Deserialize, Serialize};
 use super::decode::{MAX_SECONDS, SAMPLE_RATES};
 use crate::samples::json::read_json;
 
+pub const DEFAULT_RATE: u32 = 16_000;
 const MAX_MEL_BINS: usize = 512;
 
 /// Each key wins over the `preprocessor`.
@@ -79,7 +80,7 @@ impl Extractor {
                 bail!("it describes no audio features: it has no `feature_extractor_type`")
             }
         };
-        let rate = config.sampling_rate.unwrap_or(16_000);
+        let rate = config.sampling_rate.unwrap_or(DEFAULT_RATE);
         let window = rate / 40;
         let fft_length = if features == FeatureKind::Whisper {
             window
@@ -124,7 +125,7 @@ impl AudioOptions {
     /// The key that has a value out of its range, and what it expects.
     pub fn fault(&self) -> Option<(&'static str, &'static str)> {
         let is_kaldi = self.features == Some(FeatureKind::Kaldi);
-        let half_rate = f64::from(self.sample_rate.unwrap_or(16_000)) / 2.0;
+        let half_rate = f64::from(self.sample_rate.unwrap_or(DEFAULT_RATE)) / 2.0;
         if self
             .sample_rate
             .is_some_and(|rate| !SAMPLE_RATES.contains(&rate))

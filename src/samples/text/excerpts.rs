@@ -8,7 +8,7 @@ use tokenizers::Tokenizer;
 use super::file as text_file;
 use super::options::TextRows;
 use super::roles::{TokenRow, fixed_length};
-use super::tokenizer::tokenizer_of;
+use super::tokenizer::{ids_of, tokenizer_of};
 use crate::samples::input::InputSpec;
 use crate::samples::sample::{Sample, VisitSample};
 use crate::samples::source::SampleFiles;
@@ -26,11 +26,8 @@ pub fn for_each_excerpt(
         rows.length = length;
     }
     let file = &source.files[0];
-    for (index, ids) in rows
-        .read(&file.path, &tokenizer_of(source)?.tokenizer)?
-        .into_iter()
-        .enumerate()
-    {
+    let excerpts = rows.read(&file.path, &tokenizer_of(source)?.tokenizer)?;
+    for (index, ids) in excerpts.into_iter().enumerate() {
         let row = TokenRow { ids, padding: 0 };
         visit(Sample {
             inputs: row.feeds(source, inputs)?,
@@ -77,7 +74,7 @@ impl TextRows {
         let encoding = tokenizer
             .encode(text, true)
             .map_err(|error| anyhow!("cannot tokenize it: {error}"))?;
-        let ids: Vec<i64> = encoding.get_ids().iter().map(|id| i64::from(*id)).collect();
+        let ids = ids_of(&encoding);
         let special = encoding.get_special_tokens_mask();
         let Some(first) = special.iter().position(|flag| *flag == 0) else {
             return Ok(Vec::new());

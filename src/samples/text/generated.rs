@@ -7,7 +7,7 @@ use tokenizers::Tokenizer;
 
 use super::chat::ChatFrame;
 use super::roles::TokenRow;
-use super::tokenizer::tokenizer_of;
+use super::tokenizer::{ids_of, tokenizer_of};
 use crate::samples::input::InputSpec;
 use crate::samples::sample::{Sample, VisitSample};
 use crate::samples::source::{SampleFiles, SideFile};
@@ -272,7 +272,7 @@ fn encode(tokenizer: &Tokenizer, text: &str) -> Result<Vec<i64>> {
     let encoding = tokenizer.encode(text, false);
     let encoding =
         encoding.map_err(|error| anyhow!("cannot tokenize the chat template: {error}"))?;
-    Ok(encoding.get_ids().iter().map(|id| i64::from(*id)).collect())
+    Ok(ids_of(&encoding))
 }
 
 /// Those that the tokenizer can spell.
@@ -283,7 +283,7 @@ fn technical_starts(tokenizer: &Tokenizer) -> Vec<Vec<i64>> {
             && let Ok(spelled) = tokenizer.decode(encoding.get_ids(), true)
             && spelled.trim() == text.trim()
         {
-            starts.push(encoding.get_ids().iter().map(|id| i64::from(*id)).collect());
+            starts.push(ids_of(&encoding));
         }
     }
     starts

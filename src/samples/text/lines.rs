@@ -8,7 +8,7 @@ use super::past::is_past;
 use super::records::{self, Columns, TextRecord};
 use super::roles::{TokenRow, fixed_length};
 use super::table;
-use super::tokenizer::tokenizer_of;
+use super::tokenizer::{ids_of, tokenizer_of};
 use crate::onnx::DataType;
 use crate::paths::has_any_extension;
 use crate::samples::array::Array;
@@ -165,7 +165,7 @@ impl LineEncoder {
     fn encode(&self, text: &str) -> Result<TokenRow> {
         let encoding = self.tokenizer.encode(text, true);
         let encoding = encoding.map_err(|error| anyhow!("cannot tokenize it: {error}"))?;
-        let mut ids: Vec<i64> = encoding.get_ids().iter().map(|id| i64::from(*id)).collect();
+        let mut ids = ids_of(&encoding);
         ensure!(!ids.is_empty(), "the tokenizer makes no token of it");
         let length = ids
             .len()

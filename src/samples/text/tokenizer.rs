@@ -1,7 +1,7 @@
 //! Reads a `tokenizer.json`.
 
 use anyhow::{Context, Result, anyhow};
-use tokenizers::Tokenizer;
+use tokenizers::{Encoding, Tokenizer};
 
 use crate::samples::source::{SampleFile, SampleFiles, SideFile};
 
@@ -37,4 +37,8 @@ pub fn read_tokenizer(file: &SampleFile) -> Result<TokenizerFile> {
         tokenizer,
         pad_id: pad_id.unwrap_or(0).into(),
     })
+}
+
+pub(super) fn ids_of(encoding: &Encoding) -> Vec<i64> {
+    encoding.get_ids().iter().map(|id| i64::from(*id)).collect()
 }
