@@ -21,6 +21,8 @@ use kernels::nbits::{Format, Strip};
 use kernels::range::{Channels, Ranges};
 use kernels::{Region, Simd, Tile, float16};
 
+const CHUNK: u64 = 4 << 20;
+
 fn main() -> Result<()> {
     let arguments: Vec<String> = std::env::args()
         .skip(1)
@@ -33,7 +35,8 @@ fn main() -> Result<()> {
             .build()?
             .install(run_kernels),
         [mode, source, out, sizes @ ..] if mode == "floor" => {
-            floor(source.as_ref(), out.as_ref(), sizes)?
+            hash_files(source.as_ref())?;
+            write_files(out.as_ref(), sizes)?;
         }
         _ => bail!("bench/run.py runs this"),
     }
@@ -82,42 +85,37 @@ fn run_kernels() {
         });
 }
 
-fn floor(source: &Path, out: &Path, sizes: &[String]) -> Result<()> {
-    const CHUNK: u64 = 4 << 20;
+fn hash_files(folder: &Path) -> Result<()> {
     let mut chunks = Vec::new();
-    for entry in fs_err::read_dir(source)? {
+    for entry in fs_err::read_dir(folder)? {
         let path = entry?.path();
-        let length = if path.is_file() {
-            path.metadata()?.len()
-        } else {
-            0
-        };
-        chunks.extend(
-            (0..length)
-                .step_by(CHUNK as usize)
-                .map(|offset| (path.clone(), offset)),
-        );
+        if !path.is_file() {
+            continue;
+        }
+        for offset in (0..path.metadata()?.len()).step_by(CHUNK as usize) {
+            chunks.push((path.clone(), offset));
+        }
     }
     chunks.par_iter().try_for_each(|(path, offset)| {
         let mut file = File::open(path)?;
         file.seek(SeekFrom::Start(*offset))?;
-        blake3::Hasher::new()
-            .update_reader(file.take(CHUNK))
-            .map(|hasher| _ = black_box(hasher.finalize()))
-    })?;
-    fs_err::create_dir_all(out)?;
+        let mut hasher = blake3::Hasher::new();
+        hasher.update_reader(file.take(CHUNK))?;
+        black_box(hasher.finalize());
+        Ok(())
+    })
+}
+
+fn write_files(folder: &Path, sizes: &[String]) -> Result<()> {
+    fs_err::create_dir_all(folder)?;
     let bytes = vec![1; CHUNK as usize];
-    sizes
-        .par_iter()
-        .enumerate()
-        .with_max_len(1)
-        .try_for_each(|(index, size)| {
-            let (mut file, size) = (
-                File::create(out.join(index.to_string()))?,
-                size.parse::<u64>()?,
-            );
-            Ok((0..size).step_by(CHUNK as usize).try_for_each(|offset| {
-                file.write_all(&bytes[..CHUNK.min(size - offset) as usize])
-            })?)
-        })
+    let files = sizes.par_iter().enumerate().with_max_len(1);
+    files.try_for_each(|(index, size)| {
+        let mut file = File::create(folder.join(index.to_string()))?;
+        let size: u64 = size.parse()?;
+        for offset in (0..size).step_by(CHUNK as usize) {
+            file.write_all(&bytes[..CHUNK.min(size - offset) as usize])?;
+        }
+        Ok(())
+    })
 }

@@ -54,7 +54,9 @@ pub fn lines(keys: &Map<String, Value>) -> String {
         let texts: Option<Vec<&str>> = value
             .as_array()
             .and_then(|items| items.iter().map(Value::as_str).collect());
-        if let Some(texts) = texts.filter(|_| spelled.len() > MAX_LINE) {
+        if let Some(texts) = texts
+            && spelled.len() > MAX_LINE
+        {
             spelled = list(texts, "");
         }
         text += &format!("{} = {spelled}\n", key(name));

@@ -38,7 +38,9 @@ pub fn run(args: SamplesArgs) -> Result<u8> {
     if args.run.json {
         print_json(&json!({ "sets": sets }));
     } else if !args.run.quiet {
-        sets.iter().for_each(print_set);
+        for set in &sets {
+            print_set(set);
+        }
     }
     Ok(SUCCESS)
 }

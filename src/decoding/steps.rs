@@ -88,12 +88,12 @@ impl PartRunner<'_> {
 
 /// The scores of the last position.
 pub(super) fn last_scores(logits: &Tensor) -> Result<Vec<f64>> {
-    let width = logits
-        .shape
-        .last()
-        .filter(|_| logits.is_real() && logits.element_count() > 0);
-    let width =
-        width.with_context(|| format!("the output `{}` has no scores of tokens", logits.name))?;
+    let width = logits.shape.last().copied().unwrap_or(0);
+    ensure!(
+        logits.is_real() && width > 0 && logits.element_count() > 0,
+        "the output `{}` has no scores of tokens",
+        logits.name
+    );
     let mut scores = logits.numbers();
     let scores = scores.split_off(scores.len() - width);
     require_sound(&logits.name, &scores)?;

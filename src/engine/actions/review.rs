@@ -174,7 +174,9 @@ impl Review<'_> {
                 &self.other_parts(held_out.as_ref())?,
             )?,
         };
-        if let Some(program) = gate.program.as_ref().filter(|_| verdict.passed) {
+        if let Some(program) = &gate.program
+            && verdict.passed
+        {
             let answer = work::ask_program(
                 session,
                 program,

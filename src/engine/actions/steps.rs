@@ -101,16 +101,11 @@ pub fn convert(action: ActionContext, step: &RecipeStep, slot: &JobSlot) -> Resu
         report.weights = result.coverage;
         report.notes = result.remarks.notes;
         report.trials = result.remarks.trials;
-        if let Some(coverage) = report
-            .weights
-            .as_mut()
-            .filter(|_| !result.remarks.plain_steps.is_empty())
+        let plain_steps = &result.remarks.plain_steps;
+        if let Some(coverage) = &mut report.weights
+            && !plain_steps.is_empty()
         {
-            coverage.choice = Some(
-                action
-                    .recipe
-                    .spell_plain_steps(step, &result.remarks.plain_steps),
-            );
+            coverage.choice = Some(action.recipe.spell_plain_steps(step, plain_steps));
         }
         report.bytes = Some(result.bytes);
         report.interface = Some(result.interface);

@@ -96,7 +96,9 @@ impl SourceFinder<'_> {
         listing: Listing,
     ) -> Result<Vec<(String, Location)>> {
         let kind = samples.form.file_kind();
-        if let Some(folder) = folder.local().filter(|_| kind.is_media()) {
+        if let Some(folder) = folder.local()
+            && kind.is_media()
+        {
             refuse_broken_links(samples, folder, listing.special_files)?;
         }
         let all_names = listing.files.keys().map(|name| with_slashes(name));

@@ -72,8 +72,8 @@ impl ModelRunner for CalibrationRunner<'_> {
         } else {
             Purpose::Observe
         };
-        let count = most_copies.min(session.options.jobs).min(runs.limit);
-        let loaded = side_by_side(0..count, |_| staged.load(purpose));
+        let copy_count = most_copies.min(session.options.jobs).min(runs.limit);
+        let loaded = side_by_side(0..copy_count, |_| staged.load(purpose));
         let mut copies = loaded
             .into_iter()
             .collect::<Result<Vec<_>>>()

@@ -133,10 +133,11 @@ impl<'a> ImageFeeder<'a> {
 /// Those of the preprocessor, or else of a timm model's config.
 fn stated_settings(source: &SampleFiles, options: &ImageOptions) -> Result<Option<ImageSettings>> {
     let preprocessor = source.side_files.get(&SideFile::Preprocessor);
-    let config = source
-        .side_files
-        .get(&SideFile::ModelConfig)
-        .filter(|_| !options.are_complete());
+    let config = if options.are_complete() {
+        None
+    } else {
+        source.side_files.get(&SideFile::ModelConfig)
+    };
     let Some(file) = preprocessor.or(config) else {
         return Ok(None);
     };

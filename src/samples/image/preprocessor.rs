@@ -169,14 +169,16 @@ impl ProcessorConfig {
             centring: Centring::Down,
             background: 0,
         };
-        if self.do_center_crop != Some(false) && self.crop_size.is_some() {
-            geometry.canvas = Some(
-                self.crop_size
-                    .and_then(exact_size)
-                    .context("its `crop_size` is no height and width")?,
-            );
+        if let Some(size) = self.crop_size
+            && self.do_center_crop != Some(false)
+        {
+            let canvas = exact_size(size).context("its `crop_size` is no height and width")?;
+            geometry.canvas = Some(canvas);
         }
-        let Some(size) = self.size.filter(|_| self.do_resize != Some(false)) else {
+        if self.do_resize == Some(false) {
+            return Ok(geometry);
+        }
+        let Some(size) = self.size else {
             return Ok(geometry);
         };
         geometry.scaling = self.scaling(size);

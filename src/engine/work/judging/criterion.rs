@@ -6,7 +6,7 @@ use crate::analysis::outputs::OutputRoles;
 use crate::engine::work::limits::check_limits;
 use crate::ops::LimitedFigure;
 use crate::recipe::Gate;
-use crate::reports::{LimitCheck, Verdict};
+use crate::reports::Verdict;
 use crate::runtime::{Measurement, OutputError, is_present};
 
 /// A cosine of 0.99, the usual gate, allows 0.14. This leaves room for inputs that are unlike the samples.
@@ -53,14 +53,9 @@ impl Criterion {
             max_wer: step_gate.max_wer.filter(|_| can_transcribe),
             ..step_gate.clone()
         };
-        let fault_rates = gate
-            .min_top1_agreement
-            .map(|share| 1.0 - share)
-            .into_iter()
-            .chain(gate.max_wer);
-        let is_too_fine = fault_rates
-            .into_iter()
-            .any(|rate| rate * (sample_count as f64) < TELLING_FAULTS);
+        let disagreement = gate.min_top1_agreement.map(|share| 1.0 - share);
+        let mut fault_rates = disagreement.into_iter().chain(gate.max_wer);
+        let is_too_fine = fault_rates.any(|rate| rate * (sample_count as f64) < TELLING_FAULTS);
         Self {
             has_usual_limits: !gate.limits_errors() || is_too_fine,
             gate,
@@ -105,7 +100,9 @@ impl Criterion {
         let mut figures = Vec::new();
         if self.has_usual_limits {
             figures = self.usual_figures(&verdict.measurement, roles);
-            if let Some(sound) = verdict.spectral_distance.as_ref().filter(|_| self.is_voice) {
+            if let Some(sound) = &verdict.spectral_distance
+                && self.is_voice
+            {
                 figures.push(figure(
                     "max_spectral_distance",
                     sound.distance,
@@ -121,14 +118,8 @@ impl Criterion {
             measurement
                 .missing_outputs
                 .retain(|name| !roles.stand_ins.contains(name));
-            for LimitCheck {
-                limit,
-                measured,
-                required,
-                ..
-            } in check_limits(&self.gate, &verdict)?
-            {
-                let mut figure = figure(limit, measured, required);
+            for check in check_limits(&self.gate, &verdict)? {
+                let mut figure = figure(check.limit, check.measured, check.required);
                 figure.share_of_limit /= GATE_MARGIN;
                 figures.push(figure);
             }
@@ -140,6 +131,9 @@ impl Criterion {
     }
 
     fn usual_figures(&self, measurement: &Measurement, roles: &OutputRoles) -> Vec<LimitedFigure> {
+        if self.is_voice {
+            return Vec::new();
+        }
         let named = &self.gate.outputs;
         let is_judged = |output: &&OutputError| {
             let name = &output.name;
@@ -152,12 +146,7 @@ impl Criterion {
             is_wanted && !is_past && !roles.replaced.contains(name) && !is_fused
         };
         let mut figures = Vec::new();
-        for output in measurement
-            .outputs
-            .iter()
-            .filter(is_judged)
-            .filter(|_| !self.is_voice)
-        {
+        for output in measurement.outputs.iter().filter(is_judged) {
             match (output.kl, output.top1_agreement) {
                 (None, Some(agreement)) => {
                     figures.push(figure("min_top1_agreement", agreement, MIN_AGREEMENT))
@@ -168,7 +157,9 @@ impl Criterion {
                     MAX_RELATIVE_ERROR,
                 )),
             }
-            if let Some(kl) = output.kl.filter(|_| roles.scores.contains(&output.name)) {
+            if let Some(kl) = output.kl
+                && roles.scores.contains(&output.name)
+            {
                 figures.push(figure("max_kl", kl, MAX_KL));
             }
         }

@@ -284,8 +284,10 @@ impl Judge for TrialJudge<'_> {
     }
 
     fn opaque_output(&self) -> Option<&str> {
-        let opaque = self.roles.opaque.first().map(String::as_str);
-        opaque.filter(|_| !self.follows_gate())
+        if self.follows_gate() {
+            return None;
+        }
+        self.roles.opaque.first().map(String::as_str)
     }
 
     fn follows_gate(&self) -> bool {
