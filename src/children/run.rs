@@ -29,7 +29,8 @@ pub trait Listener {
     fn tick(&mut self) {}
 }
 
-/// Runs a program with an empty stdin. What it leaves running in the background is ended.
+/// Runs a program with an empty stdin, until it ends or is cancelled. What it leaves running in the
+/// background is ended.
 pub fn run(
     command: &mut Command,
     listener: &mut dyn Listener,

@@ -48,7 +48,7 @@ impl Watchdog {
         self.tell(&child.id().to_string());
     }
 
-    /// Has the child and its descendants ended, as if this process were gone.
+    /// Starts to end the child and its descendants, as if this process were gone.
     pub fn end_child(&mut self) {
         self.0.stdin = None;
     }

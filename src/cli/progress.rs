@@ -1,4 +1,4 @@
-//! Shows a build's events: bars on a terminal, and plain lines elsewhere.
+//! Shows a build's events: bars on a terminal, plain lines elsewhere, or lines of JSON for `--events`.
 
 use std::cmp::Reverse;
 use std::collections::{HashMap, HashSet};

@@ -8,6 +8,7 @@
 //! | how files become digests, and digests bytes again | `inputs` |
 //! | conversions, commands and gates themselves, and their cache keys | `work` |
 //! | where a conversion runs | `executors` |
+//! | what a caller learns, during the run and after it | `events`, `reporting`, `outline` |
 
 mod actions;
 mod build;

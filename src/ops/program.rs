@@ -47,8 +47,8 @@ pub struct ProgramEnding {
 }
 
 impl Command {
-    /// Runs in `folder`, and fails only if the program cannot start or is cancelled. If it runs long, `show` gets its lines as it
-    /// prints them.
+    /// Runs in `folder`, and fails only if the program cannot start or is cancelled. If it runs long, `show` gets
+    /// its lines as it prints them.
     pub fn run_in(
         &self,
         folder: &Path,

@@ -124,7 +124,7 @@ pub fn run_on_model(
     source.session.store.read(result.digest)
 }
 
-/// Runs a command that writes nothing worth keeping. Fails only if it cannot start.
+/// Runs a command that writes nothing worth keeping. Its exit status is no error.
 pub fn attempt_command(
     session: &Session,
     command: &Command,
