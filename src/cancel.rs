@@ -2,6 +2,9 @@
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::{Duration, Instant};
+
+const LONGEST_NAP: Duration = Duration::from_millis(50);
 
 /// Stops the builds that were given it, or a clone of it.
 #[derive(Clone, Debug, Default)]
@@ -25,6 +28,16 @@ impl CancelToken {
     /// Whether [`cancel`](Self::cancel) has been called.
     pub fn is_cancelled(&self) -> bool {
         self.0.load(Ordering::Relaxed)
+    }
+
+    /// Ends early if the token is cancelled.
+    pub(crate) fn sleep(&self, pause: Duration) {
+        let started = Instant::now();
+        while let Some(left) = pause.checked_sub(started.elapsed())
+            && !self.is_cancelled()
+        {
+            std::thread::sleep(left.min(LONGEST_NAP));
+        }
     }
 
     pub(crate) fn check(&self) -> Result<(), Cancelled> {

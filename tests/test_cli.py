@@ -195,3 +195,7 @@ def test_folders(project):
 )
 def test_bad_usage(project, arguments, message):
     assert message in project.run(*arguments, status=2).stderr
+
+
+def test_a_recipe_from_stdin_cannot_be_locked(project):
+    assert "a recipe from stdin has none" in project.run("-", "--locked", status=2).stderr

@@ -34,6 +34,8 @@ def build(
     prune: bool = False,
     locked: bool = False,
     offline: bool = False,
+    refresh: bool = False,
+    remote_read_only: bool = False,
     allow_commands: bool = False,
     progress: bool | Callable[[Progress], object] = True,
 ) -> Built:
@@ -56,6 +58,8 @@ def build(
         prune=prune,
         locked=locked,
         offline=offline,
+        refresh=refresh,
+        remote_read_only=remote_read_only,
         allow_commands=allow_commands,
     )
     for name, value in (set or {}).items():

@@ -113,8 +113,11 @@ impl Build {
         }
     }
 
-    /// Stops the build once `token` is cancelled: no further step starts, and commands, downloads from the hub and
-    /// runs of models are cut short. A file that is being written is finished. Steps that have ended stay cached.
+    /// Stops the build once `token` is cancelled: no further step starts, and commands and downloads from the hub are
+    /// cut short. Steps that have ended stay cached.
+    ///
+    /// It still waits for a file that is being written, git, an install, a transfer to or from a remote, and another
+    /// build's lock. Without a `model_worker`, a model finishes its run in the background.
     pub fn cancel_with(self, token: &CancelToken) -> Self {
         Self {
             cancel: token.clone(),
@@ -132,7 +135,7 @@ impl Build {
         let observer = ProgressObserver::new(&on_progress);
         let mut report = self.run_engine(&observer).unwrap_or_else(Report::of_error);
         let mut errors = std::mem::take(&mut report.errors);
-        let built = Built::of(&report, observer.into_warnings());
+        let built = Built::of(&report, observer.finish());
         if errors.is_empty() {
             return Ok(built);
         }

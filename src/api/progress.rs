@@ -7,7 +7,7 @@ use super::results::Step;
 use crate::engine::{Event, Observer};
 use crate::reports::Status;
 
-/// Tasks run side by side, and are told apart by their names. The names are for people, and may change.
+/// Tasks run side by side. Their names are for people, and may change.
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
 pub enum Progress<'a> {
@@ -35,6 +35,7 @@ pub enum Progress<'a> {
 
 pub struct ProgressObserver<'a> {
     on_progress: &'a (dyn Fn(Progress) + Sync),
+    running_tasks: Mutex<IndexSet<String>>,
     warnings: Mutex<IndexSet<String>>,
 }
 
@@ -42,12 +43,24 @@ impl<'a> ProgressObserver<'a> {
     pub fn new(on_progress: &'a (dyn Fn(Progress) + Sync)) -> Self {
         Self {
             on_progress,
+            running_tasks: Mutex::default(),
             warnings: Mutex::default(),
         }
     }
 
-    pub fn into_warnings(self) -> Vec<String> {
+    /// Ends what a failure has left running. Returns the warnings.
+    pub fn finish(self) -> Vec<String> {
+        for task in &self.running_tasks.into_inner() {
+            (self.on_progress)(Progress::Ended { task });
+        }
         self.warnings.into_inner().into_iter().collect()
+    }
+
+    fn end(&self, task: &str) {
+        let was_running = self.running_tasks.lock().shift_remove(task);
+        if was_running {
+            (self.on_progress)(Progress::Ended { task });
+        }
     }
 }
 
@@ -55,18 +68,17 @@ impl Observer for ProgressObserver<'_> {
     fn notify(&self, event: Event) {
         let tell = self.on_progress;
         match event {
-            Event::Download { file, done, total } if done == total => {
-                tell(Progress::Ended { task: file })
-            }
+            Event::Download { file, done, total } if done == total => self.end(file),
             Event::Download {
                 file: task,
                 done,
                 total,
             }
             | Event::Progress { task, done, total } => {
+                self.running_tasks.lock().insert(task.to_owned());
                 tell(Progress::Working { task, done, total });
             }
-            Event::Ended { task } => tell(Progress::Ended { task }),
+            Event::Ended { task } => self.end(task),
             Event::Step(step) if matches!(step.status, Status::Built | Status::Cached) => {
                 tell(Progress::Step(&Step::of(step)));
             }

@@ -27,6 +27,8 @@ pub struct Step {
     pub name: String,
     /// Whether its result came from a cache.
     pub is_cached: bool,
+    /// Whether it has a result. Only among an error's steps can one have failed, or not have run.
+    pub has_result: bool,
     /// What its gate found, if it has one and that has run.
     pub gate: Option<Gate>,
     /// What is wrong with its result, although it did not fail.
@@ -107,6 +109,7 @@ impl Step {
             model: report.model.clone(),
             name: report.step.clone(),
             is_cached: report.status == Status::Cached,
+            has_result: matches!(report.status, Status::Built | Status::Cached),
             gate: report.verify.as_ref().map(Gate::of),
             warnings: report.warnings.clone(),
         }

@@ -96,10 +96,17 @@ pub fn load(
 }
 
 fn from_stdin(out: Option<&Path>, options: &LoadOptions) -> Result<BuildRequest> {
+    if options.is_locked {
+        let error =
+            RecipeError::plain("`--locked` needs a lock file, and a recipe from stdin has none");
+        return Err(error
+            .help("save the recipe, and run `qbuild lock` on it")
+            .into());
+    }
     let text = std::io::read_to_string(std::io::stdin()).map_err(|error| {
         RecipeError::plain(format!("cannot read the recipe from stdin: {error}"))
     })?;
-    let mut recipe = Recipe::from_text("stdin", text.replace("\r\n", "\n"), options)?;
+    let mut recipe = Recipe::from_text("stdin", text, options)?;
     recipe.is_from_stdin = true;
     Ok(BuildRequest {
         recipe,

@@ -46,12 +46,12 @@ pub struct CheckedModel {
     pub interface: Interface,
 }
 
-/// How a program finds a model's inputs and outputs.
+/// By what a program finds a model's inputs and outputs.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Binding {
-    ByPosition,
-    ByName,
-    ByBoth,
+    Position,
+    Name,
+    NameAndPosition,
 }
 
 impl CheckedFiles {
@@ -89,14 +89,14 @@ fn same_ports(result: &CheckedModel, source: &CheckedModel, binding: Binding) ->
         for (in_place, original) in found.iter().zip(expected) {
             let namesake = found.iter().find(|port| port.name == original.name);
             ensure!(
-                binding == Binding::ByPosition || namesake.is_some(),
+                binding == Binding::Position || namesake.is_some(),
                 "it has no `{}` among its {side}",
                 original.name
             );
             let has_moved = in_place.name != original.name
                 && expected.iter().any(|other| other.name == in_place.name);
             ensure!(
-                binding == Binding::ByName || !has_moved,
+                binding == Binding::Name || !has_moved,
                 "its {side} are in another order: `{}` stands in the place of `{}`",
                 in_place.name,
                 original.name

@@ -131,7 +131,7 @@ impl Check for OnnxAsr {
     }
 
     fn run(&self, files: &CheckedFiles) -> Result<Vec<String>> {
-        files.require_same_ports(PROGRAM, Binding::ByName)?;
+        files.require_same_ports(PROGRAM, Binding::Name)?;
         check_nemo_files(files).with_context(|| format!("{PROGRAM} would not load the models"))?;
         Ok(Vec::new())
     }

@@ -121,7 +121,7 @@ impl Check for Piper {
     }
 
     fn run(&self, files: &CheckedFiles) -> Result<Vec<String>> {
-        files.require_same_ports("Piper", Binding::ByName)?;
+        files.require_same_ports("Piper", Binding::Name)?;
         for result in &files.results {
             let name = config_of(&result.output);
             let config = files.files.get(&name).with_context(|| {

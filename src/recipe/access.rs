@@ -4,6 +4,7 @@
 use std::collections::HashSet;
 use std::path::{Path, PathBuf};
 
+use super::companions::companion_locations;
 use super::description::Recipe;
 use super::error::{Result, Span};
 use super::git_include::{GitInclude, needs_consent};
@@ -11,7 +12,6 @@ use super::includes::LoadOptions;
 use super::item::{Item, TomlEntry, TomlTable};
 use super::models::{ModelGlob, read_models};
 use super::named_source::NamedSource;
-use super::publish::companion_locations;
 use super::samples::Samples;
 use super::variables::Variables;
 use crate::onnx::data_locations;

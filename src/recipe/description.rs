@@ -58,6 +58,11 @@ impl Recipe {
             .collect()
     }
 
+    /// A step, then each that it starts from.
+    pub fn chain_of(&self, step: usize) -> impl Iterator<Item = usize> {
+        std::iter::successors(Some(step), |step| self.steps[*step].from)
+    }
+
     /// `MODEL:STEP`
     pub fn target(&self, step: &RecipeStep) -> String {
         format!("{}:{}", self.models[step.model].name, step.name)

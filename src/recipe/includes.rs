@@ -165,10 +165,7 @@ impl<'a> IncludeReader<'a> {
             let message = format!("a recipe can include at most {MAX_INCLUDES} files");
             return Err(file_error(message, included_by));
         }
-        // Line ends must not reach multi-line strings, and through them keys and metadata.
-        let text = std::fs::read_to_string(path)
-            .map_err(unreadable)?
-            .replace("\r\n", "\n");
+        let text = std::fs::read_to_string(path).map_err(unreadable)?;
 
         self.paths.push(path.to_owned());
         self.open_files.push(file);
@@ -198,7 +195,8 @@ impl<'a> IncludeReader<'a> {
     fn read_text(&mut self, name: &str, text: String, folder: &Path) -> Result<IncludeTree> {
         let document = Arc::new(Document {
             name: name.to_owned(),
-            text,
+            // Line ends must not reach multi-line strings, and through them keys and metadata.
+            text: text.replace("\r\n", "\n"),
             folder: folder.to_owned(),
             include: self.current_include().map(|git| git.name.clone()),
         });

@@ -6,6 +6,7 @@
 mod access;
 mod built_in;
 mod commands;
+mod companions;
 mod conditions;
 mod cycles;
 mod description;
@@ -36,6 +37,7 @@ mod variables;
 pub use commands::{
     CommandSetup, Export, GATE_RESULT, GATE_SOURCE, GateProgram, MODEL_IN, MODEL_OUT,
 };
+pub use companions::{LATER_COMPANIONS, companion_locations};
 pub use description::{Producer, Recipe};
 pub use error::{RecipeError, Span};
 pub use file_names::fault as file_name_fault;
@@ -45,7 +47,7 @@ pub use load::RecipePath;
 pub use named_source::NamedSource;
 pub use output::StepOutput;
 pub use public_copy::PublicCopy;
-pub use publish::{CardSettings, ConsumerName, MODEL_CARD_NAME, SherpaFamily, companion_locations};
+pub use publish::{CardSettings, ConsumerName, MODEL_CARD_NAME, SherpaFamily};
 pub use samples::{Samples, SideFileSearch};
 pub use schema::schema;
 pub use step::{RecipeStep, SamplePurpose};

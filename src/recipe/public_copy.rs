@@ -126,8 +126,8 @@ fn public_text(text: &str) -> String {
         return format!(".../{}", path.file_name().unwrap_or_default().display());
     }
     if let Ok(mut url) = Url::parse(text)
-        && matches!(url.scheme(), "http" | "https")
-        && (!url.username().is_empty() || url.password().is_some())
+        // A token may stand as the user's name, except for ssh.
+        && (url.password().is_some() || (!url.username().is_empty() && url.scheme() != "ssh"))
         && url.set_username("").and(url.set_password(None)).is_ok()
     {
         return url.into();

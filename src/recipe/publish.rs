@@ -9,7 +9,6 @@ use super::item::Item;
 use super::named_source::NamedSource;
 use super::public_copy::PublicCopy;
 use super::step::RecipeStep;
-use crate::source::Location;
 
 const PUBLISH_KEYS: &[&str] = &[
     "companions",
@@ -193,13 +192,4 @@ impl Publish {
     pub fn needs_sums(&self) -> bool {
         self.checksums.is_some() || self.manifest
     }
-}
-
-/// Where a model's companion may lie, in the order of the search.
-pub fn companion_locations(model: &Location, name: &str) -> Vec<Location> {
-    let mut locations = vec![model.sibling(name)];
-    if let Some(folder) = model.folder_named("onnx") {
-        locations.push(folder.sibling(name));
-    }
-    locations
 }

@@ -2,10 +2,10 @@
 
 use std::collections::BTreeMap;
 
+use super::companions::companion_locations;
 use super::error::{Result, Span};
 use super::item::{Item, TomlTable, TomlValue};
 use super::model_parts::{DECODING_KEYS, ModelParts, StepModel};
-use super::publish::companion_locations;
 use crate::samples::{
     AudioOptions, ConstantValue, FileKind, GeneratedRows, LineOptions, Picking, SampleForm,
     SideFile, TextRows,

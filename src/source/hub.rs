@@ -155,7 +155,7 @@ impl<'a> Hub<'a> {
             self.network != Network::Offline,
             NotDownloaded(format!("the list of files of {}", file.repository))
         );
-        with_retries(&self.notify, || {
+        with_retries(&self.notify, &self.cancel, || {
             hub_client::list(&file.repository, &file.revision)
         })
         .with_context(|| format!("cannot list hf://{}", file.repository))
@@ -276,7 +276,9 @@ impl<'a> Hub<'a> {
         if let Contact::Failed { reason } = &learnt.contact {
             bail!(unconfirmed(reason.clone()));
         }
-        let error = match with_retries(&self.notify, || hub_client::look_up(file, revision)) {
+        let error = match with_retries(&self.notify, &self.cancel, || {
+            hub_client::look_up(file, revision)
+        }) {
             Ok(lookup) => {
                 learnt.contact = Contact::Made;
                 return Ok(lookup);

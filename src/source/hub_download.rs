@@ -70,7 +70,7 @@ impl HubDownload<'_> {
                 failures = 0;
             }
             failures += 1;
-            pause_or_give_up(error.downcast()?, failures, self.notify)?;
+            pause_or_give_up(error.downcast()?, failures, self.notify, self.cancel)?;
         }
         Ok(())
     }

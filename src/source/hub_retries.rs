@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use super::hub_errors::{HubError, HubErrorKind};
 use super::hub_events::{HubEvent, OnHubEvent};
+use crate::cancel::CancelToken;
 
 pub const ATTEMPTS: u32 = 3;
 const ATTEMPTS_WHEN_BUSY: u32 = 7;
@@ -14,6 +15,7 @@ const LONGEST_WAIT: Duration = Duration::from_secs(300);
 
 pub fn with_retries<T>(
     notify: &OnHubEvent,
+    cancel: &CancelToken,
     attempt: impl Fn() -> Result<T, HubError>,
 ) -> Result<T, HubError> {
     let mut failures = 0;
@@ -22,7 +24,7 @@ pub fn with_retries<T>(
             Ok(value) => return Ok(value),
             Err(error) => {
                 failures += 1;
-                pause_or_give_up(error, failures, notify)?;
+                pause_or_give_up(error, failures, notify, cancel)?;
             }
         }
     }
@@ -33,6 +35,7 @@ pub fn pause_or_give_up(
     error: HubError,
     failures: u32,
     notify: &OnHubEvent,
+    cancel: &CancelToken,
 ) -> Result<(), HubError> {
     let attempts = match error.kind {
         HubErrorKind::Transient => ATTEMPTS,
@@ -54,6 +57,9 @@ pub fn pause_or_give_up(
         notify(HubEvent::Warning(&request));
         pause += wait;
     }
-    std::thread::sleep(pause);
+    cancel.sleep(pause);
+    if cancel.is_cancelled() {
+        return Err(error);
+    }
     Ok(())
 }

@@ -97,8 +97,8 @@ impl Check for SherpaFamily {
     fn run(&self, files: &CheckedFiles) -> Result<Vec<String>> {
         let layout = self.layout_of(&Vec::from_iter(files.sources.keys().map(String::as_str)))?;
         let binding = match self {
-            Self::SileroVad | Self::Piper => Binding::ByBoth,
-            _ => Binding::ByPosition,
+            Self::SileroVad | Self::Piper => Binding::NameAndPosition,
+            _ => Binding::Position,
         };
         files.require_same_ports(PROGRAM, binding)?;
         for ending in layout.files {

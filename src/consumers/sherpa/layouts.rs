@@ -2,8 +2,9 @@
 
 use super::keys::Keys;
 use super::keys::Kind::{NumberList, OneOf, Positive, Text, Whole, WholeList};
-use super::rules::{self, Rule};
+use super::rules::{self, Rule, ZIPFORMER_LISTS};
 use super::tokens::TOKENS;
+use crate::consumers::piper::CONFIG_ENDING;
 use crate::recipe::SherpaFamily;
 
 /// One way to divide a family's model into files.
@@ -78,16 +79,6 @@ pub const NEMO_STREAMING: &[Keys] = &[
             "cache_last_time_dim3",
         ],
     ),
-];
-/// Each has an entry for each stack of layers.
-pub const ZIPFORMER_LISTS: &[&str] = &[
-    "encoder_dims",
-    "query_head_dims",
-    "value_head_dims",
-    "num_heads",
-    "num_encoder_layers",
-    "cnn_module_kernels",
-    "left_context_len",
 ];
 const ZIPFORMER_CHUNKS: Keys = Keys(Positive, &["T", "decode_chunk_len"]);
 const FUNASR_FRAMES: Keys = Keys(
@@ -292,7 +283,7 @@ pub static LAYOUTS: &[Layout] = &[
             rules: &[rules::piper_in_the_comment, rules::the_figures_of_the_voice],
             ..MODEL
         }],
-        files: &[crate::consumers::piper::CONFIG_ENDING],
+        files: &[CONFIG_ENDING],
         marks: &[Mark::Input("scales")],
     },
     Layout {

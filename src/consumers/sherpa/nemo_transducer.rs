@@ -71,7 +71,7 @@ impl Check for NemoTransducer {
     }
 
     fn run(&self, files: &CheckedFiles) -> Result<Vec<String>> {
-        files.require_same_ports(PROGRAM, Binding::ByPosition)?;
+        files.require_same_ports(PROGRAM, Binding::Position)?;
         let mut warnings = Vec::new();
         for result in &files.results {
             if let Some(width) = output_width(&files.sources[&result.source].outline) {

@@ -3,13 +3,22 @@
 use anyhow::{Result, bail, ensure};
 
 use super::keys::{self, Keys, Kind, list, number};
-use super::layouts::ZIPFORMER_LISTS;
 use super::tokens::{TOKENS, read_tokens};
 use crate::consumers::check::{CheckedFiles, metadata};
 use crate::consumers::piper::{CONFIG_ENDING, Voice};
 use crate::onnx::{ModelProto, fixed_size};
 
 pub const VOICES: &str = "voices.bin";
+/// Each has an entry for each stack of layers.
+pub const ZIPFORMER_LISTS: &[&str] = &[
+    "encoder_dims",
+    "query_head_dims",
+    "value_head_dims",
+    "num_heads",
+    "num_encoder_layers",
+    "cnn_module_kernels",
+    "left_context_len",
+];
 const BLANKS: [&str; 3] = ["<blk>", "<eps>", "<blank>"];
 /// That of a vocoder which states none.
 const VOCODER_RATE: i64 = 22050;

@@ -56,7 +56,7 @@ impl<'a> Origins<'a> {
     fn of_step(&mut self, index: usize) -> Result<Digest> {
         let steps = &self.action.recipe.steps;
         // A chain of steps may be too long for recursion, so it is followed from its start.
-        let chain = std::iter::successors(Some(index), |step| steps[*step].from);
+        let chain = self.action.recipe.chain_of(index);
         let missing = Vec::from_iter(chain.take_while(|step| !self.steps.contains_key(step)));
         for step in missing.into_iter().rev() {
             let digest = self.of_conversion(&steps[step])?;

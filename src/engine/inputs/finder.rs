@@ -14,7 +14,7 @@ use crate::engine::events::Event;
 use crate::engine::options::{BuildRequest, Options};
 use crate::engine::session::Session;
 use crate::paths::{FileSearch, as_text, is_model_name, model_stem};
-use crate::recipe::{NamedSource, Recipe, companion_locations};
+use crate::recipe::{LATER_COMPANIONS, NamedSource, Recipe, companion_locations};
 use crate::source::{Hub, HubEvent, Location, Network, NotDownloaded, Unconfirmed};
 
 /// The files of the steps that have run, by step and by name.
@@ -29,9 +29,6 @@ pub(super) struct Listing {
 }
 
 pub(super) const ALL_FILES: &str = "**/*";
-
-/// Lock files of earlier releases lack these, and must still hold.
-const LATER_COMPANIONS: [&str; 1] = ["genai_config.json"];
 
 /// How a glob matches the names of a step's files.
 const IN_FOLDER: MatchOptions = MatchOptions {

@@ -216,7 +216,7 @@ impl<'a> RecipePlanner<'a> {
 
     pub fn conversion(&mut self, step: usize) -> ActionId {
         // A chain of steps may be too long for recursion, so it is added from its start.
-        let chain = std::iter::successors(Some(step), |step| self.recipe.steps[*step].from);
+        let chain = self.recipe.chain_of(step);
         let missing: Vec<usize> = chain
             .take_while(|step| !self.conversions.contains_key(step))
             .collect();

@@ -65,7 +65,7 @@ fn samples_to_export(
 ) -> Option<(usize, SamplePurpose)> {
     let mut choices = Vec::new();
     if !is_held_out {
-        let chain = std::iter::successors(Some(target), |step| recipe.steps[*step].from);
+        let chain = recipe.chain_of(target);
         choices.extend(chain.map(|step| (step, SamplePurpose::Calibration)));
     }
     choices.push((target, SamplePurpose::HeldOut));
