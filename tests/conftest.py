@@ -1,6 +1,6 @@
 import pytest
 
-from support.hub_server import Hub
+from support.hub_server import CDN_HOST, Hub
 from support.project import Project
 
 
@@ -10,8 +10,13 @@ def project(tmp_path):
 
 
 @pytest.fixture
-def hub(project):
-    hub = Hub()
+def cdn_host():
+    return CDN_HOST
+
+
+@pytest.fixture
+def hub(project, cdn_host):
+    hub = Hub(cdn_host=cdn_host)
     prefixes = ("HF_", "HUGGING", "TRANSFORMERS_")
     inherited = {name: text for name, text in project.env.items() if not name.startswith(prefixes)}
     project.env = {name: text for name, text in inherited.items() if not name.lower().endswith("_proxy")}

@@ -76,6 +76,7 @@ def test_qnn_gets_fixed_shapes_and_wide_activations(batch):
     assert "BatchNormalization" not in op_types(result)
 
 
+@pytest.mark.integration
 def test_webgpu_and_wasm_results_agree_with_fp32_in_onnxruntime_web(batch):
     for backend in BACKENDS:
         steps = [step for step in STEPS if step.startswith(backend.device)]

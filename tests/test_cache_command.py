@@ -100,6 +100,7 @@ def test_gc_deletes_only_its_own_files(project):
     assert differing(files(project.out), outputs) == []
 
 
+@pytest.mark.linux
 @pytest.mark.parametrize("nth", [1, 5, 12, 20])
 def test_gc_waits_for_a_running_build(project, nth):
     started = []
@@ -117,6 +118,7 @@ def test_gc_waits_for_a_running_build(project, nth):
     assert_like_clean_build(project)
 
 
+@pytest.mark.linux
 @pytest.mark.parametrize("nth", [1, 5, 12, 20])
 def test_verify_finds_nothing_wrong_beside_a_running_build(project, nth):
     run = run_traced(project, ["recipe.toml"], ["rename"], nth, lambda _: cache(project, "verify"))

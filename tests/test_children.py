@@ -1,5 +1,6 @@
 """The programs that qbuild starts: how they end, what they show while they run, and what they leave on disk."""
 
+import fcntl
 import json
 import os
 import pty
@@ -9,6 +10,7 @@ import signal
 import subprocess
 import sys
 import tempfile
+import termios
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -17,13 +19,16 @@ import pytest
 from support.git import include
 from support.models import layers
 from support.project import QBUILD, ROOT, Project
+from support.rules import require_marker
 from support.slurm_cluster import until
 
+NEW_SESSION = "import os; os.setsid(); open('detached', 'w'); os.execlp('sleep', 'sleep', '600')"
 # One child in the background, one whose parent has gone, one in a session of its own, and the program itself.
-FAMILY = """
+FAMILY = f"""
 sleep 600 & echo $! >> $HERE/ids
 (sleep 600 & echo $! >> $HERE/ids)
-setsid sleep 600 > /dev/null 2>&1 & echo $! >> $HERE/ids
+(cd $HERE; exec '{sys.executable}' -S -c "{NEW_SESSION}") > /dev/null 2>&1 & echo $! >> $HERE/ids
+until [ -e $HERE/detached ]; do sleep 0.01; done
 echo $$ >> $HERE/ids
 touch $HERE/ready
 wait
@@ -46,6 +51,7 @@ def command(project, script):
 
 
 def survivors(project):
+    require_marker("linux")
     found = []
     for number in (project.folder / "ids").read_text().split():
         with suppress(OSError):
@@ -86,11 +92,18 @@ class Running:
 @contextmanager
 def running(project, *arguments, at_terminal=False, prefix=(), binary=QBUILD):
     screen, theirs = pty.openpty() if at_terminal else os.pipe()
-    session = ["setsid", "--ctty"] if at_terminal else ["setsid"]
-    # A shell starts background jobs with Ctrl-C ignored.
-    words = [*session, "env", "--default-signal=INT,HUP", *prefix, binary, "recipe.toml", *arguments]
+
+    def start_session():
+        os.setsid()
+        if at_terminal:
+            fcntl.ioctl(0, termios.TIOCSCTTY, 0)
+        # A shell starts background jobs with Ctrl-C ignored.
+        for stop in (signal.SIGINT, signal.SIGHUP):
+            signal.signal(stop, signal.SIG_DFL)
+
+    words = [*prefix, binary, "recipe.toml", *arguments]
     streams = {"stdin": theirs if at_terminal else subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": theirs}
-    with subprocess.Popen(words, cwd=project.folder, env=project.env, **streams) as process:
+    with subprocess.Popen(words, cwd=project.folder, env=project.env, preexec_fn=start_session, **streams) as process:
         os.close(theirs)
         try:
             yield Running(process, screen)
@@ -99,6 +112,7 @@ def running(project, *arguments, at_terminal=False, prefix=(), binary=QBUILD):
             os.close(screen)
 
 
+@pytest.mark.linux
 @pytest.mark.parametrize("at_terminal", [False, True], ids=["log", "terminal"])
 @pytest.mark.parametrize("stop", [signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGKILL])
 def test_a_command_and_its_children_end_with_qbuild(project, stop, at_terminal):
@@ -113,6 +127,7 @@ def test_a_command_and_its_children_end_with_qbuild(project, stop, at_terminal):
         await_no_survivors(project)
 
 
+@pytest.mark.linux
 @pytest.mark.parametrize("binary", [QBUILD, ROOT / "target/release/examples/library"], ids=["command", "library"])
 def test_children_end_when_the_whole_group_is_killed(project, binary):
     command(project, FAMILY)
@@ -125,6 +140,7 @@ def test_children_end_when_the_whole_group_is_killed(project, binary):
         await_no_survivors(project)
 
 
+@pytest.mark.linux
 def test_a_command_may_clean_up_and_is_killed_if_it_goes_on(project):
     loop = "echo $$ > $HERE/ids; touch $HERE/ready; while :; do sleep 0.05; done"
     command(project, f"trap 'echo cleaning up; echo once >> $HERE/cleaned' TERM; {loop}")
@@ -135,6 +151,7 @@ def test_a_command_may_clean_up_and_is_killed_if_it_goes_on(project):
     assert (project.folder / "cleaned").read_text() == "once\n"
 
 
+@pytest.mark.linux
 def test_ctrl_c_reaches_a_command(project):
     # On a busy machine, the SIGTERM that follows must not come first.
     command(project, f"trap '' TERM; trap ': > $HERE/interrupted; exit' INT\n{PRINTING_FAMILY}")
@@ -155,12 +172,14 @@ def test_a_build_under_nohup_survives_a_hangup(project):
         assert build.process.wait(60) == 0
 
 
+@pytest.mark.linux
 def test_what_a_command_leaves_running_is_ended(project):
     command(project, PRINTING_FAMILY.replace("wait", "sleep 600 > /dev/null 2>&1 & echo $! >> $HERE/ids"))
     assert project.build().built == {":make"}
     await_no_survivors(project)
 
 
+@pytest.mark.linux
 @pytest.mark.parametrize("at_terminal", [False, True], ids=["log", "terminal"])
 def test_only_the_descendants_of_a_command_end(project, at_terminal):
     """The other build has the same parent, group, session and stderr."""
@@ -177,6 +196,7 @@ def test_only_the_descendants_of_a_command_end(project, at_terminal):
         assert build.process.stdout.readline() == b"0\n"
 
 
+@pytest.mark.linux
 def test_what_a_command_starts_as_it_ends_is_ended_too(project):
     late = "sleep 600 > /dev/null 2>&1 & echo $! >> $HERE/ids; : > $HERE/cleaned; exit"
     command(project, f"trap '{late}' TERM; touch $HERE/ready; {WAIT}")
@@ -200,6 +220,7 @@ def start_with(project, tool, script):
     return project.recipe('models.m = "model.onnx"\nsteps.q = { op = "nbits", output = "q.onnx", verify = {} }')
 
 
+@pytest.mark.linux
 @pytest.mark.parametrize("tool", ["git", "python3"])
 def test_git_and_pip_end_with_qbuild(project, tool):
     start_with(project, tool, f'[ "$1 $#" = "-c 2" ] && echo /absent && exit\n{FAMILY}')
@@ -262,9 +283,9 @@ def open_project():
 
 def as_user(project, *arguments):
     """Runs qbuild as a user whom permissions bind."""
-    user = ["setpriv", "--reuid=65534", "--regid=65534", "--clear-groups"] if os.getuid() == 0 else []
-    words = [*user, "./qbuild", *arguments]
-    return subprocess.run(words, cwd=project.folder, env=project.env, capture_output=True, text=True, timeout=300)
+    user = {"user": 65534, "group": 65534, "extra_groups": []} if os.getuid() == 0 else {}
+    options = {"cwd": project.folder, "env": project.env, "capture_output": True, "text": True, "timeout": 300}
+    return subprocess.run(["./qbuild", *arguments], **options, **user)
 
 
 LOCKED = """

@@ -148,6 +148,7 @@ def checked_sums(project):
 BOTH_SOUND = ["a-int8.onnx: OK", "b é-int8.onnx: OK"]
 
 
+@pytest.mark.linux
 def test_optimix_sums_and_counts(optimix):
     done = optimix.run("recipe.toml")
     assert checked_sums(optimix) == BOTH_SOUND
@@ -158,6 +159,7 @@ def test_optimix_sums_and_counts(optimix):
     assert differing(files(optimix.out), before) == []
 
 
+@pytest.mark.linux
 @pytest.mark.parametrize("keeps_cache", [True, False])
 def test_optimix_sums_cover_what_a_target_leaves_out(optimix, keeps_cache):
     optimix.build()

@@ -41,6 +41,7 @@ def bytes_read(project, *arguments):
     return int(re.search(r"rchar: (\d+)", done.stdout)[1])
 
 
+@pytest.mark.linux
 def test_eight_variants_read_their_source_to_hash_it_and_once_more(project, source):
     project.recipe(COMMUNITY.replace("model.onnx", str(source)))
     size = source.stat().st_size
@@ -55,6 +56,7 @@ def test_eight_variants_read_their_source_to_hash_it_and_once_more(project, sour
     assert differing(files(project.out), before) == []
 
 
+@pytest.mark.linux
 def test_the_ranges_of_channels_are_measured_once_for_all_options(project, source):
     project.recipe(f"""
         vars.reduce_range = false

@@ -142,10 +142,12 @@ def on_small_disk(project, script):
 FAULTS = {
     "full": ("leave_free 0", "rm disk/filler", "No space left on device"),
     "nearly full": ("leave_free 16384", "rm disk/filler", "No space left on device"),
-    "read-only": ("mount -o remount,ro disk", "mount -o remount,rw disk", "Read-only file system"),
+    # Without `bind`, mount repeats the disk's `uid=`, which the namespace does not know unless it is root's.
+    "read-only": ("mount -o remount,bind,ro disk", "mount -o remount,bind,rw disk", "Read-only file system"),
 }
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("fault", FAULTS)
 @pytest.mark.parametrize("external", ["false", "true"])
 def test_output_folder_that_cannot_be_written(project, fault, external):
@@ -160,6 +162,7 @@ def test_output_folder_that_cannot_be_written(project, fault, external):
     assert differing(files(project.folder / "end/out"), clean_build(project, *second.split()[2:])) == []
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("fault", FAULTS)
 def test_cache_that_cannot_be_written(project, fault):
     cause, cure, message = FAULTS[fault]
@@ -175,6 +178,7 @@ def test_cache_that_cannot_be_written(project, fault):
     assert_like_clean_build(project, "--set=block_size=16")
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("fault", ["full", "read-only"])
 def test_cache_that_cannot_be_written_still_serves_its_results(project, fault):
     status, stderr = on_small_disk(project, f"qbuild --cache disk; rm -r out; {FAULTS[fault][0]}; attempt --cache disk")
@@ -182,6 +186,7 @@ def test_cache_that_cannot_be_written_still_serves_its_results(project, fault):
     assert_like_clean_build(project)
 
 
+@pytest.mark.integration
 def test_gc_frees_a_full_disk(project):
     script = 'qbuild --cache disk; leave_free 0; "$0" cache gc --cache disk --max-size 0; attempt q4 --cache disk'
     status, stderr = on_small_disk(project, script)

@@ -11,6 +11,7 @@ import pytest
 from support.models import layers
 from support.project import QBUILD, Project
 
+# macOS refuses such a name, and takes names that differ only in case for one. Tests of either need Linux.
 LATIN = os.fsdecode(b"caf\xe9")
 SHOWN = "caf\\xE9"
 GLOB = 'models."*" = "export/*.onnx"\nsteps.q4 = { op = "nbits", output = "{model}.q4.onnx" }'
@@ -47,6 +48,7 @@ def save_sample(project, name, scale=1):
         np.savez(file, **{graph_input.name: np.full(shape, scale, np.float32)})
 
 
+@pytest.mark.linux
 def test_an_unrelated_name_that_is_not_utf8_is_passed_over(project):
     save_sample(project, "1.npz")
     project.write("recipes/glob.toml", GLOB.replace("export", "../export"))
@@ -58,6 +60,7 @@ def test_an_unrelated_name_that_is_not_utf8_is_passed_over(project):
     assert "a.onnx" in project.run("init", "export", "-o", "-").stdout
 
 
+@pytest.mark.linux
 @pytest.mark.parametrize("arguments", [["recipe.toml"], QUANTIZE, ["init", "export"], ["init", f"export/{LATIN}.onnx"]])
 def test_a_model_whose_name_is_not_utf8_is_refused_by_name(project, arguments):
     project.recipe(GLOB)
@@ -65,6 +68,7 @@ def test_a_model_whose_name_is_not_utf8_is_refused_by_name(project, arguments):
     assert f"{SHOWN}.onnx` is not UTF-8" in project.run(*arguments, status=2).stderr
 
 
+@pytest.mark.linux
 @pytest.mark.parametrize("name", [f"{LATIN}.txt", f"{LATIN}/a.txt"])
 def test_an_input_whose_name_is_not_utf8_is_refused_by_name(project, name):
     project.recipe(LISTING)
@@ -72,6 +76,7 @@ def test_an_input_whose_name_is_not_utf8_is_refused_by_name(project, name):
     assert SHOWN in project.run("recipe.toml", status=2).stderr
 
 
+@pytest.mark.linux
 def test_a_commands_output_whose_name_is_not_utf8_is_refused_by_name(project):
     project.recipe(r"""
         files.a = "step://make/made/a"
@@ -83,7 +88,7 @@ def test_a_commands_output_whose_name_is_not_utf8_is_refused_by_name(project):
     assert SHOWN in project.run("recipe.toml", status=1).stderr
 
 
-@pytest.mark.parametrize("name", [f"{LATIN}.npz", "2.NPZ"])
+@pytest.mark.parametrize("name", [pytest.param(f"{LATIN}.npz", marks=pytest.mark.linux), "2.NPZ"])
 def test_a_sample_counts_under_any_name(project, name):
     project.recipe(STATIC)
     save_sample(project, "1.npz")
@@ -94,6 +99,7 @@ def test_a_sample_counts_under_any_name(project, name):
     assert (project.out / "q.onnx").read_bytes() != before
 
 
+@pytest.mark.linux
 def test_check_shows_a_name_that_is_not_utf8(project):
     project.recipe(GLOB)
     project.build("--manifest")
@@ -103,6 +109,7 @@ def test_check_shows_a_name_that_is_not_utf8(project):
     assert report["faults"] == [{"file": f"{SHOWN}.txt", "fault": "unlisted"}]
 
 
+@pytest.mark.linux
 def test_the_folders_of_a_build_need_not_be_utf8(project):
     inner = Project(project.folder / LATIN)
     inner.env["UNRELATED"] = LATIN
@@ -193,6 +200,7 @@ def test_steps_pass_on_models_in_any_letter_case(project):
     assert "copy.onnx" in names_in(project.out)
 
 
+@pytest.mark.linux
 def test_quantize_refuses_two_models_with_one_stem(project):
     shutil.copy(project.folder / "export/a.onnx", project.folder / "export/a.ONNX")
     assert "would have the same output" in project.run(*QUANTIZE, status=2).stderr

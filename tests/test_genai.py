@@ -239,6 +239,7 @@ def test_a_dry_run_writes_nothing(project):
     assert not any(output["written"] for output in project.build("--dry-run").report["outputs"])
 
 
+@pytest.mark.integration
 def test_it_chats_in_transformers_js(project):
     project.build("q4")
     (backend,) = [backend for backend in BACKENDS if (backend.version, backend.device) == (4, "cpu")]

@@ -14,6 +14,12 @@ HUB, CDN = "127.0.0.1", "127.0.0.2"
 BUNDLES = ["REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "SSL_CERT_FILE", "SSL_CERT_DIR"]
 
 
+@pytest.fixture
+def cdn_host():
+    """An address, which `NO_PROXY` can name by its range."""
+    return CDN
+
+
 @pytest.fixture(scope="module")
 def keys(tmp_path_factory):
     """A folder with an authority in `trusted`, and the key and certificate of a server that it vouches for."""
@@ -33,7 +39,7 @@ def keys(tmp_path_factory):
 def secure_hub(project, hub, keys):
     tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     tls.load_cert_chain(keys / "server.pem", keys / "server.key")
-    secure = Hub(tls)
+    secure = Hub(tls, CDN)
     project.env = {name: text for name, text in project.env.items() if name not in BUNDLES and "AWS_" not in name}
     project.env["HF_ENDPOINT"] = secure.url
     use_files(project, secure, FILES)
@@ -59,16 +65,19 @@ def proxied_hosts(project, hub, variables):
         ({"HTTP_PROXY": "{proxy}", "no_proxy": "127.0.0.2/31"}, {HUB}),
     ],
 )
+@pytest.mark.linux
 def test_each_address_has_its_own_proxy(project, hub, variables, hosts):
     use_files(project, hub, FILES)
     assert proxied_hosts(project, hub, variables) == hosts
 
 
+@pytest.mark.integration
 def test_secure_hub_through_a_proxy(project, secure_hub, keys):
     variables = {"HTTPS_PROXY": "{proxy}", "SSL_CERT_DIR": str(keys / "trusted")}
     assert proxied_hosts(project, secure_hub, variables) == {HUB, CDN}
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("variable", BUNDLES[:3])
 def test_bundle_counts_whatever_the_other_variables_name(project, secure_hub, keys, variable):
     others = dict.fromkeys(BUNDLES[:3], str(keys / "server.pem"))
@@ -80,12 +89,14 @@ def test_bundle_counts_whatever_the_other_variables_name(project, secure_hub, ke
     ("variables", "advice"),
     [({}, "SSL_CERT_FILE"), ({"REQUESTS_CA_BUNDLE": "absent.pem"}, "absent.pem (REQUESTS_CA_BUNDLE)")],
 )
+@pytest.mark.integration
 def test_unknown_authority(project, secure_hub, variables, advice):
     stderr = project.build(status=1, env=variables).stderr
     assert "invalid peer certificate" in stderr and advice in stderr
     assert secure_hub.requests == []
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("variable", ["AWS_CA_BUNDLE", "REQUESTS_CA_BUNDLE", "UNRELATED"])
 def test_s3_trusts_a_bundle(project, secure_hub, keys, variable):
     project.save(layers(0, 1))

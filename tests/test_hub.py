@@ -5,7 +5,7 @@ import os
 
 import pytest
 
-from support.hub_server import cached_repository
+from support.hub_server import CDN_HOST, HUB_HOST, cached_repository
 from support.models import EXTERNAL, RECIPE, STEPS, clean_build, differing, files, layers
 
 SOURCE = "hf://owner/repo/onnx/model.onnx"
@@ -117,7 +117,7 @@ def test_token_reaches_the_hub_and_not_its_cdn(project, hub, place):
         project.write("home/token", hub.token + "\n")
     project.build(env={"HF_TOKEN": hub.token} if place == "variable" else {})
     seen = {(request.host, request.authorization) for request in hub.requests}
-    assert seen == {("127.0.0.1", f"Bearer {hub.token}"), ("127.0.0.2", None)}
+    assert seen == {(HUB_HOST, f"Bearer {hub.token}"), (CDN_HOST, None)}
 
 
 @pytest.mark.parametrize("fault", ["short", "corrupt", 500])

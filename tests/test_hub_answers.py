@@ -5,7 +5,7 @@ import shutil
 import pytest
 
 from support.git import pins
-from support.hub_server import LARGE_BYTES, Hub, cached_repository, start_anew, use_files
+from support.hub_server import CDN_HOST, HUB_HOST, LARGE_BYTES, Hub, cached_repository, start_anew, use_files
 from support.models import files, layers
 
 FILES = {"small.txt": b"small", "large.bin": bytes(LARGE_BYTES)}
@@ -128,7 +128,7 @@ def test_mirror_under_a_path(project, hub, repository):
     use_files(project, hub, FILES, repository)
     project.build(env={"HF_ENDPOINT": f"{hub.url}/mirror/"})
     assert FILES.items() <= files(project.out).items()
-    assert all(request.path.count("/mirror/") == 1 for request in hub.requests if request.host == "127.0.0.1")
+    assert all(request.path.count("/mirror/") == 1 for request in hub.requests if request.host == HUB_HOST)
 
 
 @pytest.mark.parametrize("start", ["{url}/mirror/", "//{host}/mirror/", "../../../../mirror/", "{cdn}/mirror/"])
@@ -145,7 +145,7 @@ def test_redirect(project, hub, start):
     assert FILES.items() <= files(project.out).items()
     assert sorted(map(len, files(cached_repository(project) / "blobs"))) == [40, 64]
     seen = {(request.host, request.authorization) for request in hub.requests}
-    assert seen == {("127.0.0.1", "Bearer hf_made_up"), ("127.0.0.2", None)}
+    assert seen == {(HUB_HOST, "Bearer hf_made_up"), (CDN_HOST, None)}
 
 
 def test_redirect_that_describes_the_file_is_believed(project, hub):

@@ -109,6 +109,7 @@ def test_paths_in_variables_are_expanded_as_in_python(project, hub, variables):
     assert (cache / "models--owner--repo/refs/main").exists()
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("arguments", [[], ["--refresh"], ["--offline"]])
 def test_read_only_cache_that_has_the_files(project, hub, arguments):
     commit = push_model(project, hub)

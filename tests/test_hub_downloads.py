@@ -104,6 +104,7 @@ def test_file_that_is_announced_as_empty_and_is_not(project, hub):
     assert f"has {LARGE_BYTES} bytes of a file of 0" in project.build(status=1).stderr
 
 
+@pytest.mark.linux
 def test_download_is_not_read_back_for_its_pin(project, hub):
     # The link names the file before and after its rename.
     os.link(leave_partial(project, b""), link := project.folder / "link")

@@ -123,6 +123,7 @@ def test_output_is_restored_from_the_cache(built, name, damage):
     assert differing(files(built.out), before) == []
 
 
+@pytest.mark.linux
 def test_aged_source_is_not_read_again(aged):
     project = aged.pop()
     project.build()

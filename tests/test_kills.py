@@ -57,6 +57,7 @@ def is_whole(found, build):
         ("single", "external", signal.SIGINT),
     ],
 )
+@pytest.mark.linux
 def test_kill_before_each_change_to_the_disk(project, before, after, stop):
     project.recipe(RECIPE)
     project.save(layers())
@@ -93,6 +94,7 @@ def test_kill_before_each_change_to_the_disk(project, before, after, stop):
     assert seen >= {"old", "new", "leftover", "model:q4", "model:tagged"}
 
 
+@pytest.mark.linux
 def test_kill_then_going_back_restores_the_earlier_output(project):
     project.recipe(RECIPE)
     project.save(layers())
@@ -114,6 +116,7 @@ def truncate(path):
     os.truncate(path, path.stat().st_size // 4)
 
 
+@pytest.mark.linux
 @pytest.mark.parametrize("change", [edit_in_place, truncate])
 @pytest.mark.parametrize(("name", "layout"), [("model.onnx", {}), ("model.weights", EXTERNAL)], ids=["single", "data"])
 def test_source_changed_before_each_read(project, change, name, layout):
@@ -142,6 +145,7 @@ def test_source_changed_before_each_read(project, change, name, layout):
     assert errors > 3
 
 
+@pytest.mark.linux
 def test_aged_source_edited_during_a_step_does_not_poison_the_cache(tmp_path):
     projects, statuses = aged_projects(tmp_path, 8), set()
     expected = clean_build(projects[0])

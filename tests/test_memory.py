@@ -12,6 +12,9 @@ from support.graphs import case, matrix, normal
 from support.media import photo, save_clip, save_image, speech
 from support.project import QBUILD
 
+# The unit of `ru_maxrss` and the margin are Linux's.
+pytestmark = pytest.mark.linux
+
 # A child's peak starts at its parent's, so the parent must be a small process.
 MEASURE = """
 import os, sys

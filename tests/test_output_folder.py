@@ -333,6 +333,7 @@ def test_a_folder_without_its_record_is_known_by_its_manifest(project):
     assert_like_clean_build(project, "--set=source=b")
 
 
+@pytest.mark.linux
 def test_removing_data_files_takes_reads_in_proportion(project):
     model = layers(count=1)
     reads = []

@@ -138,6 +138,6 @@ def test_many_jobs_publish_within_256_open_files(project):
         lines.append(f'models.m{index} = "m{index}.onnx"')
     lines += [f'steps.s{index} = {{ op = "copy", output = "{{model}}.{index}.onnx" }}' for index in range(30)]
     project.recipe("\n".join(lines))
-    command = ["prlimit", "--nofile=256", QBUILD, "recipe.toml", "-j8"]
+    command = ["sh", "-c", 'ulimit -n 256 && exec "$@"', "sh", QBUILD, "recipe.toml", "-j8"]
     subprocess.run(command, cwd=project.folder, env=project.env, check=True, capture_output=True)
     assert len(files(project.out)) == 240

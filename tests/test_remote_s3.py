@@ -20,6 +20,8 @@ from test_remote import (
     without_remote,
 )
 
+pytestmark = pytest.mark.integration
+
 # A command's file is one object, so that a transfer can be cut in its middle.
 LARGE = """
 models.model = "model.onnx"

@@ -63,7 +63,7 @@ def test_python_with_a_safe_path_is_asked(bare):
     assert_found(bare.build(env={"PYTHONSAFEPATH": "1", "PYTHONPATH": FOLDER.parents[1]}))
 
 
-@pytest.mark.parametrize("path", ["absent.so", "recipe.toml", "bin", "other"])
+@pytest.mark.parametrize("path", ["absent.so", "recipe.toml", "bin", pytest.param("other", marks=pytest.mark.linux)])
 def test_a_bad_library_path_is_an_error_though_another_runtime_is_there(bare, path):
     (bare.folder / "bin").mkdir()
     if path == "other":

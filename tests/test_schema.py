@@ -135,7 +135,7 @@ def test_bash_completes(project, typed, offered):
     script = project.run("completions", "bash").stdout
     script += f"""
     COMP_WORDS=(qbuild {typed}); COMP_CWORD={len(typed.split())}
-    _qbuild qbuild "${{COMP_WORDS[-1]}}" "${{COMP_WORDS[-2]}}"; echo "${{COMPREPLY[@]}}"
+    _qbuild qbuild "${{COMP_WORDS[COMP_CWORD]}}" "${{COMP_WORDS[COMP_CWORD-1]}}"; echo "${{COMPREPLY[@]}}"
     """
     assert subprocess.check_output(["bash"], input=script, text=True).split() == [offered]
 
@@ -182,6 +182,7 @@ def test_closed_pipe_is_no_error(project, line):
     assert (done.returncode, done.stderr) == (0, b"")
 
 
+@pytest.mark.linux
 def test_full_disk_is_an_error():
     with open("/dev/full", "wb") as full:
         done = subprocess.run([QBUILD, "schema"], stdout=full, stderr=subprocess.PIPE, text=True)

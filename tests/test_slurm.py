@@ -17,6 +17,8 @@ from support.s3_server import isolated
 from support.seq2seq import LINES, save_export
 from support.slurm_cluster import NODES, PREFIX, Cluster, until
 
+pytestmark = pytest.mark.integration
+
 SLURM = ["--executor", "slurm", "--remote", "shared"]
 ALL = [*SLURM, "--slurm-min-size", "0"]
 Q4 = 'steps.q4 = { op = "nbits", output = "{model}.q4.onnx" }'

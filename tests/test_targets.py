@@ -34,6 +34,7 @@ def fault_said(step):
     return next((fault for fault in ("cannot load", "gives wrong values") if fault in said), None)
 
 
+@pytest.mark.integration
 @every_backend
 def test_the_table_says_what_the_runtime_does(tmp_path, backend):
     batch = Batch(tmp_path, FORMS, {"s": {"op": "copy", "target": backend.target}})
@@ -67,6 +68,7 @@ IMAGES = case(
 )
 
 
+@pytest.mark.integration
 @every_backend
 def test_what_qbuild_makes_for_a_target_runs_there(tmp_path, backend):
     tables = {"op": "nbits", "ops": ["Gather"], "target": backend.target, "models": ["whole", "odd"]}

@@ -66,6 +66,7 @@ def published(project, name):
     return json.loads((project.out / name).read_text())
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("backend", BACKENDS, ids=lambda backend: backend.target)
 def test_q4f16_chats(project, backend):
     assert "warning" not in project.build("q4f16").stderr

@@ -285,12 +285,14 @@ def age(project):
         os.utime(path, (1e9, 1e9))
 
 
+@pytest.mark.integration
 def test_second_make_does_nothing(project):
     assert make(project) and not make(project)
     with tarfile.open(project.folder / "models.tar") as archive:
         assert {"./model.q4.onnx", "./model.q4f16.onnx", "./model.int8.onnx"} <= set(archive.getnames())
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("name", ["recipe.toml", "steps.toml", "model.onnx", "model.weights", "LICENSE"])
 def test_make_reruns_once_for_a_touched_file(project, name):
     project.recipe(TOP + 'files.LICENSE = "LICENSE"')
@@ -304,12 +306,14 @@ def test_make_reruns_once_for_a_touched_file(project, name):
     assert make(project) and not make(project)
 
 
+@pytest.mark.integration
 def test_make_survives_a_deleted_include(project):
     make(project)
     (project.folder / "steps.toml").replace(project.folder / "recipe.toml")
     assert make(project) and not make(project)
 
 
+@pytest.mark.integration
 def test_make_sees_a_new_match_of_a_glob(project):
     project.recipe(GLOB)
     project.save(layers(), "models/a.onnx")
@@ -334,6 +338,7 @@ class BuildTool:
         self.project.write("build.ninja", f"{ninja_top}\n{rule}build {target}: qbuild\n")
 
     def runs_qbuild(self):
+        # Ninja is one of the Python packages.
         program = "make" if self.name == "make" else Path(sys.executable).with_name("ninja")
         done = subprocess.run(
             [program], cwd=self.project.folder, env=self.project.env, capture_output=True, text=True, timeout=DEADLINE
@@ -348,7 +353,7 @@ class BuildTool:
         return self.runs_qbuild() and not self.runs_qbuild()
 
 
-@pytest.fixture(params=["make", "ninja"])
+@pytest.fixture(params=[pytest.param("make", marks=pytest.mark.integration), "ninja"])
 def tool(request, project):
     project.env["LC_ALL"] = "C"
     tool = BuildTool(project, request.param)
@@ -430,6 +435,7 @@ def test_outputs_that_a_glob_matches_are_no_change(project, tool):
     assert tool.settles_after_one_run()
 
 
+@pytest.mark.integration
 def test_make_settles_after_an_unrelated_file_when_the_output_is_the_target(project):
     project.recipe(FLAT)
     make = BuildTool(project, "make")

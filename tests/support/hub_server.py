@@ -1,4 +1,4 @@
-"""A stand-in for the Hugging Face Hub and its CDN, on two loopback addresses."""
+"""A stand-in for the Hugging Face Hub and its CDN, on loopback under two host names."""
 
 import hashlib
 import json
@@ -13,6 +13,8 @@ REPOSITORY = "owner/repo"
 REPOSITORIES = [REPOSITORY, f"datasets/{REPOSITORY}", f"spaces/{REPOSITORY}"]
 LARGE_BYTES = 10_000
 STALL_SECONDS = 5
+# Only Linux has a second loopback address without set-up.
+HUB_HOST, CDN_HOST = "127.0.0.1", "localhost"
 
 
 @dataclass
@@ -25,7 +27,7 @@ class Request:
 
 
 class Hub:
-    def __init__(self, tls=None):
+    def __init__(self, tls=None, cdn_host=CDN_HOST):
         self.commits, self.refs, self.large, self.requests = {}, {}, {}, []
         self.token = None
         self.faults = []  # One for each coming download: "short", "corrupt", "stall" or a status.
@@ -34,18 +36,19 @@ class Hub:
         self.etag = None  # If set, gives a file's ETag from its content, as on a mirror without a CDN.
         self.honours_ranges = True
         self.hung_up = threading.Event()
-        self.servers = [ThreadingHTTPServer((host, 0), Handler) for host in ("127.0.0.1", "127.0.0.2")]
+        self.hosts = [HUB_HOST, cdn_host]
+        self.servers = [ThreadingHTTPServer((host, 0), Handler) for host in self.hosts]
         scheme = "https" if tls else "http"
-        self.url, self.cdn = ("{}://{}:{}".format(scheme, *server.server_address) for server in self.servers)
-        for server in self.servers:
-            server.hub = self
+        for server, host in zip(self.servers, self.hosts, strict=True):
+            server.hub, server.host = self, host
             if tls:
                 server.socket = tls.wrap_socket(server.socket, server_side=True)
             threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        self.url, self.cdn = (f"{scheme}://{server.host}:{server.server_port}" for server in self.servers)
 
     def ranges(self):
         """The Range header of each download from the CDN."""
-        return [request.range for request in self.requests if (request.host, request.method) == ("127.0.0.2", "GET")]
+        return [request.range for request in self.requests if (request.host, request.method) == (self.hosts[1], "GET")]
 
     def push(self, files, ref="main"):
         commit = hashlib.sha1(str(len(self.commits)).encode()).hexdigest()
@@ -77,7 +80,7 @@ def start_anew(project):
 class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         hub, authorization = self.server.hub, self.headers["authorization"]
-        request = Request(self.server.server_address[0], self.command, self.path, authorization, self.headers["range"])
+        request = Request(self.server.host, self.command, self.path, authorization, self.headers["range"])
         hub.requests.append(request)
         if answer := hub.intercept(request):
             return self.answer(*answer)

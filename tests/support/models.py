@@ -1,8 +1,10 @@
 """Small models, a recipe over them, and ways to compare the folders that builds leave."""
 
 import os
+import resource
 import shutil
 import subprocess
+import sys
 import time
 
 import numpy as np
@@ -128,5 +130,12 @@ def aged_projects(root, count):
 
 def run_in_one_gib(project):
     """Builds with little memory, so that a refusal which comes after the allocation shows as a crash."""
-    command = ["prlimit", f"--data={1 << 30}", "--core=0", QBUILD, "recipe.toml", "-j1"]
-    return subprocess.run(command, cwd=project.folder, env=project.env, capture_output=True, text=True, timeout=60)
+
+    def limit():
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+        # Only Linux counts mapped memory against this limit. Elsewhere the tests check the refusal alone.
+        if sys.platform == "linux":
+            resource.setrlimit(resource.RLIMIT_DATA, (1 << 30, 1 << 30))
+
+    options = {"cwd": project.folder, "env": project.env, "capture_output": True, "text": True, "timeout": 60}
+    return subprocess.run([QBUILD, "recipe.toml", "-j1"], preexec_fn=limit, **options)

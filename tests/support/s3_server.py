@@ -21,6 +21,7 @@ from pathlib import Path
 from urllib.parse import quote
 
 from support.project import ROOT
+from support.rules import require_marker
 
 HOST = "127.0.0.1"
 KEY, SECRET, REGION, BUCKET = "QBUILDTESTKEY", "quiet0secret0of0the0tests", "us-east-1", "models"
@@ -57,6 +58,7 @@ class S3Server:
     """`process` speaks S3, and tests may kill it. `storage` keeps the objects, and is slow to start."""
 
     def __init__(self, folder):
+        require_marker("integration")
         self.folder, self.process, self.storage, self.ports = folder, None, None, {}
         identities = [
             {"name": key, "credentials": [{"accessKey": key, "secretKey": SECRET}], "actions": actions}

@@ -13,10 +13,11 @@ import time
 from pathlib import Path
 
 from support.project import ROOT
+from support.rules import require_marker
 
 NODES = {"one", "two"}
 PREFIX = ROOT / "target/servers/slurm/usr"
-LIBRARIES = PREFIX / "lib" / sysconfig.get_config_var("MULTIARCH")
+LIBRARIES = PREFIX / "lib" / (sysconfig.get_config_var("MULTIARCH") or "")
 LIBRARY_PATH = f"{LIBRARIES}:{LIBRARIES}/slurm-wlm"
 
 CONFIG = """
@@ -80,6 +81,7 @@ def until(condition, what):
 
 class Cluster:
     def __init__(self):
+        require_marker("integration")
         # Not under pytest's folder, whose path may be too long for a socket.
         self.folder, self.process = Path(tempfile.mkdtemp(prefix="slurm-")), None
         self.env = {"SLURM_CONF": str(self.folder / "slurm.conf"), "PATH": f"{self.folder}/bin:{os.environ['PATH']}"}

@@ -11,11 +11,12 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from support.project import QBUILD
+from support.rules import require_marker
 
 NUMBERS = {
     "x86_64": {"read": [0, 17], "write": [1, 18, 20], "copy": [40, 326], "rename": [82, 264, 316], "unlink": [87, 263]},
     "aarch64": {"read": [63, 67], "write": [64, 66, 68], "copy": [71, 285], "rename": [38, 276], "unlink": [35]},
-}[platform.machine()]
+}
 CHANGES = ("write", "copy", "rename", "unlink")
 
 TRACEME, SYSCALL, SETOPTIONS, GET_SYSCALL_INFO = 0, 24, 0x4200, 0x420E
@@ -57,7 +58,8 @@ def run_traced(project, arguments, calls, nth, action, file=None):
 
     With `file`, only calls whose first argument is a descriptor of that file count.
     """
-    wanted, seen = {number for call in calls for number in NUMBERS[call]}, 0
+    require_marker("linux")
+    wanted, seen = {number for call in calls for number in NUMBERS[platform.machine()][call]}, 0
     with tempfile.TemporaryFile("w+") as output:
         process = subprocess.Popen(
             [QBUILD, *arguments],

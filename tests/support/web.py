@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from support.project import ROOT
+from support.rules import require_marker
 
 INSTALLED = ROOT / "target/web"
 
@@ -28,6 +29,7 @@ class Backend:
         return f"{self.device}@{self.runtime}"
 
     def node(self, script, *arguments, flags=("--liftoff-only",), timeout=300):
+        require_marker("integration")
         packages, vulkan = INSTALLED / f"transformers-{self.version}", INSTALLED / "vulkan"
         assert (packages / "node_modules").is_dir(), "run scripts/install-web"
         (driver,) = (vulkan / "share/vulkan/icd.d").glob("lvp_*.json")
