@@ -8,7 +8,7 @@ import pytest
 
 from support.judge import relative_error
 from support.models import layers
-from support.sherpa_families import FAMILIES, result_of, run_family
+from support.sherpa_families import FAMILIES, results_of, run_family
 
 RECIPES = {
     "whisper": "sherpa-whisper",
@@ -64,10 +64,10 @@ def test_sherpa_onnx_runs_every_variant(project, name):
     variants = {path.suffixes[-2][1:] for path in project.out.glob("*.*.onnx")}
     has_products = name not in VOICES and "silero" not in name
     assert variants == {"auto", "fp16", "int8"} | ({"q4", "q4f16"} if has_products else set())
-    results = {variant: result_of(name, variant_paths(name, project.out, variant)) for variant in variants}
+    source = FAMILIES[name].paths(project.folder / "export")
+    expected, *results = results_of(name, source, *(variant_paths(name, project.out, variant) for variant in variants))
     if name in VOICES:
-        expected = np.array(result_of(name, FAMILIES[name].paths(project.folder / "export")))
-        assert all(relative_error(expected, np.array(samples)) < 0.1 for samples in results.values())
+        assert all(relative_error(np.array(expected), np.array(samples)) < 0.1 for samples in results)
 
 
 def test_only_products_are_quantized_where_upstream_does_so(project):
@@ -115,7 +115,7 @@ def test_init_lists_the_missing_keys_and_filling_them_in_cures_the_models(projec
     text = (project.folder / "recipe.toml").read_text().replace("# vocab_size =", "vocab_size = 64")
     project.recipe(text.replace("# subsampling_factor =", "subsampling_factor = 8"))
     project.build("int8")
-    assert result_of("nemo-ctc", variant_paths("nemo-ctc", project.out, "int8"))
+    assert results_of("nemo-ctc", variant_paths("nemo-ctc", project.out, "int8"))
 
 
 def test_a_key_that_changes_the_features_gets_a_warning(project):

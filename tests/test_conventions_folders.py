@@ -63,7 +63,7 @@ FP16_WITH = "[steps.fp16]\n{}\n[models]"
         ("export/vocab.txt", "<blk>", "<pad>", "vocab.txt has no `<blk>`"),
         ("export/vocab.txt", "<blk>", "\n<blk>", "line 64 of vocab.txt is ``"),
         ("export/config.json", "128", "80", "`features_size` in config.json is 80, and the encoder takes 128"),
-        ("recipe.toml", "[models]", FP16_WITH.format("keep_io_types = false"), "`audio_signal` is float16"),
+        ("recipe.toml", "[models]", FP16_WITH.format("keep_io_types = false"), "is float16, and must stay"),
         ("recipe.toml", "[models]", FP16_WITH.format("external_data = true\ndata_file = '{model}.bin'"), "only from"),
     ],
 )

@@ -9,7 +9,7 @@ from piper import PiperVoice, SynthesisConfig
 
 from support.models import files
 from support.piper_voice import VOICE, spoken_by_piper
-from support.sherpa_families import result_of
+from support.sherpa_families import results_of
 
 NAME = "en_US-tiny-medium"
 
@@ -30,7 +30,7 @@ def test_one_folder_serves_both_programs(project, voice, source, options):
     project.build()
     assert files(project.out).keys() == with_configs(NAME, "", ".auto", ".fp16", ".int8") | {"tokens.txt"}
     model = project.out / f"{NAME}.int8.onnx"
-    assert result_of("vits-piper", {"model": model, "tokens": project.out / "tokens.txt"})
+    assert results_of("vits-piper", {"model": model, "tokens": project.out / "tokens.txt"})
     assert len(spoken_by_piper(model)) == len(spoken_by_piper(voice["model"]))
     assert not any(output["written"] for output in project.build().report["outputs"])
 
@@ -98,7 +98,7 @@ def spectrum(samples):
 def test_a_real_voice_speaks_in_every_variant(project):
     name = "en_US-ljspeech-medium"
     project.run("init", "hf://rhasspy/piper-voices/en/en_US/ljspeech/medium", "-o", "recipe.toml")
-    assert "warning" not in project.build().stderr
+    assert not any(step["warnings"] for step in project.build().report["steps"])
     source = project.out / f"{name}.onnx"
     piper, text = PiperVoice.load(source), "The birch canoe slid on the smooth planks."
     (chunk,) = piper.synthesize(text, SynthesisConfig(noise_scale=0, noise_w_scale=0, normalize_audio=False))

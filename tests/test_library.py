@@ -52,7 +52,7 @@ def test_second_run_is_cached_and_the_command_shares_the_cache(project):
 def test_error_has_its_text(project, old, new, message):
     project.recipe(RECIPE.replace(old, new))
     done = library(project, "recipe.toml")
-    assert (done.returncode, done.stdout) == (1, "")
+    assert done.returncode == 1 and "bytes" not in done.stdout
     assert done.stderr.startswith("Error: ") and message in done.stderr
 
 

@@ -1,10 +1,10 @@
-"""`python -m support.sherpa_families FAMILY role=path ...` prints the family's result as JSON."""
+"""`python -m support.sherpa_families FAMILY PATHS...` prints a line of JSON for each set of paths, which is JSON too."""
 
 import json
 import sys
 
 from support.sherpa_families import FAMILIES
 
-name, *roles = sys.argv[1:]
-paths = dict(role.split("=", 1) for role in roles)
-print(json.dumps(FAMILIES[name].run(**paths)))
+name, *path_sets = sys.argv[1:]
+for paths in path_sets:
+    print(json.dumps(FAMILIES[name].run(**json.loads(paths))))
