@@ -7,10 +7,17 @@ use std::sync::LazyLock;
 pub struct Simd {
     #[cfg_attr(not(target_arch = "x86_64"), allow(dead_code))]
     avx2: bool,
+    /// Every 64-bit Arm CPU has NEON, and the compiler uses it throughout. This allows the code
+    /// that is written for it by hand.
+    #[cfg_attr(not(target_arch = "aarch64"), allow(dead_code))]
+    neon: bool,
 }
 
 impl Simd {
-    pub const PORTABLE: Self = Self { avx2: false };
+    pub const PORTABLE: Self = Self {
+        avx2: false,
+        neon: false,
+    };
 
     /// The best path for this CPU, unless `QBUILD_SIMD=portable` is set.
     pub fn best() -> Self {
@@ -19,13 +26,21 @@ impl Simd {
     }
 
     fn detect() -> Self {
-        #[cfg(target_arch = "x86_64")]
-        if std::env::var_os("QBUILD_SIMD").is_none_or(|choice| choice != "portable") {
-            return Self {
-                avx2: is_x86_feature_detected!("avx2") && is_x86_feature_detected!("f16c"),
-            };
+        if std::env::var_os("QBUILD_SIMD").is_some_and(|choice| choice == "portable") {
+            return Self::PORTABLE;
         }
-        Self::PORTABLE
+        Self {
+            #[cfg(target_arch = "x86_64")]
+            avx2: is_x86_feature_detected!("avx2") && is_x86_feature_detected!("f16c"),
+            #[cfg(not(target_arch = "x86_64"))]
+            avx2: false,
+            neon: cfg!(target_arch = "aarch64"),
+        }
+    }
+
+    #[cfg(target_arch = "aarch64")]
+    pub(super) fn has_neon(self) -> bool {
+        self.neon
     }
 
     #[cfg(target_arch = "x86_64")]

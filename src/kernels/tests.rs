@@ -249,6 +249,24 @@ fn narrowing_agrees_at_every_half_and_on_both_sides_of_every_tie() {
 }
 
 #[test]
+fn narrowing_quiets_a_nan_and_keeps_its_sign_and_payload_in_any_lane() {
+    let cases = [
+        (0x7fc0_0000, 0x7e00),
+        (0xffc0_2000, 0xfe01),
+        (0x7fa0_0000, 0x7f00),
+        (0xff80_0001, 0xfe00),
+    ];
+    for simd in paths() {
+        for (nan, expected) in cases {
+            // Two whole vectors, and three values that are left over.
+            let mut halves = [f16::ZERO; 19];
+            float16::narrow(simd, &[f32::from_bits(nan); 19], &mut halves);
+            assert_eq!(halves.map(f16::to_bits), [expected; 19]);
+        }
+    }
+}
+
+#[test]
 fn non_finite_values_are_noticed_in_any_lane() {
     for simd in paths() {
         for position in 0..40 {
