@@ -21,6 +21,10 @@ const BOXED_FIELDS: &[&str] = &[
 
 fn main() -> Result<()> {
     println!("cargo::rerun-if-changed=proto");
+    // The main thread gets 1 MiB of stack on Windows, and 8 MiB where the tests run.
+    if env::var("TARGET")?.ends_with("-msvc") {
+        println!("cargo::rustc-link-arg-bins=/STACK:{}", 8 << 20);
+    }
     let mut files = protox::compile(["onnx-ml.proto", "storage.proto"], ["proto"])?;
     let [onnx, storage] = &mut files.file[..] else {
         return Err("expected two schema files".into());

@@ -35,6 +35,14 @@ pub fn write_unflushed(path: &Path, bytes: &[u8]) -> io::Result<()> {
     Ok(())
 }
 
+/// Makes sure that a file which another program wrote is on the disk.
+pub fn flush(path: &Path) -> io::Result<()> {
+    // Windows flushes only a file that is open for writing. Linux refuses to run one that is.
+    let mut options = fs_err::OpenOptions::new();
+    options.read(true).write(cfg!(windows));
+    options.open(path)?.sync_all()
+}
+
 fn filled_file_beside(path: &Path, bytes: &[u8]) -> io::Result<NamedTempFile> {
     // The dot gives a bare file name a folder.
     let folder = Path::new(".").join(path).with_file_name("");

@@ -9,7 +9,12 @@ use super::search::{FOLDER_IN_WHEEL, library_in};
 use crate::scratch;
 use crate::wheels::unpack_wheel;
 
-pub const PINNED_VERSION: &str = "1.32.0";
+pub const PINNED_VERSION: &str = if cfg!(all(target_os = "macos", target_arch = "x86_64")) {
+    // The last with a wheel for Intel Macs.
+    "1.23.2"
+} else {
+    "1.32.0"
+};
 
 #[derive(Clone, Debug, thiserror::Error)]
 #[error(
@@ -32,7 +37,7 @@ pub fn install_library(folder: &Path, scratch: &Path) -> Result<PathBuf> {
         bail!(NotInstalled(reason.to_owned()));
     };
     let target = folder.join(library.file_name().unwrap_or_default());
-    fs_err::File::open(&library)?.sync_all()?;
+    scratch::flush(&library)?;
     fs_err::create_dir_all(folder)?;
     fs_err::rename(library, &target)?;
     Ok(std::path::absolute(target)?)

@@ -20,14 +20,16 @@ pub fn installed_libraries() -> impl Iterator<Item = PathBuf> {
         "/usr/lib",
     ]
     .map(PathBuf::from);
-    // A bare name leaves the search to the system's loader.
+    // A bare name leaves the search to the system's loader. That of Windows would find the old
+    // copy that comes with the system.
     let bare_name = format!("{}onnxruntime{}", consts::DLL_PREFIX, consts::DLL_SUFFIX);
+    let for_the_loader = cfg!(unix).then(|| bare_name.into());
     nearby_folders()
         .into_iter()
         .chain(std::iter::once_with(ask_python).flatten())
         .chain(system_folders)
         .filter_map(|folder| library_in(&folder))
-        .chain([bare_name.into()])
+        .chain(for_the_loader)
 }
 
 /// The absolute path of the library in `folder`. Of several, it is the one whose name sorts last.
@@ -58,7 +60,7 @@ fn nearby_folders() -> Vec<PathBuf> {
     folders
 }
 
-/// Where pip puts the library on Unix and on Windows, and where conda does.
+/// Where pip and conda put the library, on Unix and on Windows.
 fn folders_under_prefix(prefix: &Path) -> Vec<PathBuf> {
     let lib = prefix.join("lib");
     let in_site_packages = |python: PathBuf| python.join("site-packages").join(FOLDER_IN_WHEEL);
@@ -68,6 +70,7 @@ fn folders_under_prefix(prefix: &Path) -> Vec<PathBuf> {
     }
     folders.push(in_site_packages(prefix.join("Lib")));
     folders.push(lib);
+    folders.push(prefix.join("Library").join("bin"));
     folders
 }
 
@@ -79,8 +82,12 @@ fn ask_python() -> Option<PathBuf> {
                           import importlib.util as u; \
                           print(u.find_spec('onnxruntime').submodule_search_locations[0])";
     for python in ["python3", "python"] {
-        let answer = children::output(Command::new(python).args(["-c", SCRIPT]));
-        if let Ok(answer) = answer
+        let mut command = Command::new(python);
+        // On Windows, Python would print to a pipe in the system's code page.
+        command
+            .args(["-c", SCRIPT])
+            .env("PYTHONIOENCODING", "utf-8");
+        if let Ok(answer) = children::output(&mut command)
             && answer.status.success()
         {
             let package = String::from_utf8(answer.stdout).ok()?;

@@ -146,6 +146,10 @@ impl LocalCache {
         if file.try_lock().is_ok() {
             scratch::sweep(&self.layout.scratch());
             self.layout.write_markers()?;
+            // Windows would keep this lock beside the shared one, and other builds would wait.
+            if cfg!(windows) {
+                file.unlock()?;
+            }
         }
         file.lock_shared()?;
         Ok(file)

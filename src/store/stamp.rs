@@ -1,7 +1,9 @@
 //! What the file system says of a file: enough to know, without reading it, that it has not changed.
 
 use std::fs::Metadata;
+use std::hash::{DefaultHasher, Hash, Hasher};
 use std::path::Path;
+use std::process::Command;
 use std::sync::LazyLock;
 use std::time::{SystemTime, UNIX_EPOCH};
 
@@ -23,6 +25,17 @@ pub struct Stamp {
 impl Stamp {
     pub fn of(path: &Path) -> std::io::Result<Self> {
         Ok(Self::from(&fs_err::metadata(path)?))
+    }
+
+    /// Two numbers that tell the file at `path`, whose stamp this is, from all others.
+    pub fn identity(&self, path: &Path) -> (u64, u64) {
+        if cfg!(unix) {
+            return (self.device, self.inode);
+        }
+        // Files that were unpacked together can agree in their sizes and in all their times.
+        let mut hasher = DefaultHasher::new();
+        std::path::absolute(path).ok().hash(&mut hasher);
+        (hasher.finish(), self.inode)
     }
 
     /// Whether any later write must change the stamp. One within the same clock tick might not.
@@ -71,8 +84,15 @@ fn nanos(time: SystemTime) -> i64 {
 
 /// Differs after a restart, when files that were never flushed may be torn behind an intact stamp.
 pub fn boot_id() -> &'static str {
-    static ID: LazyLock<String> = LazyLock::new(|| {
-        std::fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default()
-    });
+    static ID: LazyLock<String> = LazyLock::new(|| read_boot_id().unwrap_or_default());
     ID.trim()
+}
+
+fn read_boot_id() -> Option<String> {
+    if cfg!(target_os = "macos") {
+        let mut sysctl = Command::new("/usr/sbin/sysctl");
+        let answer = sysctl.args(["-n", "kern.bootsessionuuid"]).output().ok()?;
+        return String::from_utf8(answer.stdout).ok();
+    }
+    std::fs::read_to_string("/proc/sys/kernel/random/boot_id").ok()
 }

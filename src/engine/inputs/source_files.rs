@@ -83,7 +83,8 @@ impl SourceFiles {
         check_blobs: bool,
     ) -> Result<Self> {
         let stamp = Stamp::of(path)?;
-        let key = Digest::of_json(&(READER_VERSION, kind, stamp.device, stamp.inode))?;
+        let (device, inode) = stamp.identity(path);
+        let key = Digest::of_json(&(READER_VERSION, kind, device, inode))?;
         let mut known_pieces = KnownPieces::default();
         if let Some(record) = session
             .store

@@ -9,6 +9,7 @@ use anyhow::{Context, Result, anyhow, ensure};
 use crate::engine::events::Event;
 use crate::engine::session::Session;
 use crate::ops::Command;
+use crate::scratch;
 use crate::source::Network;
 use crate::wheels::unpack_wheel;
 
@@ -69,7 +70,7 @@ fn own_copy(session: &Session) -> Result<PathBuf> {
     unpack_wheel(PROGRAM, PINNED_VERSION, unpacked.path())
         .map_err(|reason| anyhow!("{reason}; run `pip install uv`"))?;
     let new_program = unpacked.path().join("bin").join(file_name());
-    fs_err::File::open(&new_program)?.sync_all()?;
+    scratch::flush(&new_program)?;
     fs_err::create_dir_all(folder)?;
     fs_err::rename(new_program, &program)?;
     Ok(program)
