@@ -18,12 +18,14 @@ const BUILDER_PACKAGES: [&str; 6] = [
     "torch==2.16.0",
     "transformers==5.27.1",
 ];
-const OPTIMUM_PACKAGES: [&str; 7] = [
+const OPTIMUM_PACKAGES: [&str; 8] = [
     "optimum-onnx==0.1.0",
     "optimum==2.1.0",
     "accelerate==1.16.0",
     "onnx==1.24.0",
     "onnxruntime==1.32.0",
+    // Without it, Optimum leaves an image model's preprocessor config out, and says nothing.
+    "pillow==13.0.0",
     "torch==2.16.0",
     "transformers==4.57.6",
 ];
