@@ -7,7 +7,7 @@ import onnx
 import pytest
 
 from support.judge import relative_error
-from support.models import layers
+from support.models import EXTERNAL, layers
 from support.sherpa_families import FAMILIES, results_of, run_family
 
 RECIPES = {
@@ -88,6 +88,7 @@ FAULTS = [
     ("paraformer-streaming", {"decoder_num_blocks": None}, "lacks `decoder_num_blocks`"),
     ("zipformer-transducer", {"context_size": None}, "the decoder's metadata lacks `context_size`"),
     ("zipformer-transducer-streaming", {"model_type": None}, "lacks `model_type`"),
+    ("zipformer-transducer-streaming", {"model_type": "zipformer3"}, "not zipformer2"),
     ("zipformer-ctc-streaming", {"num_heads": None}, "lacks `num_heads`"),
     ("nemo-ctc", {"subsampling_factor": 0}, "not a positive whole number"),
     ("nemo-ctc", {"normalize_type": "None"}, "not per_feature or NA or empty"),
@@ -108,6 +109,37 @@ def test_what_sherpa_onnx_fails_on_is_refused(project, name, changes, message):
     assert message in refusal(project)
     done = run_family(name, FAMILIES[name].paths(project.folder / "export"))
     assert done.returncode != 0 or done.stdout.strip() == "[]"
+
+
+@pytest.mark.parametrize(
+    ("name", "edit", "message"),
+    [
+        ("zipformer-transducer", lambda lines: lines[:20], "tokens.txt has only 20 symbols"),
+        ("zipformer-transducer", lambda lines: [*lines, "a b c"], "not a symbol and its id"),
+        ("zipformer-ctc", lambda lines: lines[1:], "tokens.txt has no blank"),
+        ("vits-piper", lambda lines: [*lines, "ai 60"], "must be single characters"),
+    ],
+)
+def test_tokens_that_sherpa_onnx_fails_on_are_refused(project, name, edit, message):
+    initialised(project, name)
+    project.write("export/tokens.txt", "\n".join(edit((project.folder / "export/tokens.txt").read_text().splitlines())))
+    assert message in refusal(project)
+    assert run_family(name, FAMILIES[name].paths(project.folder / "export")).returncode != 0
+
+
+def test_a_symbol_may_be_any_bytes(project):
+    initialised(project, "zipformer-ctc")
+    with (project.folder / "export/tokens.txt").open("ab") as tokens:
+        tokens.write(b"\xe9 64\n")
+    project.build("int8")
+    assert results_of("zipformer-ctc", variant_paths("zipformer-ctc", project.out, "int8"))
+
+
+def test_a_further_model_is_converted_with_its_data(project):
+    project.save(layers(), "export/language-model.onnx", **EXTERNAL)
+    initialised(project, "zipformer-transducer")
+    project.build("int8")
+    onnx.checker.check_model(project.out / "language-model.int8.onnx", full_check=True)
 
 
 def test_init_lists_the_missing_keys_and_filling_them_in_cures_the_models(project):

@@ -74,6 +74,19 @@ def test_what_onnx_asr_would_fail_on_is_refused(project, file, old, new, message
     assert message in project.build("fp16", status=1).stderr and not list(project.out.glob("*.onnx"))
 
 
+def test_the_config_tells_a_folder_that_has_other_names_or_other_files(project):
+    paths = FOLDERS["ctc"].write(project.folder / "export")
+    project.write("export/tokens.txt", paths["vocab"].read_text())
+    every_variant(project)
+    paths["model"].unlink()
+    project.save(layers(), "export/v2_ctc.onnx")
+    paths["vocab"].rename(project.folder / "export/v2_vocab.txt")
+    paths["config"].write_text('{"model_type": "gigaam-v2-ctc"}')
+    every_variant(project)
+    project.build("int8")
+    assert files(project.out).keys() == {"v2_ctc.int8.onnx", "v2_vocab.txt", "tokens.txt", "config.json"}
+
+
 def test_a_bert_is_not_taken_for_a_ctc_model(project):
     project.save(layers(), "export/model.onnx")
     project.write("export/config.json", "{}")
@@ -130,6 +143,13 @@ def test_a_pipeline_without_one_of_its_parts_is_refused(project, pipeline):
     lines = project.run("init", "pipeline", "-o", "-").stdout.splitlines()
     project.recipe("\n".join(line for line in lines if "scheduler" not in line))
     assert "model_index.json names `scheduler`" in project.build(status=1).stderr
+
+
+def test_a_config_cannot_stand_for_a_model(project, pipeline):
+    project.write("pipeline/model_index.json", json.dumps(INDEX | {"unet": ["diffusers", "OnnxRuntimeModel"]}))
+    (pipeline / "unet/model.onnx").rename(pipeline / "unet/unet.onnx")
+    project.run("init", "pipeline", "-o", "recipe.toml")
+    assert "names the model `unet`, which is not in [models]" in project.build(status=1).stderr
 
 
 def test_a_pipeline_that_is_not_exported(project):

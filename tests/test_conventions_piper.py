@@ -48,6 +48,17 @@ def test_tokens_follow_the_config_unless_the_voice_has_its_own(project, voice):
     assert (project.out / "tokens.txt").read_text() == "_ 0\n"
 
 
+def test_a_voice_keeps_the_files_beside_it(project, voice):
+    config = json.loads(voice["config"].read_text()) | {"phoneme_type": "pinyin"}
+    voice["config"].write_text(json.dumps(config))
+    side_files = {"tokens.txt": "ai 0", "lexicon.txt": "", "phone.fst": "", "silero_vad.onnx": ""}
+    for name, text in side_files.items():
+        project.write(f"voice/{name}", text)
+    project.run("init", "voice", "-o", "recipe.toml")
+    project.build("int8")
+    assert files(project.out).keys() == with_configs(NAME, ".int8") | side_files.keys()
+
+
 def test_several_voices_are_for_piper_and_each_variant_has_its_own_config(project, voice):
     config = json.loads(voice["config"].read_text()) | {"dataset": "other"}
     project.write("voice/other.onnx.json", json.dumps(config))

@@ -52,12 +52,12 @@ def test_a_hub_source_gives_the_base_model_and_its_licence(project, hub):
         "language": ["en", "no"],
         "tags": ["onnx", "qbuild"],
     }
-    assert "[owner/repo](https://huggingface.co/owner/repo). Its licence, mine," in card.text
+    assert "[owner/repo](https://huggingface.co/owner/repo). They are under the same licence, mine." in card.text
     assert not any(output["written"] for output in project.build("--model-card", "--offline").report["outputs"])
 
 
 def test_an_export_has_the_card_of_its_checkpoint(project):
-    project.write("export/README.md", "---\nbase_model: me/base\nlicense: mit\n---\n")
+    project.write("export/README.md", "---\nlibrary_name: onnx\nbase_model: me/base\nlicense: mit\n---\n")
     project.recipe(
         """
         models.model = "step://export/model.onnx"
@@ -78,6 +78,23 @@ def test_an_unknown_licence_is_not_made_up(project):
     project.recipe(RECIPE)
     assert "has no `base_model` and no `license`" in project.build("--model-card").stderr
     assert card_of(project).data.license is None and "licence" not in card_of(project).text
+
+
+def test_a_fine_tune_does_not_pass_for_its_base_model(project):
+    project.write("export/README.md", "---\nbase_model: me/base\nlicense: other\nlicense_link: LICENSE\n---\n")
+    project.recipe(RECIPE)
+    assert "has no `base_model` and no `license_link`" in project.build("--model-card").stderr
+    assert card_of(project).data.license == "other" and "me/base" not in str(card_of(project))
+
+
+@pytest.mark.parametrize(("second", "expected"), [("mit", "mit"), ("cc-by-nc-4.0", None)])
+def test_a_licence_must_be_that_of_every_source(project, second, expected):
+    project.save(layers(1), "pipeline/unet/model.onnx")
+    project.write("export/README.md", "---\nlicense: mit\n---\n")
+    project.write("pipeline/README.md", f"---\nlicense: {second}\n---\n")
+    project.recipe(RECIPE + 'models.unet = "pipeline/unet/model.onnx"')
+    assert ("`license`" in project.build("--model-card").stderr) == (expected is None)
+    assert card_of(project).data.license == expected
 
 
 def test_the_table_has_the_measured_figures_and_the_card_is_the_same_when_cached(project):
@@ -172,7 +189,8 @@ def test_what_a_person_wrote_is_never_replaced_or_removed(project, is_edited_car
 
 def test_a_card_is_renewed_in_a_clone_and_only_by_a_whole_build(project):
     project.build()
-    project.write("clone/README.md", (project.out / "README.md").read_text())
+    (project.folder / "clone").mkdir()
+    (project.folder / "clone/README.md").write_text((project.out / "README.md").read_text(), newline="\r\n")
     project.recipe(STATED.replace("mit", "apache-2.0"))
     assert "needs a build of all the recipe's outputs" in project.build("q4").stderr
     assert card_of(project).data.license == "mit"

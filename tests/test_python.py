@@ -138,6 +138,13 @@ def test_paths_and_options_stay_text(project):
     assert {entry.key: entry.value for entry in onnx.load(result.path).metadata_props} == entries
 
 
+def test_a_model_in_memory_and_the_home_folder(project, monkeypatch):
+    monkeypatch.setenv("HOME", str(project.folder / "home"))
+    result = qbuild_onnx.convert(one_layer(), "~/q4.onnx", "nbits", only={"w"}, verify=True, cache="~/cache")
+    assert str(result) == str(project.folder / "home/q4.onnx") and result.gate.passed
+    assert sorted(path.name for path in project.folder.iterdir()) == ["home", "model.onnx"]
+
+
 def test_conversions_into_one_folder_leave_each_other_alone(project):
     for op in ("fp16", "nbits", "fp16"):
         assert qbuild_onnx.convert("model.onnx", f"{op}.onnx", op).warnings == []
@@ -160,7 +167,9 @@ def test_a_failed_gate_raises_with_its_figures(project):
         ({"output": "model.onnx"}, "would overwrite the source"),
         ({"model": "absent.onnx"}, "absent.onnx does not exist"),
         ({"jobs": "many"}, "invalid value 'many'"),
-        ({"exclude": {"a"}}, "an option cannot be {'a'}"),
+        ({"weight_type": object}, "`weight_type` cannot be <class 'object'>"),
+        ({"op": "nbits", "verify": ROWS}, "`verify` is the keys of a gate"),
+        ({"output": "folder/"}, "give the name of the file too"),
         ({"calibration": iter([])}, "`calibration` has no feeds"),
         ({"calibration": 3}, "`calibration` is 3"),
         ({"calibration": [(ROWS, 1)]}, "feed 0 of `calibration` is a tuple"),

@@ -6,13 +6,20 @@ import os
 import tempfile
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
+from ._errors import UsageError
 from ._process import run
 from ._progress import Progress, display_for
 from ._results import Built, Converted
 from ._samples import as_recipe_data
 from ._toml import quote, spell
+
+
+class ModelProto(Protocol):
+    """onnx's class, which need not be installed."""
+
+    def SerializeToString(self) -> bytes: ...
 
 
 def build(
@@ -63,19 +70,19 @@ def build(
         allow_commands=allow_commands,
     )
     for name, value in (set or {}).items():
-        text = os.fspath(value) if isinstance(value, (str, os.PathLike)) else spell(value)
+        text = os.fspath(value) if isinstance(value, (str, os.PathLike)) else spell(value, name)
         arguments.append(f"--set={name}={text}")
     target_list = [targets] if isinstance(targets, str) else list(targets)
-    return run([*arguments, "--", os.fspath(recipe), *target_list], display_for(progress))
+    return run([*arguments, "--", os.path.expanduser(recipe), *target_list], display_for(progress))
 
 
 def convert(
-    model: str | os.PathLike[str],
+    model: str | os.PathLike[str] | ModelProto,
     output: str | os.PathLike[str],
     op: str = "auto",
     *,
     calibration: Any = None,
-    verify: Mapping[str, Any] | None = None,
+    verify: Mapping[str, Any] | bool | None = None,
     cache: str | os.PathLike[str] | None = None,
     jobs: int | None = None,
     remote: str | None = None,
@@ -85,7 +92,7 @@ def convert(
     progress: bool | Callable[[Progress], object] = True,
     **options: Any,
 ) -> Converted:
-    """Converts one model, which is a path or an `hf://` address. `options` are the keys of a recipe's step.
+    """Converts one model, which is a path, an `hf://` address or a `ModelProto`. `options` are a step's keys.
 
     `calibration`, and `data` in `verify`, may be:
 
@@ -93,17 +100,20 @@ def convert(
     - one dict of arrays, or one array, whose first axis counts the samples;
     - a path, or a form such as `{"images": "photos"}`, as in a recipe.
     """
-    path = Path(output).expanduser()
+    if os.fspath(output).endswith(("/", os.sep)):
+        raise UsageError(f"`output` is the folder {os.fspath(output)}; give the name of the file too")
+    path = Path(output)
     arguments = options_of(
         out=path.parent, cache=cache, jobs=jobs, remote=remote, report=report, latency=latency, force=force
     )
     with tempfile.TemporaryDirectory(prefix="qbuild-") as folder:
+        source = saved_model(model, Path(folder, "model.onnx"))
         step = {**options, "op": op, "output": path.name}
         if calibration is not None:
             step["calibration"] = as_recipe_data(calibration, Path(folder, "calibration"))
         if verify is not None:
             step["verify"] = with_saved_data(verify, Path(folder, "data"))
-        built = run([*arguments, "-"], display_for(progress), stdin=recipe_text(model, op, step))
+        built = run([*arguments, "-"], display_for(progress), stdin=recipe_text(source, op, step))
 
     return Converted(
         path=built.outputs[0].path,
@@ -115,18 +125,27 @@ def convert(
     )
 
 
-def with_saved_data(verify: Mapping[str, Any], place: Path) -> Mapping[str, Any]:
-    if verify.get("data") is None:
+def saved_model(model: str | os.PathLike[str] | ModelProto, place: Path) -> str:
+    if isinstance(model, (str, os.PathLike)):
+        return os.fspath(model)
+    place.write_bytes(model.SerializeToString())
+    return str(place)
+
+
+def with_saved_data(verify: Any, place: Path) -> Any:
+    if not isinstance(verify, (Mapping, bool)):
+        raise UsageError('`verify` is the keys of a gate, such as {"data": feeds, "min_cosine": 0.99}')
+    if isinstance(verify, bool) or verify.get("data") is None:
         return verify
     return {**verify, "data": as_recipe_data(verify["data"], place)}
 
 
-def recipe_text(model: str | os.PathLike[str], step_name: str, step: Mapping[str, Any]) -> str:
+def recipe_text(model: str, step_name: str, step: Mapping[str, Any]) -> str:
     """With a line for each key, so that an error shows only the one at fault."""
-    lines = [f"models.model = {spell(os.fspath(model))}", f"[steps.{quote(step_name)}]"]
+    lines = [f"models.model = {spell(model, 'model')}", f"[steps.{quote(step_name)}]"]
     for key, value in step.items():
         if value is not None:
-            lines.append(f"{quote(key)} = {spell(value)}")
+            lines.append(f"{quote(key)} = {spell(value, key)}")
     return "\n".join(lines) + "\n"
 
 
@@ -137,8 +156,8 @@ def options_of(**values: str | os.PathLike[str] | int | None) -> list[str]:
         option = "--" + name.replace("_", "-")
         if value is True:
             options.append(option)
-        elif isinstance(value, os.PathLike):
-            options.append(f"{option}={os.fspath(value)}")
+        elif isinstance(value, (str, os.PathLike)):
+            options.append(f"{option}={os.path.expanduser(value)}")
         elif value is not None and value is not False:
             options.append(f"{option}={value}")
     return options

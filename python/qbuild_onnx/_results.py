@@ -98,6 +98,9 @@ class Converted:
     def __fspath__(self) -> str:
         return str(self.path)
 
+    def __str__(self) -> str:
+        return str(self.path)
+
 
 def read_built(document: dict[str, Any], warnings: list[str]) -> Built:
     return Built(

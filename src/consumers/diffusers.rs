@@ -39,17 +39,23 @@ impl Check for Diffusers {
         let index: Map<String, Value> = parse_json(index, INDEX)?;
         for (part, class) in &index {
             // A part is a library and a class. One that the pipeline does without has nulls.
-            if !class[1].is_string() {
+            let Some(class) = class[1].as_str() else {
                 continue;
-            }
+            };
             // An export divides `vae` into `vae_encoder` and `vae_decoder`, and may keep the index as it was.
             let is_its_folder =
                 |folder: &str| folder == part || (part == "vae" && folder == "vae_decoder");
-            let config_folders = files
+            if files.sources.keys().any(|model| is_its_folder(model)) {
+                continue;
+            }
+            ensure!(
+                class != "OnnxRuntimeModel" && !class.starts_with("ORT"),
+                "a pipeline would not load: {INDEX} names the model `{part}`, which is not in [models]"
+            );
+            let mut folders = files
                 .files
                 .keys()
                 .filter_map(|name| Some(name.split_once('/')?.0));
-            let mut folders = config_folders.chain(files.sources.keys().map(String::as_str));
             ensure!(
                 folders.any(is_its_folder),
                 "a pipeline would not load: {INDEX} names `{part}`, which is neither in [models] nor a folder in [files]"

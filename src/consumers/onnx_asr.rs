@@ -17,6 +17,13 @@ const JOINT_INPUT: &str = "encoder_outputs";
 const ATTENTION_DECODER_INPUT: &str = "decoder_mems";
 const FEATURES_KEY: &str = "features_size";
 
+/// Whether a config names one of its kinds of model.
+pub fn is_its_config(config: &[u8]) -> bool {
+    let config: Value = parse_json(config, CONFIG).unwrap_or_default();
+    let model_type = config["model_type"].as_str().unwrap_or_default();
+    model_type.starts_with("nemo-conformer") || model_type.starts_with("gigaam")
+}
+
 pub fn is_nemo_encoder(interface: &Interface) -> bool {
     has_input(interface, FEATURES_INPUT)
 }

@@ -8,9 +8,9 @@ use super::model_folder::{ModelFolder, files_table, models_table, stem};
 use crate::consumers::onnx_asr;
 use crate::consumers::piper::{Voice, config_of};
 use crate::consumers::sherpa::nemo_transducer::{self, DECODER, ENCODER, JOINER};
-use crate::consumers::sherpa::{LAYOUTS, Layout, TOKENS};
+use crate::consumers::sherpa::{LAYOUTS, Layout, TOKENS, is_detector};
 use crate::onnx::{Interface, ModelProto};
-use crate::paths::has_any_extension;
+use crate::paths::{has_any_extension, is_model_name};
 use crate::recipe::SherpaFamily;
 use crate::spelling;
 use crate::targets::Target;
@@ -21,6 +21,26 @@ const SIDE_FILE_EXTENSIONS: [&str; 6] = [".txt", ".fst", ".far", ".vocab", ".mod
 const DATA_FOLDERS: [&str; 2] = ["espeak-ng-data", "dict"];
 /// onnx-asr has these itself, and its repositories have them too.
 const FEATURE_MODELS: [&str; 2] = ["nemo80.onnx", "nemo128.onnx"];
+
+/// A detector that lies beside other models is copied as it is.
+pub fn without_detector<'m>(models: &[&'m str]) -> Vec<&'m str> {
+    let mut own = models.to_vec();
+    if !models.iter().all(|model| is_detector(model)) {
+        own.retain(|model| !is_detector(model));
+    }
+    own
+}
+
+/// The table of what sherpa-onnx reads beside these models.
+fn side_files(folder: &ModelFolder, models: &[&str]) -> String {
+    let is_other_detector = |file: &str| {
+        is_detector(file) && is_model_name(file) && !models.iter().any(|model| is_detector(model))
+    };
+    let files = folder.files.iter().map(String::as_str);
+    let wanted = files
+        .filter(|file| has_any_extension(file, &SIDE_FILE_EXTENSIONS) || is_other_detector(file));
+    files_table(&Vec::from_iter(wanted))
+}
 
 pub fn have_configs(folder: &ModelFolder, models: &[&str]) -> bool {
     models.iter().all(|model| folder.has(&config_of(model)))
@@ -37,7 +57,7 @@ fn voice_of(folder: &ModelFolder, model: &str) -> Result<Voice> {
 
 /// Whether one folder can serve Piper and sherpa-onnx.
 pub fn suits_both(folder: &ModelFolder, voices: &[&str]) -> Result<bool> {
-    Ok(voices.len() == 1 && voice_of(folder, voices[0])?.uses_espeak())
+    Ok(voices.len() == 1 && (folder.has(TOKENS) || voice_of(folder, voices[0])?.uses_espeak()))
 }
 
 pub fn voice_for_both(
@@ -57,6 +77,7 @@ pub fn voice_for_both(
         + "\n# What sherpa-onnx reads, from the voice's config.\n[vars.metadata]\n"
         + &spelling::lines(&voice_of(folder, voice)?.sherpa_metadata())
         + &models_table(voices)
+        + &side_files(folder, voices)
         + &folder.steps_for(voices, target)?.auto_with_metadata("set")
         + &data_folder_notes(folder))
 }
@@ -96,8 +117,7 @@ pub fn sherpa(
         ));
     }
     let has_tokens = folder.files.iter().any(|file| file.ends_with(TOKENS));
-    let is_detector = models.iter().all(|model| model.contains("silero"));
-    if !has_tokens && !is_detector && !is_asked_for {
+    if !has_tokens && !is_detector(models[0]) && !is_asked_for {
         return Ok(None);
     }
     let outlines = models.iter().map(|model| folder.fetch_outline(model));
@@ -144,17 +164,9 @@ fn sherpa_tables(
     layout: &Layout,
     target: Option<Target>,
 ) -> Result<String> {
-    let (parts, others): (Vec<&str>, Vec<&str>) = models
-        .iter()
-        .partition(|model| layout.has_part_for(stem(model)));
-    let files = folder.files.iter().map(String::as_str);
-    let side_files =
-        Vec::from_iter(files.filter(|file| {
-            has_any_extension(file, &SIDE_FILE_EXTENSIONS) || others.contains(file)
-        }));
-    let steps = folder.steps_for(&parts, target)?;
+    let steps = folder.steps_for(models, target)?;
     let mut text =
-        models_table(&parts) + &files_table(&side_files) + &steps.auto_with_metadata("set");
+        models_table(models) + &side_files(folder, models) + &steps.auto_with_metadata("set");
     let has_only_stored_weights = matches!(
         layout.family,
         SherpaFamily::Vits
@@ -164,7 +176,8 @@ fn sherpa_tables(
             | SherpaFamily::SileroVad
     );
     if !has_only_stored_weights {
-        text += &steps.without_useless(&["int8-weights"], &["q4-weights"]);
+        // int8 always stays, since it is the file that these programs' users look for.
+        text += &steps.without_useless(&[], &["q4-weights"]);
     }
     Ok(text + &data_folder_notes(folder))
 }
@@ -210,8 +223,26 @@ fn missing_nemo_metadata(folder: &ModelFolder) -> Result<Option<Vec<String>>> {
     ))
 }
 
+/// Such a folder may have the files of other programs too.
+pub fn has_onnx_asr_config(folder: &ModelFolder) -> Result<bool> {
+    if !folder.has(onnx_asr::CONFIG)
+        || vocabularies(folder).is_empty()
+        || folder.has("tokenizer_config.json")
+    {
+        return Ok(false);
+    }
+    Ok(folder.named_file.is_none() && onnx_asr::is_its_config(&folder.read(onnx_asr::CONFIG)?))
+}
+
+fn vocabularies<'f>(folder: &'f ModelFolder) -> Vec<&'f str> {
+    let files = folder.files.iter().map(String::as_str);
+    files
+        .filter(|file| file.ends_with(onnx_asr::VOCABULARY))
+        .collect()
+}
+
 /// A BERT has a vocab.txt and a config too, so the names of a CTC model's files are not enough.
-pub fn is_onnx_asr(folder: &ModelFolder, models: &[&str]) -> Result<bool> {
+pub fn is_nemo_export(folder: &ModelFolder, models: &[&str]) -> Result<bool> {
     if !folder.has(onnx_asr::VOCABULARY) || folder.has("tokenizer_config.json") {
         return Ok(false);
     }
@@ -228,11 +259,16 @@ pub fn is_onnx_asr(folder: &ModelFolder, models: &[&str]) -> Result<bool> {
 pub fn onnx_asr(folder: &ModelFolder, models: &[&str], target: Option<Target>) -> Result<String> {
     let mut parts = models.to_vec();
     parts.retain(|model| !FEATURE_MODELS.contains(model));
+    ensure!(
+        !parts.is_empty(),
+        "it has no model but that of the features"
+    );
     let steps = folder.steps_for(&parts, target)?;
     let about =
         "For onnx-asr: MODEL.onnx and MODEL.VARIANT.onnx, with the vocabulary and config.json.";
     Ok(folder.opening(about, Some("std:onnx-asr"))
         + &models_table(&parts)
+        + &files_table(&vocabularies(folder))
         + &steps.only_auto("{model}.auto.onnx")
-        + &steps.without_useless(&["int8"], &["q4"]))
+        + &steps.without_useless(&[], &["q4"]))
 }

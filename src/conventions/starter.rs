@@ -47,7 +47,6 @@ impl ModelFolder<'_> {
         convention: Option<Convention>,
         target: Option<Target>,
     ) -> Result<StarterRecipe> {
-        let may_be = |wanted| convention.is_none_or(|convention| convention == wanted);
         let is_pipeline =
             self.named_file.is_none() && self.has(diffusers::INDEX) && self.fp32_models().is_err();
         if convention == Some(Convention::Diffusers) || (convention.is_none() && is_pipeline) {
@@ -60,39 +59,63 @@ impl ModelFolder<'_> {
             return self.recipe_with_export(&checkpoint, convention, target);
         }
         let models = self.fp32_models()?;
-        let is_voices = speech::are_voices(self, &models);
-        if is_voices
-            && may_be(Convention::SherpaOnnx)
-            && (convention.is_some() || speech::suits_both(self, &models)?)
+        if let Some(recipe) =
+            self.speech_recipe(&speech::without_detector(&models), convention, target)?
         {
-            let text = speech::voice_for_both(self, &models, target)?;
-            return Ok(StarterRecipe::new("Piper and sherpa-onnx", text));
-        }
-        if convention == Some(Convention::Piper) || (convention.is_none() && is_voices) {
-            return Ok(StarterRecipe::new(
-                "Piper",
-                speech::piper(self, &models, target)?,
-            ));
-        }
-        if may_be(Convention::SherpaOnnx)
-            && let Some(text) = speech::sherpa(self, &models, convention.is_some(), target)?
-        {
-            return Ok(StarterRecipe::new("sherpa-onnx", text));
-        }
-        if convention == Some(Convention::OnnxAsr)
-            || (convention.is_none() && speech::is_onnx_asr(self, &models)?)
-        {
-            return Ok(StarterRecipe::new(
-                "onnx-asr",
-                speech::onnx_asr(self, &models, target)?,
-            ));
+            return Ok(recipe);
         }
         let mut recipe = self.general_recipe(&models, convention, target)?;
+        if convention == Some(Convention::SherpaOnnx) {
+            recipe.text += "\n# qbuild knows no family of sherpa-onnx with these files, so it does not check them.\n";
+        }
         if speech::have_configs(self, &models) {
             recipe.text +=
                 "\n[publish]\nsidecar = \".json\"  # Each variant gets its model's .onnx.json.\n";
         }
         Ok(recipe)
+    }
+
+    /// `None` unless the folder is, or is asked to be, for a program that hears or speaks.
+    fn speech_recipe(
+        &self,
+        models: &[&str],
+        convention: Option<Convention>,
+        target: Option<Target>,
+    ) -> Result<Option<StarterRecipe>> {
+        let onnx_asr = || {
+            Ok(Some(StarterRecipe::new(
+                "onnx-asr",
+                speech::onnx_asr(self, models, target)?,
+            )))
+        };
+        let piper = || {
+            Ok(Some(StarterRecipe::new(
+                "Piper",
+                speech::piper(self, models, target)?,
+            )))
+        };
+        let is_for_sherpa = match convention {
+            Some(Convention::OnnxAsr) => return onnx_asr(),
+            Some(Convention::Piper) => return piper(),
+            Some(Convention::SherpaOnnx) => true,
+            Some(_) => return Ok(None),
+            None if speech::has_onnx_asr_config(self)? => return onnx_asr(),
+            None => false,
+        };
+        if speech::are_voices(self, models) {
+            if !is_for_sherpa && !speech::suits_both(self, models)? {
+                return piper();
+            }
+            let text = speech::voice_for_both(self, models, target)?;
+            return Ok(Some(StarterRecipe::new("Piper and sherpa-onnx", text)));
+        }
+        if let Some(text) = speech::sherpa(self, models, is_for_sherpa, target)? {
+            return Ok(Some(StarterRecipe::new("sherpa-onnx", text)));
+        }
+        if !is_for_sherpa && speech::is_nemo_export(self, models)? {
+            return onnx_asr();
+        }
+        Ok(None)
     }
 
     /// For programs that load any model.

@@ -19,7 +19,11 @@ impl Inventory<'_> {
             self.outputs.remove(MODEL_CARD_NAME);
             return Ok(false);
         }
-        self.write_own_config(MODEL_CARD_NAME, None, Some(sealed(text).into_bytes()))
+        self.write_own_config(
+            MODEL_CARD_NAME,
+            None,
+            Some(sealed(&text.replace("\r\n", "\n")).into_bytes()),
+        )
     }
 }
 
@@ -29,6 +33,8 @@ fn sealed(text: &str) -> String {
 }
 
 fn is_unedited(card: &str) -> bool {
+    // git may have changed the line ends.
+    let card = card.replace("\r\n", "\n");
     card.rsplit_once(SEAL_START)
         .is_some_and(|(text, _)| sealed(text) == card)
 }

@@ -1,6 +1,6 @@
 //! Checks the names under which a recipe places files, so that none leaves its folder or is reserved.
 
-use std::path::Path;
+use std::path::{Component, Path};
 
 use super::error::{Result, Span};
 use super::item::Item;
@@ -66,7 +66,9 @@ pub fn inside(item: &Item, folder: &str, help: &str) -> Result<String> {
 pub fn fault(name: &str, folder: &str) -> Option<String> {
     let parts = path_parts(name);
     let shown = name.escape_debug();
-    if Path::new(name).is_absolute() || name.starts_with('/') || parts.contains(&"..") {
+    // On Windows, `C:name` is not absolute, and leaves the folder all the same.
+    let first = Path::new(name).components().next();
+    if matches!(first, Some(Component::Prefix(_) | Component::RootDir)) || parts.contains(&"..") {
         return Some(format!("`{shown}` would leave the {folder}"));
     }
     if name.contains('\\') || name.contains(char::is_control) {

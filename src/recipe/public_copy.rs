@@ -4,13 +4,23 @@ use std::collections::BTreeSet;
 use std::path::Path;
 
 use serde_json::Value as Json;
-use url::Url;
+use url::{Position, Url};
 
 use super::error::{RecipeError, Result};
+use crate::paths::is_model_name;
 
 const MASK: &str = "***";
 /// A variable whose name has one of these words is masked, wherever it is used.
-const SECRET_WORDS: [&str; 5] = ["token", "secret", "password", "key", "credentials"];
+const SECRET_WORDS: [&str; 8] = [
+    "token",
+    "secret",
+    "password",
+    "passwd",
+    "key",
+    "apikey",
+    "auth",
+    "credentials",
+];
 
 /// One of the user's own recipe files, as it was written.
 pub struct StatedFile {
@@ -44,9 +54,7 @@ impl PublicCopy {
             let mut tables = file.tables.clone();
             if let Some(Json::Object(variables)) = tables.get_mut("vars") {
                 for (name, value) in variables {
-                    if is_secret(name) {
-                        *value = MASK.into();
-                    }
+                    mask_secrets(value, is_secret(name));
                 }
             }
             make_public(&mut tables);
@@ -68,9 +76,28 @@ impl PublicCopy {
     }
 }
 
+fn mask_secrets(value: &mut Json, is_secret: bool) {
+    if is_secret {
+        *value = MASK.into();
+    } else if let Json::Object(table) = value {
+        for (key, inner) in table {
+            // A number, such as the id of an end token, is no secret.
+            mask_secrets(inner, has_secret_word(key) && !inner.is_number());
+        }
+    }
+}
+
+/// In `HF_TOKEN` and `hfToken`, but not in `tokenizer`.
 fn has_secret_word(name: &str) -> bool {
-    let name = name.to_lowercase();
-    let mut words = name.split(|character: char| !character.is_alphanumeric());
+    let mut spaced = String::new();
+    for character in name.chars() {
+        if character.is_uppercase() && spaced.ends_with(char::is_lowercase) {
+            spaced.push(' ');
+        }
+        spaced.push(character);
+    }
+    let spaced = spaced.to_lowercase();
+    let mut words = spaced.split(|character: char| !character.is_alphabetic());
     words.any(|word| SECRET_WORDS.contains(&word))
 }
 
@@ -122,17 +149,23 @@ fn public_text(text: &str) -> String {
     // A node's name may start with a slash too, so the disk decides.
     let path = Path::new(text.strip_prefix("file://").unwrap_or(text));
     let is_on_disk = |folder: &Path| folder.parent().is_some() && folder.exists();
-    if path.is_absolute() && path.ancestors().any(is_on_disk) {
+    let is_file_path = is_model_name(path) || path.ancestors().any(is_on_disk);
+    if text.starts_with("~/") || (path.is_absolute() && is_file_path) {
         return format!(".../{}", path.file_name().unwrap_or_default().display());
     }
-    if let Ok(mut url) = Url::parse(text)
-        // A token may stand as the user's name, except for ssh.
-        && (url.password().is_some() || (!url.username().is_empty() && url.scheme() != "ssh"))
-        && url.set_username("").and(url.set_password(None)).is_ok()
-    {
-        return url.into();
+    match Url::parse(text) {
+        Ok(url) if has_login(&url) => {
+            url[..Position::BeforeUsername].to_owned()
+                + &url[Position::BeforeHost..Position::AfterPath]
+        }
+        _ => text.to_owned(),
     }
-    text.to_owned()
+}
+
+/// A token may stand as the user's name, except for ssh, or be in the query.
+fn has_login(url: &Url) -> bool {
+    let has_user = !url.username().is_empty() && url.scheme() != "ssh";
+    url.has_host() && (has_user || url.password().is_some() || url.query().is_some())
 }
 
 #[cfg(test)]
@@ -146,7 +179,11 @@ mod tests {
         let folder = tempfile::tempdir().unwrap();
         let tables = json!({
             "include": [{ "git": "https://me:hunter2@example.com/recipes" }],
-            "vars": { "login": "{pass}", "pass": "hunter2", "HF_TOKEN": "hunter2", "tokenizer": "t.json" },
+            "vars": {
+                "login": "{pass}", "pass": "hunter2",
+                "HF_TOKEN": "hunter2", "hub": { "accessToken": "hunter2" }, "tokenizer": "t.json",
+            },
+            "files": { "a": "https://example.com/a?signature=hunter2", "b": "~/hunter2/b", "c": "/hunter2/c.onnx" },
             "models": { "model": folder.path().join("model.onnx") },
             "steps": { "a": { "env": { "A": "hunter2", "B": "{login}" }, "exclude": ["/layer.0/*"] } },
         });

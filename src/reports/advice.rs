@@ -36,7 +36,7 @@ pub struct Advice<'a> {
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
 struct Merit {
     is_made_for_it: bool,
-    has_passed_a_gate: bool,
+    gated_parts: usize,
     /// Four bits ruin some models, so they need a gate to speak for them.
     is_safe: bool,
     is_quick: bool,
@@ -68,7 +68,7 @@ pub fn advice<'a>(offers: &'a [Offer]) -> Vec<Advice<'a>> {
                     .iter()
                     .map(|part| part.variant.name.as_str())
                     .collect(),
-                reason: reason(&merit),
+                reason: reason(&merit, parts.len()),
             }),
             None if platform.is_accelerator() => {}
             None => all.push(Advice {
@@ -95,17 +95,20 @@ fn merit(parts: &[&Offer], platform: Platform) -> Option<Merit> {
     if !is_made_for_it && (!suits || any(&is_slower)) || has_warnings {
         return None;
     }
-    let has_passed_a_gate = any(&|part| part.variant.gate_word() == "passed");
+    let gated_parts = parts
+        .iter()
+        .filter(|part| part.variant.gate_word() == "passed")
+        .count();
     Some(Merit {
         is_made_for_it,
-        has_passed_a_gate,
-        is_safe: has_passed_a_gate || !any(&|part| part.arithmetic.has_four_bits),
+        gated_parts,
+        is_safe: gated_parts > 0 || !any(&|part| part.arithmetic.has_four_bits),
         is_quick: any(&|part| part.arithmetic.is_quick_on(platform)),
         bytes: Reverse(parts.iter().map(|part| part.variant.bytes).sum()),
     })
 }
 
-fn reason(merit: &Merit) -> String {
+fn reason(merit: &Merit, part_count: usize) -> String {
     let choice = if merit.is_made_for_it {
         "It was made for this target."
     } else if merit.is_quick {
@@ -113,8 +116,10 @@ fn reason(merit: &Merit) -> String {
     } else {
         "It loads and runs well there."
     };
-    let evidence = if merit.has_passed_a_gate {
+    let evidence = if merit.gated_parts == part_count {
         "It passed its gate."
+    } else if merit.gated_parts > 0 {
+        "Only some of its parts had a gate."
     } else {
         "No gate judged its quality."
     };

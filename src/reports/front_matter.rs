@@ -50,9 +50,17 @@ impl FrontMatter {
         texts
     }
 
-    pub fn copy_from(&mut self, other: &Self, key: &str) {
-        if !other.texts(key).is_empty() {
-            self.0.insert(key.to_owned(), other.0[key].clone());
+    /// Copies none of the keys unless all the `others` have the same texts for each.
+    pub fn copy_if_agreed(&mut self, others: &[Self], keys: &[&str]) {
+        let Some(first) = others.first() else {
+            return;
+        };
+        let agrees = |other: &Self| keys.iter().all(|key| other.texts(key) == first.texts(key));
+        if !others.iter().all(agrees) {
+            return;
+        }
+        for key in keys.iter().filter(|key| !first.texts(key).is_empty()) {
+            self.0.insert((*key).to_owned(), first.0[*key].clone());
         }
     }
 

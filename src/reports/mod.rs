@@ -16,7 +16,7 @@ mod variant;
 pub use advice::Offer;
 pub use figures::FIGURE_TITLES;
 pub use file::{parse_path, write};
-pub use model_card::ModelCard;
+pub use model_card::{CardSource, ModelCard};
 pub use numbers::{figure, percent_of, size};
 pub use outcome::{
     LimitCheck, OutputOrigin, OutputReport, ProgramVerdict, RankedNode, Ranking, Report,

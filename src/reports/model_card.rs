@@ -1,23 +1,36 @@
 //! The README.md that the hub shows for a folder of variants.
 
+use indexmap::IndexSet;
+
 use super::advice::{Offer, advice};
 use super::front_matter::FrontMatter;
 use super::markdown::{self, escape};
 use super::variant::Variant;
 use crate::recipe::{CardSettings, PublicCopy};
+use crate::source::HubFile;
 
 const HUB_URL: &str = "https://huggingface.co";
 const LICENSE_KEYS: [&str; 3] = ["license", "license_name", "license_link"];
 /// These hold for the variants as they do for the source.
 const INHERITED_KEYS: [&str; 2] = ["language", "pipeline_tag"];
 
+/// A source with one of these libraries is an export of its base model, and not a model that was trained from it.
+const EXPORT_LIBRARIES: [&str; 2] = ["onnx", "transformers.js"];
+
+pub struct CardSource<'a> {
+    /// If it is in a model's repository on the hub.
+    pub hub_file: Option<&'a HubFile>,
+    /// Empty if it has none.
+    pub card: String,
+}
+
 pub struct ModelCard<'a> {
     pub settings: &'a CardSettings,
     pub recipe_name: &'a str,
-    /// `OWNER/REPO`, if the source is a model on the hub.
-    pub source_repository: Option<&'a str>,
-    /// Empty if the source has none.
-    pub source_card: &'a str,
+    /// One for each model.
+    pub sources: &'a [CardSource<'a>],
+    /// The names of the folder's files that are no models.
+    pub other_files: &'a [&'a str],
     /// The hub's name for the program that loads the files.
     pub library: &'a str,
     pub variants: &'a [Variant<'a>],
@@ -44,49 +57,41 @@ impl ModelCard<'_> {
         let front_matter = self.front_matter();
         let mut keys = vec!["base_model", "license"];
         keys.retain(|key| front_matter.texts(key).is_empty());
+        let is_absent = |link: &&str| !link.contains("://") && !self.other_files.contains(link);
+        if front_matter.texts("license_link").iter().any(is_absent) {
+            keys.push("license_link");
+        }
         keys
     }
 
     fn front_matter(&self) -> FrontMatter {
-        let source = FrontMatter::of(self.source_card);
+        let inherited = Vec::from_iter(self.sources.iter().map(CardSource::inherited));
         let mut own = FrontMatter::default();
         own.set("library_name", self.library);
-        match self
-            .settings
-            .base_model
-            .as_deref()
-            .or(self.source_repository)
+        let mut base_models = IndexSet::<&str>::from_iter(self.settings.base_model.as_deref());
+        if base_models.is_empty()
+            && inherited
+                .iter()
+                .all(|source| !source.texts("base_model").is_empty())
         {
-            Some(repository) => own.set("base_model", repository),
-            None => own.copy_from(&source, "base_model"),
+            base_models.extend(
+                inherited
+                    .iter()
+                    .flat_map(|source| source.texts("base_model")),
+            );
         }
-        if !own.texts("base_model").is_empty() {
-            own.set("base_model_relation", "quantized");
+        match Vec::from_iter(base_models)[..] {
+            [] => {}
+            [only] => {
+                own.set("base_model", only);
+                own.set("base_model_relation", "quantized");
+            }
+            ref several => own.set_list("base_model", several),
         }
-        self.add_license(&mut own, &source);
-        for key in INHERITED_KEYS {
-            own.copy_from(&source, key);
-        }
-        own.set_list("tags", &["onnx", "qbuild"]);
-        own
-    }
 
-    fn add_license(&self, own: &mut FrontMatter, source: &FrontMatter) {
         let settings = self.settings;
         if settings.license.is_none() {
-            for key in LICENSE_KEYS {
-                own.copy_from(source, key);
-            }
-            // A link such as LICENSE names a file of the source's repository.
-            if let (Some(repository), [link]) =
-                (self.source_repository, &source.texts("license_link")[..])
-                && !link.contains("://")
-            {
-                own.set(
-                    "license_link",
-                    &format!("{HUB_URL}/{repository}/blob/main/{link}"),
-                );
-            }
+            own.copy_if_agreed(&inherited, &LICENSE_KEYS);
         }
         let stated = [
             &settings.license,
@@ -98,6 +103,11 @@ impl ModelCard<'_> {
                 own.set(key, value);
             }
         }
+        for key in INHERITED_KEYS {
+            own.copy_if_agreed(&inherited, &[key]);
+        }
+        own.set_list("tags", &["onnx", "qbuild"]);
+        own
     }
 
     fn title(&self, front_matter: &FrontMatter) -> String {
@@ -123,6 +133,40 @@ impl ModelCard<'_> {
     }
 }
 
+impl CardSource<'_> {
+    /// Its front matter, with the base model and the link as they hold for files that are made from it.
+    fn inherited(&self) -> FrontMatter {
+        let mut entries = FrontMatter::of(&self.card);
+        let Some(HubFile {
+            repository,
+            revision,
+            ..
+        }) = self.hub_file
+        else {
+            let libraries = entries.texts("library_name");
+            if !libraries
+                .iter()
+                .any(|library| EXPORT_LIBRARIES.contains(library))
+            {
+                entries.set_list("base_model", &[]);
+            }
+            return entries;
+        };
+        entries.set("base_model", repository);
+        // A link such as LICENSE names a file of the source's repository.
+        if let [link] = entries.texts("license_link")[..]
+            && !link.contains("://")
+        {
+            let address = format!(
+                "{HUB_URL}/{repository}/blob/{}/{link}",
+                revision.replace('/', "%2F")
+            );
+            entries.set("license_link", &address);
+        }
+        entries
+    }
+}
+
 fn origin(front_matter: &FrontMatter) -> String {
     let base_models = Vec::from_iter(front_matter.texts("base_model").into_iter().map(hub_link));
     let mut text = if base_models.is_empty() {
@@ -136,7 +180,7 @@ fn origin(front_matter: &FrontMatter) -> String {
     }
     if !licenses.is_empty() {
         text += &format!(
-            " Its licence, {}, holds for them too.",
+            " They are under the same licence, {}.",
             escape(&licenses.join(" and "))
         );
     }

@@ -70,10 +70,10 @@ impl Location {
         }
     }
 
-    /// `OWNER/REPO`, if this is in a model's repository on the hub.
-    pub fn model_repository(&self) -> Option<&str> {
+    /// `None` unless it is in a model's repository, rather than a data set's or a space's.
+    pub fn in_model_repository(&self) -> Option<&HubFile> {
         match self {
-            Self::Hub(file) if file.repository.split('/').count() == 2 => Some(&file.repository),
+            Self::Hub(file) if file.repository.split('/').count() == 2 => Some(file),
             _ => None,
         }
     }

@@ -16,8 +16,11 @@ use crate::recipe::SherpaFamily;
 const FEWEST_STREAMING_INPUTS: usize = 5;
 /// These stream with keys of their own, which are not checked.
 const OTHER_TRANSDUCERS: [&str; 4] = ["zipformer", "conformer", "lstm", "ebranchformer"];
+
 /// Folders of other families often have this detector beside their own model.
-const DETECTOR_WORD: &str = "silero";
+pub fn is_detector(name: &str) -> bool {
+    name.to_lowercase().replace('-', "_").contains("silero_vad")
+}
 
 impl SherpaFamily {
     fn layouts(&self) -> impl Iterator<Item = &'static Layout> {
@@ -91,7 +94,7 @@ impl Check for SherpaFamily {
 
     fn reads(&self, file: &str) -> bool {
         let mut endings = self.layouts().flat_map(|layout| layout.files);
-        endings.any(|ending| file.ends_with(ending))
+        file == TOKENS || endings.any(|ending| file.ends_with(ending))
     }
 
     fn run(&self, files: &CheckedFiles) -> Result<Vec<String>> {
@@ -138,7 +141,7 @@ impl Layout {
             .all(|part| part.is_optional || roles.contains(&part.role))
     }
 
-    pub fn has_part_for(&self, name: &str) -> bool {
+    fn has_part_for(&self, name: &str) -> bool {
         self.part_of(name).is_some()
     }
 
@@ -163,7 +166,7 @@ impl Layout {
 
     fn part_of(&self, name: &str) -> Option<&'static Part> {
         let name = name.to_lowercase();
-        if name.contains(DETECTOR_WORD) && self.family != SherpaFamily::SileroVad {
+        if is_detector(&name) && self.family != SherpaFamily::SileroVad {
             return None;
         }
         self.parts

@@ -101,11 +101,15 @@ pub static LAYOUTS: &[Layout] = &[
         name: "zipformer",
         parts: &[
             Part {
-                streaming: &[Keys(Text, &["model_type"]), ZIPFORMER_CHUNKS, Keys(WholeList, ZIPFORMER_LISTS)],
+                streaming: &[Keys(OneOf(&["zipformer2"]), &["model_type"]), ZIPFORMER_CHUNKS, Keys(WholeList, ZIPFORMER_LISTS)],
                 rules: &[rules::one_entry_for_each_stack],
                 ..ENCODER
             },
-            Part { required: &[Keys(Positive, &["vocab_size", "context_size"])], ..DECODER },
+            Part {
+                required: &[Keys(Positive, &["vocab_size", "context_size"])],
+                rules: &[rules::a_line_for_any_token],
+                ..DECODER
+            },
             named("joiner", &["joiner"]),
         ],
         files: &[TOKENS],
@@ -271,7 +275,11 @@ pub static LAYOUTS: &[Layout] = &[
     Layout {
         family: SherpaFamily::Vits,
         name: "vits",
-        parts: &[Part { required: VITS_KEYS, rules: &[rules::piper_in_the_comment], ..MODEL }],
+        parts: &[Part {
+            required: VITS_KEYS,
+            rules: &[rules::piper_in_the_comment, rules::one_character_for_each_phoneme],
+            ..MODEL
+        }],
         files: &[TOKENS],
         marks: &[Mark::ModelType("vits"), Mark::Key("n_speakers"), Mark::Input("noise_scale_w")],
     },
@@ -280,7 +288,7 @@ pub static LAYOUTS: &[Layout] = &[
         name: "piper",
         parts: &[Part {
             required: VITS_KEYS,
-            rules: &[rules::piper_in_the_comment, rules::the_figures_of_the_voice],
+            rules: &[rules::piper_in_the_comment, rules::one_character_for_each_phoneme, rules::the_figures_of_the_voice],
             ..MODEL
         }],
         files: &[CONFIG_ENDING],
@@ -291,6 +299,6 @@ pub static LAYOUTS: &[Layout] = &[
         name: "silero-vad",
         parts: &[MODEL],
         files: &[],
-        marks: &[Mark::Input("sr")],
+        marks: &[Mark::Input("sr"), Mark::Input("h")],
     },
 ];

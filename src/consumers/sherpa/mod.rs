@@ -7,6 +7,7 @@ pub mod nemo_transducer;
 mod rules;
 mod tokens;
 
+pub use family::is_detector;
 pub use layouts::{LAYOUTS, Layout};
 pub use tokens::TOKENS;
 

@@ -75,10 +75,22 @@ pub fn a_line_for_each_token(encoder: &ModelProto, files: &CheckedFiles) -> Resu
     Ok(())
 }
 
+pub fn a_line_for_any_token(decoder: &ModelProto, files: &CheckedFiles) -> Result<()> {
+    let count = read_tokens(files.file(TOKENS)?)?.len() as i64;
+    let stated = number(decoder, "vocab_size")?;
+    ensure!(
+        count >= stated,
+        "tokens.txt has only {count} symbols, and `vocab_size` is {stated}"
+    );
+    Ok(())
+}
+
 pub fn a_blank_token(_: &ModelProto, files: &CheckedFiles) -> Result<()> {
     let tokens = read_tokens(files.file(TOKENS)?)?;
     ensure!(
-        tokens.iter().any(|token| BLANKS.contains(&token.symbol)),
+        tokens
+            .iter()
+            .any(|token| BLANKS.contains(&token.symbol.as_str())),
         "tokens.txt has no blank, which is `{}`",
         BLANKS.join("` or `")
     );
@@ -130,6 +142,27 @@ pub fn piper_in_the_comment(model: &ModelProto, _: &CheckedFiles) -> Result<()> 
             || comment.contains("coqui"),
         "the metadata `comment` of a Piper voice must contain `piper`"
     );
+    Ok(())
+}
+
+pub fn one_character_for_each_phoneme(model: &ModelProto, files: &CheckedFiles) -> Result<()> {
+    let is_piper = metadata(model, "comment").is_some_and(|comment| comment.contains("piper"));
+    let has_lexicon =
+        metadata(model, "has_g2pw") == Some("1") || metadata(model, "has_espeak") == Some("0");
+    // Without the file, qbuild writes it.
+    let Ok(tokens) = files.file(TOKENS) else {
+        return Ok(());
+    };
+    if !is_piper || has_lexicon {
+        return Ok(());
+    }
+    for token in read_tokens(tokens)? {
+        ensure!(
+            token.symbol.chars().count() == 1 || token.symbol == "<BLNK>",
+            "tokens.txt has `{}`, and a Piper voice's symbols must be single characters; remove that line",
+            token.symbol
+        );
+    }
     Ok(())
 }
 

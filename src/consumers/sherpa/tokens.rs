@@ -1,17 +1,18 @@
 //! `tokens.txt`, which has a symbol and its id on each line.
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Result, bail};
 
 /// Whisper's has the model's name before this.
 pub const TOKENS: &str = "tokens.txt";
 
-pub struct Token<'a> {
-    pub symbol: &'a str,
+pub struct Token {
+    pub symbol: String,
     pub id: i64,
 }
 
-pub fn read_tokens(file: &[u8]) -> Result<Vec<Token<'_>>> {
-    let text = str::from_utf8(file).context("tokens.txt is not UTF-8 text")?;
+pub fn read_tokens(file: &[u8]) -> Result<Vec<Token>> {
+    // A symbol may be any bytes.
+    let text = String::from_utf8_lossy(file);
     let mut tokens = Vec::new();
     for (index, line) in text.lines().enumerate() {
         let words: Vec<&str> = line.split_ascii_whitespace().collect();
@@ -28,7 +29,10 @@ pub fn read_tokens(file: &[u8]) -> Result<Vec<Token<'_>>> {
                 index + 1
             );
         };
-        tokens.push(Token { symbol, id });
+        tokens.push(Token {
+            symbol: symbol.to_owned(),
+            id,
+        });
     }
     Ok(tokens)
 }

@@ -9,8 +9,8 @@ use crate::engine::graph::ActionKind;
 use crate::engine::reporting::report_so_far;
 use crate::paths::PathResolver;
 use crate::publish::Inventory;
-use crate::recipe::{MODEL_CARD_NAME, Producer, Recipe, companion_locations};
-use crate::reports::{ModelCard, Offer, Variant};
+use crate::recipe::{MODEL_CARD_NAME, NamedSource, Producer, Recipe, companion_locations};
+use crate::reports::{CardSource, ModelCard, Offer, Variant};
 use crate::source::Location;
 use crate::targets::Arithmetic;
 
@@ -33,12 +33,13 @@ pub fn write(action: ActionContext, inventory: &mut Inventory) -> Result<()> {
         return Ok(());
     }
 
-    let source = original_source(recipe);
+    let sources = recipe.models.iter().map(|model| card_source(action, model));
+    let files = action.all_published_sources();
     let card = ModelCard {
         settings,
         recipe_name: &recipe.name(),
-        source_repository: source.and_then(Location::model_repository),
-        source_card: &source_card(action, source)?,
+        sources: &sources.collect::<Result<Vec<_>>>()?,
+        other_files: &Vec::from_iter(files.iter().map(|file| file.source.name.as_str())),
         library: consumer_of(recipe).hub_library(),
         variants: &variants,
         offers: &offers(action, &variants)?,
@@ -50,16 +51,16 @@ pub fn write(action: ActionContext, inventory: &mut Inventory) -> Result<()> {
         ));
     } else if !missing_keys.is_empty() {
         session.warn(&format!(
-            "the model card has no `{}`, since the source does not tell; set that in [publish.model_card]",
+            "the model card has no `{}`, since its sources do not tell, or disagree; set that in [publish.model_card]",
             missing_keys.join("` and no `")
         ));
     }
     Ok(())
 }
 
-/// The first model or, if that is exported, the first file that the export reads.
-fn original_source(recipe: &Recipe) -> Option<&Location> {
-    let mut location = &recipe.models.first()?.location;
+/// The model itself or, if it is exported, the first file that the export reads.
+fn original_source<'a>(recipe: &'a Recipe, model: &'a NamedSource) -> Option<&'a Location> {
+    let mut location = &model.location;
     while let Some(producer) = recipe.producer_of(location) {
         location = match producer {
             Producer::Export(export) => &recipe.exports[export].setup.inputs.first()?.location,
@@ -71,7 +72,8 @@ fn original_source(recipe: &Recipe) -> Option<&Location> {
 }
 
 /// It is read after the lock file was written, which need not name it: the source's commit is pinned already.
-fn source_card(action: ActionContext, source: Option<&Location>) -> Result<String> {
+fn card_source<'a>(action: ActionContext<'a>, model: &'a NamedSource) -> Result<CardSource<'a>> {
+    let source = original_source(action.recipe, model);
     let mut locations = match source {
         Some(Location::Hub(file)) => {
             vec![Location::Hub(file.with_path(MODEL_CARD_NAME.to_owned()))]
@@ -82,6 +84,11 @@ fn source_card(action: ActionContext, source: Option<&Location>) -> Result<Strin
         Some(file) => companion_locations(file, MODEL_CARD_NAME),
         None => Vec::new(),
     };
+    // Each part of a pipeline has a folder of its own name, below the pipeline's card.
+    if let Some(part @ Location::Local(_)) = source.and_then(|file| file.folder_named(&model.name))
+    {
+        locations.push(part.sibling(MODEL_CARD_NAME));
+    }
     // A build into its source's folder must not learn from its own card.
     let mut resolver = PathResolver::default();
     let own_card = resolver.file(&action.recipe_run.folder.path(MODEL_CARD_NAME));
@@ -90,10 +97,12 @@ fn source_card(action: ActionContext, source: Option<&Location>) -> Result<Strin
             .local()
             .is_none_or(|path| resolver.file(path) != own_card)
     });
-    let Some(card) = finder(action).optional_file(&locations)? else {
-        return Ok(String::new());
-    };
-    Ok(String::from_utf8_lossy(&card.read(action.session)?).into_owned())
+    let card = finder(action).optional_file(&locations)?;
+    let card = card.map(|card| card.read(action.session)).transpose()?;
+    Ok(CardSource {
+        hub_file: source.and_then(Location::in_model_repository),
+        card: String::from_utf8_lossy(&card.unwrap_or_default()).into_owned(),
+    })
 }
 
 fn offers<'a>(action: ActionContext, variants: &'a [Variant]) -> Result<Vec<Offer<'a>>> {

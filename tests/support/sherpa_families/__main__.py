@@ -1,4 +1,4 @@
-"""`python -m support.sherpa_families FAMILY PATHS...` prints a line of JSON for each set of paths, which is JSON too."""
+"""`python -m support.sherpa_families FAMILY PATHS...` takes sets of paths as JSON, and prints a result for each."""
 
 import json
 import sys
