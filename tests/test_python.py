@@ -4,10 +4,10 @@ import io
 import os
 import pickle
 import pty
+import select
 import signal
 import subprocess
 import sys
-import time
 import types
 from pathlib import Path
 
@@ -217,17 +217,28 @@ def test_a_terminal_gets_a_status_line_that_is_wiped(project):
 
 
 def test_an_interrupt_of_python_alone_ends_the_build_and_its_command(project):
-    os.mkfifo(project.folder / "alive")
+    alive = project.folder / "alive"
+    os.mkfifo(alive)
+    pipe = os.open(alive, os.O_RDONLY | os.O_NONBLOCK)
+    script = f"exec > '{alive}'; echo started; exec sleep 600"
     project.recipe(
         f"""
         models.model = "model.onnx"
-        steps.wait = {{ op = "command", run = "exec sleep 600 > '{project.folder}/alive'", output = "never.onnx" }}
+        steps.wait = {{ op = "command", run = ["sh", "-c", "{script}"], output = "never.onnx" }}
         """
     )
-    python = start_python(project, "import qbuild_onnx; qbuild_onnx.build('recipe.toml')", stderr=subprocess.PIPE)
-    with open(project.folder / "alive") as pipe:
-        started = time.monotonic()
-        python.send_signal(signal.SIGINT)
-        assert pipe.read() == ""  # It returns once the command has ended.
-    assert python.communicate(timeout=120)[1].decode().rstrip().endswith("KeyboardInterrupt")
-    assert time.monotonic() - started < 500 and not project.out.exists()
+    # A test run in the background of a shell inherits an ignored SIGINT.
+    code = "import signal; signal.signal(signal.SIGINT, signal.default_int_handler)\n"
+    code += "import qbuild_onnx; qbuild_onnx.build('recipe.toml')"
+    python = start_python(project, code, stderr=subprocess.PIPE)
+
+    def next_read():
+        assert select.select([pipe], [], [], 60)[0]
+        return os.read(pipe, 100)
+
+    assert next_read() == b"started\n"
+    python.send_signal(signal.SIGINT)
+    assert python.communicate(timeout=60)[1].decode().rstrip().endswith("KeyboardInterrupt")
+    assert next_read() == b"", "the command still holds the pipe"
+    assert not project.out.exists()
+    os.close(pipe)
