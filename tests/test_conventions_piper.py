@@ -5,6 +5,7 @@ import json
 import numpy as np
 import pytest
 import sherpa_onnx
+from huggingface_hub import ModelCard
 from piper import PiperVoice, SynthesisConfig
 
 from support.models import files
@@ -109,7 +110,9 @@ def spectrum(samples):
 def test_a_real_voice_speaks_in_every_variant(project):
     name = "en_US-ljspeech-medium"
     project.run("init", "hf://rhasspy/piper-voices/en/en_US/ljspeech/medium", "-o", "recipe.toml")
-    assert not any(step["warnings"] for step in project.build().report["steps"])
+    assert not any(step["warnings"] for step in project.build("--model-card").report["steps"])
+    card = ModelCard.load(project.out / "README.md")
+    assert card.data.language is None and "medium.int8.onnx | int8-weights |" in card.text
     source = project.out / f"{name}.onnx"
     piper, text = PiperVoice.load(source), "The birch canoe slid on the smooth planks."
     (chunk,) = piper.synthesize(text, SynthesisConfig(noise_scale=0, noise_w_scale=0, normalize_audio=False))

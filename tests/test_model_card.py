@@ -52,7 +52,7 @@ def test_a_hub_source_gives_the_base_model_and_its_licence(project, hub):
         "language": ["en", "no"],
         "tags": ["onnx", "qbuild"],
     }
-    assert "[owner/repo](https://huggingface.co/owner/repo). They are under the same licence, mine." in card.text
+    assert "[owner/repo](https://huggingface.co/owner/repo). The licence of the source is mine." in card.text
     assert not any(output["written"] for output in project.build("--model-card", "--offline").report["outputs"])
 
 

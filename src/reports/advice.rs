@@ -114,7 +114,7 @@ fn reason(merit: &Merit, part_count: usize) -> String {
     } else if merit.is_quick {
         "Its arithmetic is the quick kind there."
     } else {
-        "It loads and runs well there."
+        "Nothing is known against it there."
     };
     let evidence = if merit.gated_parts == part_count {
         "It passed its gate."

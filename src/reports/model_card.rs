@@ -140,7 +140,7 @@ impl CardSource<'_> {
         let Some(HubFile {
             repository,
             revision,
-            ..
+            path,
         }) = self.hub_file
         else {
             let libraries = entries.texts("library_name");
@@ -153,6 +153,12 @@ impl CardSource<'_> {
             return entries;
         };
         entries.set("base_model", repository);
+        // A model this far down is one of a collection, whose card speaks of them all.
+        if path.matches('/').count() > 1 {
+            for key in INHERITED_KEYS {
+                entries.set_list(key, &[]);
+            }
+        }
         // A link such as LICENSE names a file of the source's repository.
         if let [link] = entries.texts("license_link")[..]
             && !link.contains("://")
@@ -180,7 +186,7 @@ fn origin(front_matter: &FrontMatter) -> String {
     }
     if !licenses.is_empty() {
         text += &format!(
-            " They are under the same licence, {}.",
+            " The licence of the source is {}.",
             escape(&licenses.join(" and "))
         );
     }

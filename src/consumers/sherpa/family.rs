@@ -2,9 +2,8 @@
 
 use anyhow::{Context, Result, bail};
 
-use super::PROGRAM;
 use super::keys::{self, Keys};
-use super::layouts::{LAYOUTS, Layout, Mark, Part};
+use super::layouts::{LAYOUTS, Layout, Mark, PROGRAM, Part};
 use super::tokens::TOKENS;
 use crate::consumers::check::{Binding, Check, CheckedFiles, metadata};
 use crate::consumers::consumer::{Consumer, PublishedModel, ReadFile};

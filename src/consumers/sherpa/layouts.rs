@@ -7,6 +7,8 @@ use super::tokens::TOKENS;
 use crate::consumers::piper::CONFIG_ENDING;
 use crate::recipe::SherpaFamily;
 
+pub const PROGRAM: &str = "sherpa-onnx";
+
 /// One way to divide a family's model into files.
 pub struct Layout {
     pub family: SherpaFamily,

@@ -10,5 +10,3 @@ mod tokens;
 pub use family::is_detector;
 pub use layouts::{LAYOUTS, Layout};
 pub use tokens::TOKENS;
-
-const PROGRAM: &str = "sherpa-onnx";

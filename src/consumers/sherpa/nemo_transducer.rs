@@ -2,10 +2,9 @@
 
 use anyhow::{Context, Result, ensure};
 
-use super::PROGRAM;
 use super::family::is_streaming;
 use super::keys::{self, Keys, Kind};
-use super::layouts::NEMO_STREAMING;
+use super::layouts::{NEMO_STREAMING, PROGRAM};
 use super::tokens::{TOKENS, read_tokens};
 use crate::consumers::check::{Binding, Check, CheckedFiles, metadata, output_width};
 use crate::consumers::consumer::Consumer;

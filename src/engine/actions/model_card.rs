@@ -10,7 +10,7 @@ use crate::engine::reporting::report_so_far;
 use crate::paths::PathResolver;
 use crate::publish::Inventory;
 use crate::recipe::{MODEL_CARD_NAME, NamedSource, Producer, Recipe, companion_locations};
-use crate::reports::{CardSource, ModelCard, Offer, Variant};
+use crate::reports::{CardSource, ModelCard, Offer, Report, Variant};
 use crate::source::Location;
 use crate::targets::Arithmetic;
 
@@ -19,10 +19,7 @@ pub fn write(action: ActionContext, inventory: &mut Inventory) -> Result<()> {
     let Some(settings) = &recipe.publish.card else {
         return Ok(());
     };
-    let reports = [report_so_far(
-        action.run,
-        action.run.graph.action(action.id).recipe,
-    )];
+    let reports = [report_with_converting_ops(action)];
     let mut variants = Variant::all(&reports);
     variants.retain(|variant| variant.path.is_some());
     let outputs = recipe.steps.iter().filter(|step| step.output.is_some());
@@ -56,6 +53,32 @@ pub fn write(action: ActionContext, inventory: &mut Inventory) -> Result<()> {
         ));
     }
     Ok(())
+}
+
+/// To a reader of the card, a last step that only sets metadata says less than the one that converted the weights.
+fn report_with_converting_ops(action: ActionContext) -> Report {
+    let mut report = report_so_far(action.run, action.run.graph.action(action.id).recipe);
+    for step in &mut report.steps {
+        let chain = conversion_of(action, &step.label)
+            .into_iter()
+            .flat_map(ActionContext::chain);
+        let mut reports = chain.filter_map(ActionContext::report);
+        if let Some(converting) = reports.find(|earlier| earlier.weights.is_some()) {
+            step.op = converting.op;
+        }
+    }
+    report
+}
+
+fn conversion_of<'a>(action: ActionContext<'a>, label: &str) -> Option<ActionContext<'a>> {
+    let mut conversions = action
+        .siblings()
+        .filter(|other| matches!(other.kind, ActionKind::Convert(_)));
+    conversions.find(|other| {
+        other
+            .step()
+            .is_some_and(|step| action.recipe.label(step) == label)
+    })
 }
 
 /// The model itself or, if it is exported, the first file that the export reads.
@@ -108,12 +131,7 @@ fn card_source<'a>(action: ActionContext<'a>, model: &'a NamedSource) -> Result<
 fn offers<'a>(action: ActionContext, variants: &'a [Variant]) -> Result<Vec<Offer<'a>>> {
     let mut offers = Vec::new();
     for variant in variants {
-        let is_its_conversion = |other: &ActionContext| {
-            let label = other.step().map(|step| action.recipe.label(step));
-            matches!(other.kind, ActionKind::Convert(_))
-                && label.as_ref() == Some(&variant.step.label)
-        };
-        let conversion = action.siblings().find(is_its_conversion);
+        let conversion = conversion_of(action, &variant.step.label);
         let conversion = conversion.context("an output has no step")?;
         let result = conversion
             .model()
