@@ -8,8 +8,10 @@ use super::exporters::Exporter;
 use super::model_folder::{ModelFolder, files_table, models_table};
 use super::starter_steps::StarterSteps;
 use super::usefulness::WeightCensus;
-use super::{pipeline, speech};
-use crate::consumers::{diffusers, genai, sherpa, transformers_js};
+use super::{diffusers, onnx_asr, piper, sherpa};
+use crate::consumers::diffusers::INDEX;
+use crate::consumers::sherpa::TOKENS;
+use crate::consumers::{genai, transformers_js};
 use crate::paths::{has_extension, is_model_name};
 use crate::targets::Target;
 
@@ -48,11 +50,11 @@ impl ModelFolder<'_> {
         target: Option<Target>,
     ) -> Result<StarterRecipe> {
         let is_pipeline =
-            self.named_file.is_none() && self.has(diffusers::INDEX) && self.fp32_models().is_err();
+            self.named_file.is_none() && self.has(INDEX) && self.fp32_models().is_err();
         if convention == Some(Convention::Diffusers) || (convention.is_none() && is_pipeline) {
             return Ok(StarterRecipe::new(
                 "diffusers",
-                pipeline::recipe(self, target)?,
+                diffusers::recipe(self, target)?,
             ));
         }
         if let Some(checkpoint) = self.checkpoint_to_export(convention)? {
@@ -60,7 +62,7 @@ impl ModelFolder<'_> {
         }
         let models = self.fp32_models()?;
         if let Some(recipe) =
-            self.speech_recipe(&speech::without_detector(&models), convention, target)?
+            self.speech_recipe(&sherpa::without_detector(&models), convention, target)?
         {
             return Ok(recipe);
         }
@@ -68,7 +70,7 @@ impl ModelFolder<'_> {
         if convention == Some(Convention::SherpaOnnx) {
             recipe.text += "\n# qbuild knows no family of sherpa-onnx with these files, so it does not check them.\n";
         }
-        if speech::have_configs(self, &models) {
+        if piper::have_configs(self, &models) {
             recipe.text +=
                 "\n[publish]\nsidecar = \".json\"  # Each variant gets its model's .onnx.json.\n";
         }
@@ -82,38 +84,38 @@ impl ModelFolder<'_> {
         convention: Option<Convention>,
         target: Option<Target>,
     ) -> Result<Option<StarterRecipe>> {
-        let onnx_asr = || {
+        let for_onnx_asr = || {
             Ok(Some(StarterRecipe::new(
                 "onnx-asr",
-                speech::onnx_asr(self, models, target)?,
+                onnx_asr::recipe(self, models, target)?,
             )))
         };
-        let piper = || {
+        let for_piper = || {
             Ok(Some(StarterRecipe::new(
                 "Piper",
-                speech::piper(self, models, target)?,
+                piper::recipe(self, models, target)?,
             )))
         };
         let is_for_sherpa = match convention {
-            Some(Convention::OnnxAsr) => return onnx_asr(),
-            Some(Convention::Piper) => return piper(),
+            Some(Convention::OnnxAsr) => return for_onnx_asr(),
+            Some(Convention::Piper) => return for_piper(),
             Some(Convention::SherpaOnnx) => true,
             Some(_) => return Ok(None),
-            None if speech::has_onnx_asr_config(self)? => return onnx_asr(),
+            None if onnx_asr::has_its_config(self)? => return for_onnx_asr(),
             None => false,
         };
-        if speech::are_voices(self, models) {
-            if !is_for_sherpa && !speech::suits_both(self, models)? {
-                return piper();
+        if piper::are_voices(self, models) {
+            if !is_for_sherpa && !piper::suits_both(self, models)? {
+                return for_piper();
             }
-            let text = speech::voice_for_both(self, models, target)?;
+            let text = piper::recipe_for_both(self, models, target)?;
             return Ok(Some(StarterRecipe::new("Piper and sherpa-onnx", text)));
         }
-        if let Some(text) = speech::sherpa(self, models, is_for_sherpa, target)? {
+        if let Some(text) = sherpa::recipe(self, models, is_for_sherpa, target)? {
             return Ok(Some(StarterRecipe::new("sherpa-onnx", text)));
         }
-        if !is_for_sherpa && speech::is_nemo_export(self, models)? {
-            return onnx_asr();
+        if !is_for_sherpa && onnx_asr::is_nemo_export(self, models)? {
+            return for_onnx_asr();
         }
         Ok(None)
     }
@@ -125,8 +127,7 @@ impl ModelFolder<'_> {
         convention: Option<Convention>,
         target: Option<Target>,
     ) -> Result<StarterRecipe> {
-        let looks_like_transformers =
-            self.has(transformers_js::CONFIG) && !self.has(sherpa::TOKENS);
+        let looks_like_transformers = self.has(transformers_js::CONFIG) && !self.has(TOKENS);
         let convention =
             convention.or(looks_like_transformers.then_some(Convention::TransformersJs));
         let mut steps = self.steps_for(models, target)?;
@@ -148,8 +149,8 @@ impl ModelFolder<'_> {
             _ => {
                 let include = self.has(genai::CONFIG).then_some("std:transformers-files");
                 let mut text = self.opening(ABOUT_PLAIN, include) + &models;
-                if self.has(sherpa::TOKENS) {
-                    text += &files_table(&[sherpa::TOKENS]);
+                if self.has(TOKENS) {
+                    text += &files_table(&[TOKENS]);
                 }
                 StarterRecipe::new("plain", text + &steps.plain())
             }

@@ -1,103 +1,24 @@
-//! First recipes for the programs that hear and speak: sherpa-onnx, Piper and onnx-asr.
+//! First recipes for sherpa-onnx's families, and the files that go with their models.
 
 use std::collections::BTreeSet;
 
-use anyhow::{Result, bail, ensure};
+use anyhow::Result;
 
 use super::model_folder::{ModelFolder, files_table, models_table, stem};
-use crate::consumers::onnx_asr;
-use crate::consumers::piper::{Voice, config_of};
 use crate::consumers::sherpa::nemo_transducer::{self, DECODER, ENCODER, JOINER};
 use crate::consumers::sherpa::{LAYOUTS, Layout, TOKENS, is_detector};
-use crate::onnx::{Interface, ModelProto};
+use crate::onnx::ModelProto;
 use crate::paths::{has_any_extension, is_model_name};
 use crate::recipe::SherpaFamily;
-use crate::spelling;
 use crate::targets::Target;
 
 /// Those of tokens, lexicons, text rules, word pieces and voices.
 const SIDE_FILE_EXTENSIONS: [&str; 6] = [".txt", ".fst", ".far", ".vocab", ".model", "voices.bin"];
 /// Older versions of sherpa-onnx read these folders, of hundreds of files.
 const DATA_FOLDERS: [&str; 2] = ["espeak-ng-data", "dict"];
-/// onnx-asr has these itself, and its repositories have them too.
-const FEATURE_MODELS: [&str; 2] = ["nemo80.onnx", "nemo128.onnx"];
-
-/// A detector that lies beside other models is copied as it is.
-pub fn without_detector<'m>(models: &[&'m str]) -> Vec<&'m str> {
-    let mut own = models.to_vec();
-    if !models.iter().all(|model| is_detector(model)) {
-        own.retain(|model| !is_detector(model));
-    }
-    own
-}
-
-/// The table of what sherpa-onnx reads beside these models.
-fn side_files(folder: &ModelFolder, models: &[&str]) -> String {
-    let is_other_detector = |file: &str| {
-        is_detector(file) && is_model_name(file) && !models.iter().any(|model| is_detector(model))
-    };
-    let files = folder.files.iter().map(String::as_str);
-    let wanted = files
-        .filter(|file| has_any_extension(file, &SIDE_FILE_EXTENSIONS) || is_other_detector(file));
-    files_table(&Vec::from_iter(wanted))
-}
-
-pub fn have_configs(folder: &ModelFolder, models: &[&str]) -> bool {
-    models.iter().all(|model| folder.has(&config_of(model)))
-}
-
-pub fn are_voices(folder: &ModelFolder, models: &[&str]) -> bool {
-    have_configs(folder, models) && voice_of(folder, models[0]).is_ok()
-}
-
-fn voice_of(folder: &ModelFolder, model: &str) -> Result<Voice> {
-    let name = config_of(model);
-    Voice::read(&folder.read(&name)?, &name)
-}
-
-/// Whether one folder can serve Piper and sherpa-onnx.
-pub fn suits_both(folder: &ModelFolder, voices: &[&str]) -> Result<bool> {
-    Ok(voices.len() == 1 && (folder.has(TOKENS) || voice_of(folder, voices[0])?.uses_espeak()))
-}
-
-pub fn voice_for_both(
-    folder: &ModelFolder,
-    voices: &[&str],
-    target: Option<Target>,
-) -> Result<String> {
-    let [voice] = voices else {
-        bail!(
-            "it has {} voices, and sherpa-onnx needs a folder for each; name one voice's file",
-            voices.len()
-        );
-    };
-    let about =
-        "For Piper and sherpa-onnx: VOICE.VARIANT.onnx, each with its .onnx.json, and tokens.txt.";
-    Ok(folder.opening(about, Some("std:sherpa-piper"))
-        + "\n# What sherpa-onnx reads, from the voice's config.\n[vars.metadata]\n"
-        + &spelling::lines(&voice_of(folder, voice)?.sherpa_metadata())
-        + &models_table(voices)
-        + &side_files(folder, voices)
-        + &folder.steps_for(voices, target)?.auto_with_metadata("set")
-        + &data_folder_notes(folder))
-}
-
-pub fn piper(folder: &ModelFolder, voices: &[&str], target: Option<Target>) -> Result<String> {
-    for voice in voices {
-        let config = config_of(voice);
-        ensure!(folder.has(&config), "Piper needs {config} beside {voice}");
-        voice_of(folder, voice)?;
-    }
-    let about = "For Piper: VOICE.VARIANT.onnx, each with its .onnx.json.";
-    Ok(folder.opening(about, Some("std:piper"))
-        + &models_table(voices)
-        + &folder
-            .steps_for(voices, target)?
-            .only_auto("{model}.auto.onnx"))
-}
 
 /// `None` unless it is of a family that qbuild knows. `is_asked_for` lets it be one without its usual files.
-pub fn sherpa(
+pub fn recipe(
     folder: &ModelFolder,
     models: &[&str],
     is_asked_for: bool,
@@ -155,10 +76,10 @@ pub fn sherpa(
         "sherpa-onnx needs these, and the models lack them. Fill them in.",
         &missing,
     );
-    Ok(Some(text + &sherpa_tables(folder, models, layout, target)?))
+    Ok(Some(text + &tables(folder, models, layout, target)?))
 }
 
-fn sherpa_tables(
+fn tables(
     folder: &ModelFolder,
     models: &[&str],
     layout: &Layout,
@@ -182,7 +103,7 @@ fn sherpa_tables(
     Ok(text + &data_folder_notes(folder))
 }
 
-fn data_folder_notes(folder: &ModelFolder) -> String {
+pub fn data_folder_notes(folder: &ModelFolder) -> String {
     let mut notes = String::new();
     for name in DATA_FOLDERS {
         if folder
@@ -223,52 +144,22 @@ fn missing_nemo_metadata(folder: &ModelFolder) -> Result<Option<Vec<String>>> {
     ))
 }
 
-/// Such a folder may have the files of other programs too.
-pub fn has_onnx_asr_config(folder: &ModelFolder) -> Result<bool> {
-    if !folder.has(onnx_asr::CONFIG)
-        || vocabularies(folder).is_empty()
-        || folder.has("tokenizer_config.json")
-    {
-        return Ok(false);
+/// A detector that lies beside other models is copied as it is.
+pub fn without_detector<'m>(models: &[&'m str]) -> Vec<&'m str> {
+    let mut own = models.to_vec();
+    if !models.iter().all(|model| is_detector(model)) {
+        own.retain(|model| !is_detector(model));
     }
-    Ok(folder.named_file.is_none() && onnx_asr::is_its_config(&folder.read(onnx_asr::CONFIG)?))
+    own
 }
 
-fn vocabularies<'f>(folder: &'f ModelFolder) -> Vec<&'f str> {
+/// The table of what sherpa-onnx reads beside these models.
+pub fn side_files(folder: &ModelFolder, models: &[&str]) -> String {
+    let is_other_detector = |file: &str| {
+        is_detector(file) && is_model_name(file) && !models.iter().any(|model| is_detector(model))
+    };
     let files = folder.files.iter().map(String::as_str);
-    files
-        .filter(|file| file.ends_with(onnx_asr::VOCABULARY))
-        .collect()
-}
-
-/// A BERT has a vocab.txt and a config too, so the names of a CTC model's files are not enough.
-pub fn is_nemo_export(folder: &ModelFolder, models: &[&str]) -> Result<bool> {
-    if !folder.has(onnx_asr::VOCABULARY) || folder.has("tokenizer_config.json") {
-        return Ok(false);
-    }
-    if models.contains(&"encoder-model.onnx") && folder.named_file.is_none() {
-        return Ok(true);
-    }
-    if !models.contains(&"model.onnx") {
-        return Ok(false);
-    }
-    let interface = Interface::of_file(&folder.fetch("model.onnx")?);
-    Ok(interface.is_ok_and(|interface| onnx_asr::is_nemo_encoder(&interface)))
-}
-
-pub fn onnx_asr(folder: &ModelFolder, models: &[&str], target: Option<Target>) -> Result<String> {
-    let mut parts = models.to_vec();
-    parts.retain(|model| !FEATURE_MODELS.contains(model));
-    ensure!(
-        !parts.is_empty(),
-        "it has no model but that of the features"
-    );
-    let steps = folder.steps_for(&parts, target)?;
-    let about =
-        "For onnx-asr: MODEL.onnx and MODEL.VARIANT.onnx, with the vocabulary and config.json.";
-    Ok(folder.opening(about, Some("std:onnx-asr"))
-        + &models_table(&parts)
-        + &files_table(&vocabularies(folder))
-        + &steps.only_auto("{model}.auto.onnx")
-        + &steps.without_useless(&[], &["q4"]))
+    let wanted = files
+        .filter(|file| has_any_extension(file, &SIDE_FILE_EXTENSIONS) || is_other_detector(file));
+    files_table(&Vec::from_iter(wanted))
 }
