@@ -1,4 +1,4 @@
-"""Quantizes MiniLM from arrays. It needs `qbuild-onnx[runtime]` and `tokenizers`."""
+"""Quantizes MiniLM from arrays. It needs `qbuild-onnx[runtime]` and `tokenizers==0.22.2`."""
 
 import itertools
 from collections.abc import Iterator
