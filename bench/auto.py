@@ -12,7 +12,7 @@ import numpy as np
 import onnxruntime
 from numpy.typing import NDArray
 
-from run import QBUILD, ROOT, measure, quoted
+from run import QBUILD, ROOT, measure, quoted, two_digits
 
 Array = NDArray[np.float32]
 Feeds = dict[str, Array]
@@ -110,7 +110,7 @@ def rows(folder: Path, score: Score, nncf_python: Path) -> None:
             ]
             ratios = [cpu_seconds(session, held_out[0]) / cpu_seconds(fp32, held_out[0]) for _ in range(TIMED_ROUNDS)]
             size = result.stat().st_size / source.stat().st_size
-            figures = f"{statistics.mean(scores):.3f} | {size:.2f} | {statistics.median(ratios):.2f}"
+            figures = f"{statistics.mean(scores):.3f} | {size:.2f} | {two_digits(statistics.median(ratios))}"
             print(f"| {folder.name} | {tool} | {figures} | {cost.seconds:.0f} s |", flush=True)
             result.unlink()
 

@@ -161,12 +161,12 @@ class Benchmark:
         one, two = (min(costs, key=lambda cost: cost.seconds) for costs in zip(*pairs, strict=True))
         row("Kernels on two threads", two, "one thread", one)
         ops = [f'op = "{op}"' for op in OPS[:3]]
-        row("2 GB of weights", self.chain(30, 4096, ops), "a tenth", self.chain(3, 4096, ops), faster=False)
-        row("100,000 nodes", self.chain(50_000, 4, ops), "a tenth", self.chain(5_000, 4, ops), faster=False)
+        row("2 GB of weights", self.chain(30, 4096, ops), "a tenth as many", self.chain(3, 4096, ops), faster=False)
+        row("100,000 nodes", self.chain(50_000, 4, ops), "a tenth as many", self.chain(5_000, 4, ops), faster=False)
         long, short = (self.chain(layers, 32, ops, "tied") for layers in (30_000, 3_000))
-        row("30,000 Identity nodes in a chain", long, "a tenth", short, faster=False)
+        row("30,000 Identity nodes in a chain", long, "a tenth as many", short, faster=False)
         stamps = [f'op = "metadata"\nset.number = {number}' for number in range(1000)]
-        row("1,000 steps", self.chain(2, 64, stamps), "a tenth", self.chain(2, 64, stamps[:100]), faster=False)
+        row("1,000 steps", self.chain(2, 64, stamps), "a tenth as many", self.chain(2, 64, stamps[:100]), faster=False)
 
 
 def quoted(path: Path) -> str:
