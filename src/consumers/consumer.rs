@@ -90,6 +90,6 @@ pub(super) fn parse_json<T: DeserializeOwned>(text: &[u8], file: &str) -> Result
         .with_context(|| format!("the source's {file} is not a JSON object"))
 }
 
-pub(super) fn json_text(value: &impl Serialize) -> Result<Vec<u8>> {
+pub(super) fn json_text(value: &impl Serialize) -> serde_json::Result<Vec<u8>> {
     Ok((serde_json::to_string_pretty(value)? + "\n").into_bytes())
 }

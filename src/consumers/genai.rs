@@ -2,7 +2,7 @@
 
 use serde_json::Value;
 
-use super::consumer::without_mark;
+use super::consumer::{json_text, without_mark};
 use crate::paths::model_stem;
 use crate::source::Location;
 
@@ -48,9 +48,7 @@ pub fn config_for(
     if config == stated {
         return Ok(None);
     }
-    Ok(Some(
-        (serde_json::to_string_pretty(&config)? + "\n").into_bytes(),
-    ))
+    Ok(Some(json_text(&config)?))
 }
 
 fn best_variant<'a>(model: &Location, outputs: &[PresentOutput<'a>]) -> Option<&'a str> {

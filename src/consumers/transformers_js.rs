@@ -21,7 +21,7 @@ const PAST_KEY: &str = "kv_cache_dtype";
 const PAST_INPUT_PREFIX: &str = "past_key_values";
 const DEFAULT_PAST_TYPE: &str = "float32";
 const MAX_CHUNKS: usize = 100;
-const TOKENIZER_CONFIG: &str = "tokenizer_config.json";
+pub const TOKENIZER_CONFIG: &str = "tokenizer_config.json";
 const TEMPLATE_KEY: &str = "chat_template";
 const TEMPLATE_FILE: &str = "chat_template.jinja";
 /// Where processors kept the template before there was the other file.

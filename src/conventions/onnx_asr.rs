@@ -4,6 +4,7 @@ use anyhow::{Result, ensure};
 
 use super::model_folder::{ModelFolder, files_table, models_table};
 use crate::consumers::onnx_asr;
+use crate::consumers::transformers_js::TOKENIZER_CONFIG;
 use crate::onnx::Interface;
 use crate::targets::Target;
 
@@ -14,7 +15,7 @@ const FEATURE_MODELS: [&str; 2] = ["nemo80.onnx", "nemo128.onnx"];
 pub fn has_its_config(folder: &ModelFolder) -> Result<bool> {
     if !folder.has(onnx_asr::CONFIG)
         || vocabularies(folder).is_empty()
-        || folder.has("tokenizer_config.json")
+        || folder.has(TOKENIZER_CONFIG)
     {
         return Ok(false);
     }
@@ -30,7 +31,7 @@ fn vocabularies<'f>(folder: &'f ModelFolder) -> Vec<&'f str> {
 
 /// A BERT has a vocab.txt and a config too, so the names of a CTC model's files are not enough.
 pub fn is_nemo_export(folder: &ModelFolder, models: &[&str]) -> Result<bool> {
-    if !folder.has(onnx_asr::VOCABULARY) || folder.has("tokenizer_config.json") {
+    if !folder.has(onnx_asr::VOCABULARY) || folder.has(TOKENIZER_CONFIG) {
         return Ok(false);
     }
     if models.contains(&"encoder-model.onnx") && folder.named_file.is_none() {

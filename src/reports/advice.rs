@@ -86,7 +86,7 @@ fn merit(parts: &[&Offer], platform: Platform) -> Option<Merit> {
     let all = |test: &dyn Fn(&Offer) -> bool| parts.iter().all(|part| test(part));
     let any = |test: &dyn Fn(&Offer) -> bool| parts.iter().any(|part| test(part));
     let is_made_for_it = all(&|part| part.made_for == Some(platform));
-    let suits = !platform.is_accelerator() && all(&|part| part.arithmetic.suits(platform));
+    let suits = all(&|part| part.arithmetic.suits(platform));
     let is_slower = |part: &Offer| {
         let latency = part.variant.step.latency.as_ref();
         platform == Platform::Cpu && latency.is_some_and(|latency| latency.ratio_low > 1.0)

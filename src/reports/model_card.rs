@@ -7,9 +7,8 @@ use super::front_matter::FrontMatter;
 use super::markdown::{self, escape};
 use super::variant::Variant;
 use crate::recipe::{CardSettings, PublicCopy};
-use crate::source::HubFile;
+use crate::source::{DEFAULT_ENDPOINT, HubFile};
 
-const HUB_URL: &str = "https://huggingface.co";
 const LICENSE_KEYS: [&str; 3] = ["license", "license_name", "license_link"];
 /// These hold for the variants as they do for the source.
 const INHERITED_KEYS: [&str; 2] = ["language", "pipeline_tag"];
@@ -164,7 +163,7 @@ impl CardSource<'_> {
             && !link.contains("://")
         {
             let address = format!(
-                "{HUB_URL}/{repository}/blob/{}/{link}",
+                "{DEFAULT_ENDPOINT}/{repository}/blob/{}/{link}",
                 revision.replace('/', "%2F")
             );
             entries.set("license_link", &address);
@@ -197,7 +196,7 @@ fn origin(front_matter: &FrontMatter) -> String {
 fn hub_link(repository: &str) -> String {
     let is_name = |character: char| character.is_ascii_alphanumeric() || "._-/".contains(character);
     if repository.chars().all(is_name) {
-        return format!("[{}]({HUB_URL}/{repository})", escape(repository));
+        return format!("[{}]({DEFAULT_ENDPOINT}/{repository})", escape(repository));
     }
     escape(repository)
 }

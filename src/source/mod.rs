@@ -24,6 +24,7 @@ pub use git_checkout::Checkout;
 pub use hub::{Hub, NotDownloaded, Unconfirmed};
 pub use hub_cache::is_shared_blob_for;
 pub use hub_events::HubEvent;
+pub use hub_settings::DEFAULT_ENDPOINT;
 pub use location::{HubFile, Location};
 pub use lock::{LockFile, Pin, Pins};
 pub use revision::Network;

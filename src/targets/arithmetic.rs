@@ -27,7 +27,7 @@ impl Arithmetic {
         };
         let mut elements = graph.value_ids().map(|value| graph[value].ty.element());
         Ok(Self {
-            forms: UsedForms::of(model)?,
+            forms: UsedForms::of_decoded(&graph, model)?,
             has_half: elements.any(|element| element == Some(DataType::Float16)),
             has_integers: count(&[
                 "QuantizeLinear",
@@ -45,7 +45,8 @@ impl Arithmetic {
         let is_native = match platform {
             Platform::Cpu | Platform::Wasm => !self.has_half,
             Platform::Webgpu | Platform::Cuda => !self.has_integers,
-            Platform::Tensorrt | Platform::Qnn => true,
+            // These need a file that was made for them.
+            Platform::Tensorrt | Platform::Qnn => false,
         };
         let newest = Target {
             platform,

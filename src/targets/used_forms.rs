@@ -25,7 +25,10 @@ impl UsedForms {
 
     /// Of an encoded canonical model.
     pub fn of(model: &[u8]) -> Result<Self> {
-        let graph = Graph::decode(model)?;
+        Self::of_decoded(&Graph::decode(model)?, model)
+    }
+
+    pub(super) fn of_decoded(graph: &Graph, model: &[u8]) -> Result<Self> {
         let mut examples = BTreeMap::new();
         examples.insert(Form::IrVersion(graph.ir_version()), None);
         if let Some(opset) = graph.opset(STANDARD) {
@@ -36,7 +39,7 @@ impl UsedForms {
             examples.insert(Form::FreeDimensions, Some(input.name));
         }
         for node in graph.node_ids() {
-            for form in forms_of(&graph, &graph[node]) {
+            for form in forms_of(graph, &graph[node]) {
                 examples
                     .entry(form)
                     .or_insert_with(|| Some(graph.label(node).to_owned()));
